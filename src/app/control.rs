@@ -1,0 +1,212 @@
+//! Answers one command's connection to the control socket.
+
+use std::collections::HashSet;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures_util::StreamExt;
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::net::UnixStream;
+
+use super::protocol::{Attached, Options, PortClosed, Request, Status, VERSION};
+use super::{App, Channel, Role};
+use crate::config::{ProxyUrl, Source};
+use crate::journal::Record;
+use crate::policy::{Checked, Grant, Policy};
+use crate::proxy::Entrance;
+use crate::target::Host;
+use crate::text::span;
+use crate::upstream::Proxies;
+
+/// The run has ended, so only its stragglers can still be using the port.
+const CLOSING_TIME: Duration = Duration::from_secs(3);
+const CHECKS_AT_ONCE: usize = 64;
+
+struct Session {
+    app: Arc<App>,
+    is_attached: bool,
+    port: Option<Arc<Entrance>>,
+    /// Made once, as a new one would be a new route with none of the old one's connections.
+    check_grant: Option<Grant>,
+    files_noted: Mutex<HashSet<String>>,
+}
+
+pub async fn serve(app: Arc<App>, stream: UnixStream) {
+    let mut channel = Channel::new(stream);
+    let mut session = Session {
+        app: app.clone(),
+        is_attached: false,
+        port: None,
+        check_grant: None,
+        files_noted: Mutex::default(),
+    };
+    while let Some(Ok(request)) = app.stop.run_until_cancelled(channel.receive()).await {
+        // The answer comes first, so that one which stops the gate still gets out.
+        tokio::select! {
+            biased;
+            answered = session.answer(request, &mut channel) => if answered.is_err() { break },
+            () = app.stop.cancelled() => break,
+        }
+    }
+    session.close_port().await;
+    if session.is_attached {
+        let mut users = app.users.lock();
+        (users.count, users.last_seen) = (users.count - 1, Instant::now());
+    }
+}
+
+async fn reply(channel: &mut Channel, answer: Result<impl Serialize>) -> io::Result<()> {
+    channel.send(&answer.map_err(|error| format!("{error:#}"))).await
+}
+
+impl Session {
+    async fn answer(&mut self, request: Request, channel: &mut Channel) -> io::Result<()> {
+        let app = &self.app;
+        match request {
+            Request::Status => {
+                reply(
+                    channel,
+                    Ok(Status {
+                        version: VERSION,
+                        process: std::process::id(),
+                        listen: app.address(),
+                    }),
+                )
+                .await
+            }
+            Request::GiveWay => reply(channel, Ok(app.leave_if_idle_for(Duration::ZERO))).await,
+            Request::Attach(source) => reply(channel, self.attach(&source)).await,
+            Request::OpenPort(options) => reply(channel, self.open_port(options)).await,
+            Request::ClosePort => reply(channel, Ok(self.close_port().await)).await,
+            Request::Check { options, agent, urls } => {
+                reply(channel, self.check(options, agent, urls).await).await
+            }
+            Request::Resume { host } => reply(channel, app.resume(&host).await).await,
+        }
+    }
+
+    fn attach(&mut self, wanted: &Source) -> Result<Attached> {
+        let app = &self.app;
+        // A command that names no settings has no quarrel with those that `serve` was given.
+        let agrees =
+            app.source.same_policy(wanted) || app.role == Role::Serving && wanted.is_default();
+        if app.stop.is_cancelled() || !agrees && app.leave_if_idle_for(Duration::ZERO) {
+            return Ok(Attached::Leaving);
+        }
+        ensure!(
+            agrees,
+            "the gate in {} (process {}) runs with {}, and this command asks for {wanted}. \
+             Use the same settings, or another --state-dir",
+            app.state.path().display(),
+            std::process::id(),
+            app.source,
+        );
+        app.reload_if_changed();
+        app.users.lock().count += usize::from(!std::mem::replace(&mut self.is_attached, true));
+        Ok(Attached::Yes)
+    }
+
+    fn open_port(&mut self, options: Options) -> Result<SocketAddr> {
+        let policy = self.app.gate.policy();
+        let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        let grant = grant(&policy, options)?;
+        let claim =
+            crate::policy::Claim { address: any_port.ip(), authorization: None, user_agent: None };
+        if let Err(refusal) = policy.identify(&claim, Some(&grant)) {
+            let names: Vec<_> = policy.settings.crawlers().map(|it| it.name.as_str()).collect();
+            match grant.crawler {
+                Some(_) => bail!(refusal.cause),
+                None => bail!("say which crawler this is with --crawler: {}", names.join(", ")),
+            }
+        }
+        let port = Entrance::open(&self.app.gate, &self.app.workers, any_port, Some(grant))
+            .context("cannot open a port")?;
+        Ok(self.port.insert(port).address)
+    }
+
+    async fn close_port(&mut self) -> PortClosed {
+        let Some(port) = self.port.take() else { return PortClosed::default() };
+        port.close(CLOSING_TIME).await;
+        // So that `log` straight after a run shows all of it. The writer reports any failure.
+        _ = self.app.gate.journal.flush();
+        PortClosed { summary: port.counts.summary(), hints: port.hints() }
+    }
+
+    async fn check(
+        &mut self,
+        options: Options,
+        agent: Option<String>,
+        urls: Vec<String>,
+    ) -> Result<Vec<Checked>> {
+        let policy = self.app.gate.policy();
+        let grant = match &mut self.check_grant {
+            Some(grant) => grant,
+            none => none.insert(grant(&policy, options)?),
+        };
+        let caller =
+            policy.checker(agent.as_deref(), grant).map_err(|refusal| anyhow!(refusal.cause))?;
+        let is_new = |sha256: &str| self.files_noted.lock().insert(sha256.into());
+        let checks = futures_util::stream::iter(urls)
+            .map(|url| Checked::by_gate(url, &caller, &self.app.pool, is_new));
+        Ok(checks.buffered(CHECKS_AT_ONCE).collect().await)
+    }
+}
+
+/// Traffic that used to leave through a proxy goes on doing so, whatever its scheme.
+fn grant(policy: &Policy, options: Options) -> Result<Grant> {
+    let is_this_gate = |url: &ProxyUrl| {
+        let address = url
+            .host
+            .address()
+            .or((url.host.as_str() == "localhost").then_some(Ipv4Addr::LOCALHOST.into()));
+        address.is_some_and(|address| policy.network.own.holds((address, url.port).into()))
+    };
+    let [http, https] = options.proxies.map(|text| {
+        let url = text.map(|text| text.parse::<ProxyUrl>()).transpose();
+        let url = url
+            .map_err(|why| anyhow!("a proxy variable in the environment cannot be used: {why}"))?;
+        anyhow::Ok(url.filter(|url| !is_this_gate(url)).map(|url| Arc::new(Proxies::new(&[url]))))
+    });
+    let (http, https) = (http?, https?);
+    let proxies = http.clone().or(https.clone()).zip(https.or(http)).map(Into::into);
+    Ok(Grant { crawler: options.crawler, allow_private: options.allow_private, proxies })
+}
+
+impl App {
+    /// Ends a host's pause and drops its robots.txt copies. Returns how much of the pause was left.
+    pub async fn resume(&self, host: &str) -> Result<Option<Duration>> {
+        let (host, policy): (Host, _) = (host.parse()?, self.gate.policy());
+        policy.robots.expire(&host).await?;
+        let left = policy.pacer.resume(policy.settings.pace_key(host.as_str()));
+        // The same settings as a new policy, so that requests which are being held look again.
+        let policy = self.gate.policy();
+        self.gate.replace_policy(Policy::new(
+            policy.settings.clone(),
+            policy.network.clone(),
+            policy.robots.clone(),
+            policy.pacer.clone(),
+        ));
+
+        let detail = left.map_or("there was no pause".into(), |left| {
+            format!("ended a pause with {} left", span(left))
+        });
+        tracing::info!("resumed {host}: {detail}");
+        let (method, url, exception) = ("RESUME".into(), host.as_str().into(), "resume".into());
+        self.lane.append(&mut Record {
+            method,
+            url,
+            exception,
+            detail: detail.into(),
+            ..Record::default()
+        });
+        self.gate
+            .journal
+            .flush()
+            .context("the host is resumed, but the journal cannot be written")?;
+        Ok(left)
+    }
+}

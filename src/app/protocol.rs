@@ -1,0 +1,64 @@
+//! What commands and a gate say to each other over the control socket, as JSON lines.
+//!
+//! A connection that has attached counts as a user of the gate until it closes, and any port
+//! that it opened closes with it.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::Source;
+use crate::journal::Summary;
+
+/// Raised with any change here, since a gate can outlive the binary that started it.
+pub const VERSION: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Answered with `Status`.
+    Status,
+    /// Answered with whether the gate is leaving, as it does if it was started on demand and is idle.
+    GiveWay,
+    /// Answered with `Attached`.
+    Attach(Box<Source>),
+    /// Answered with the port's address.
+    OpenPort(Options),
+    /// Answered with `PortClosed`.
+    ClosePort,
+    /// Answered with a `Checked` for each URL.
+    Check { options: Options, agent: Option<String>, urls: Vec<String> },
+    /// Answered with how much of a pause was left, if any.
+    Resume { host: String },
+}
+
+/// Every answer is this, with the request's own type inside.
+pub type Answer<T> = Result<T, String>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub version: u32,
+    pub process: u32,
+    /// `None` for a gate that was started on demand.
+    pub listen: Option<SocketAddr>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Attached {
+    Yes,
+    /// It is making way for one with the asker's settings.
+    Leaving,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Options {
+    pub crawler: Option<String>,
+    pub allow_private: bool,
+    /// The proxies that the command's environment names, for http and for https.
+    pub proxies: [Option<String>; 2],
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct PortClosed {
+    pub summary: Summary,
+    pub hints: Vec<String>,
+}

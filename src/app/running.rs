@@ -1,0 +1,164 @@
+//! Starts a gate, keeps it running, and stops it with nothing lost.
+
+use std::fs::File;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use tokio::net::UnixListener;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::reload::Watch;
+use super::{control, socket};
+use crate::config::{Settings, Source};
+use crate::journal::{Journal, Lane};
+use crate::pacing::Pacer;
+use crate::policy::Policy;
+use crate::proxy::{Entrance, Gate, Workers};
+use crate::robots::RobotsCache;
+use crate::store::{StateDir, Store};
+use crate::tls::{Authority, ClientFiles, Leaves};
+use crate::upstream::{Network, Pool};
+
+const TICK: Duration = Duration::from_millis(250);
+const SWEEP_EVERY: Duration = Duration::from_secs(60);
+/// How long a gate that was started on demand outlives its last user.
+const LINGER: Duration = Duration::from_secs(60);
+/// How long a stop waits for transfers.
+const DRAIN_TIME: Duration = Duration::from_secs(20);
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Role {
+    /// `serve`: listens where the settings say, until it is told to stop.
+    Serving,
+    /// Started by a command that needed a gate. It has no port but those of its runs.
+    OnDemand,
+}
+
+pub struct App {
+    pub(super) role: Role,
+    pub(super) source: Source,
+    pub state: StateDir,
+    pub(super) gate: Arc<Gate>,
+    pub(super) workers: Workers,
+    main: Option<Arc<Entrance>>,
+    /// For what commands ask of the gate itself.
+    pub(super) pool: Arc<Pool>,
+    pub(super) lane: Arc<Lane>,
+    pub(super) watch: Mutex<Watch>,
+    pub(super) users: Mutex<Users>,
+    pub stop: CancellationToken,
+    control: UnixListener,
+    _lock: File,
+}
+
+pub(super) struct Users {
+    pub count: usize,
+    pub last_seen: Instant,
+}
+
+impl App {
+    /// `lock` is the state directory's.
+    pub async fn start(
+        source: Source,
+        settings: Settings,
+        role: Role,
+        lock: File,
+    ) -> Result<Arc<Self>> {
+        raise_file_limit();
+        let (state, settings) = (StateDir::new(&settings.state_dir), Arc::new(settings));
+        let network = Arc::new(Network::new(settings.clone(), Arc::default())?);
+        let authority = Authority::open(&settings.tls, state.path())?;
+        ClientFiles::in_folder(state.path()).write(&authority.chain, &settings.tls.extra_roots)?;
+        let journal = Journal::start(state.journal())
+            .with_context(|| format!("cannot use {}", state.journal().display()))?;
+        let store = Store::open(&state.database())
+            .with_context(|| format!("cannot open {}", state.database().display()))?;
+        let pacer = Arc::new(
+            Pacer::restore(store.clone(), &settings)
+                .await
+                .context("cannot read the state database")?,
+        );
+
+        let policy =
+            Policy::new(settings.clone(), network, Arc::new(RobotsCache::new(store)), pacer);
+        let gate = Arc::new(Gate::new(policy, Leaves::new(authority)?, journal.clone()));
+        let workers = Workers::start(&journal)?;
+        let control = socket::listen(&state)?;
+        let listen = settings.listen.0;
+        let main = (role == Role::Serving)
+            .then(|| Entrance::open(&gate, &workers, listen, None))
+            .transpose();
+        let main = main.with_context(|| {
+            format!("cannot listen on {listen} (another address can be given with --listen)")
+        })?;
+        Ok(Arc::new(Self {
+            role,
+            watch: Mutex::new(Watch::new(&source, &settings)),
+            source,
+            state,
+            gate,
+            workers,
+            main,
+            pool: Pool::start(),
+            lane: journal.lane(),
+            users: Mutex::new(Users { count: 0, last_seen: Instant::now() }),
+            stop: CancellationToken::new(),
+            control,
+            _lock: lock,
+        }))
+    }
+
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.main.as_ref().map(|entrance| entrance.address)
+    }
+
+    /// Runs until `stop` is cancelled, and then stops.
+    pub async fn run(self: &Arc<Self>) -> Result<()> {
+        let mut sessions = JoinSet::new();
+        let (mut tick, mut sweep) =
+            (tokio::time::interval(TICK), tokio::time::interval(SWEEP_EVERY));
+        loop {
+            tokio::select! {
+                () = self.stop.cancelled() => break,
+                Ok((stream, _)) = self.control.accept() => drop(sessions.spawn(control::serve(self.clone(), stream))),
+                Some(_) = sessions.join_next() => {}
+                _ = sweep.tick() => self.gate.policy().pacer.sweep(),
+                _ = tick.tick() => {
+                    self.reload_if_settled();
+                    self.leave_if_idle_for(LINGER);
+                }
+            }
+        }
+
+        _ = std::fs::remove_file(self.state.socket());
+        if let Some(main) = &self.main {
+            main.close(DRAIN_TIME).await;
+        }
+        sessions.join_all().await;
+        self.workers.stop();
+        let stored =
+            self.gate.policy().pacer.close().await.context("cannot store the hosts' clocks");
+        self.gate.journal.flush().context("cannot write the journal").and(stored)
+    }
+
+    /// Returns whether the gate is leaving.
+    pub(super) fn leave_if_idle_for(&self, time: Duration) -> bool {
+        let users = self.users.lock();
+        if self.role == Role::OnDemand && users.count == 0 && users.last_seen.elapsed() >= time {
+            self.stop.cancel();
+        }
+        self.stop.is_cancelled()
+    }
+}
+
+/// Every waiting request holds a socket, and the usual soft limit is 1,024 or less.
+fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let limit = getrlimit(Resource::Nofile);
+    // macOS reports no hard limit, and refuses more than this.
+    _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum.or(Some(10_240)), ..limit });
+}

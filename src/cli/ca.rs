@@ -1,0 +1,52 @@
+//! `crawlgate ca`.
+
+use anyhow::Result;
+
+use super::remote::FINGERPRINT_MARK;
+use super::{Place, local, output};
+use crate::config::{ProxyKind, ProxyUrl};
+use crate::target::Host;
+use crate::text::shell_word;
+use crate::tls::{ClientFiles, fingerprint, read_certificates};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print the certificate itself
+    #[arg(long, conflicts_with = "join")]
+    pem: bool,
+    /// Print the line that a teammate joins with. HOST[:PORT] is where they reach this gate
+    #[arg(long, value_name = "HOST", value_parser = Host::with_port)]
+    join: Option<(Host, Option<u16>)>,
+    /// Put this crawler's name and password in that line
+    #[arg(long, value_name = "NAME", requires = "join")]
+    crawler: Option<String>,
+}
+
+pub async fn execute(args: Args, place: &Place) -> Result<()> {
+    let settings = place.source()?.load()?;
+    let (files, status) = local::client_files(&settings).await?;
+    let chain = read_certificates(&files.ca)?;
+    let text = if args.pem {
+        ClientFiles::pem(&chain).trim_end().into()
+    } else if let Some((host, port)) = args.join {
+        let port =
+            port.unwrap_or(status.and_then(|it| it.listen).unwrap_or(settings.listen.0).port());
+        let credentials = args.crawler.map(|name| settings.credentials(&name)).transpose()?;
+        let url = ProxyUrl { kind: ProxyKind::Http, host, port, credentials }.with_credentials();
+        format!(
+            "crawlgate run --gate {} --",
+            shell_word(&format!("{url}{FINGERPRINT_MARK}{}", fingerprint(&chain[0])))
+        )
+    } else {
+        format!(
+            "Certificate        {}\nWith system roots  {}\nFor Java           {}\nSHA-256            {}\nFor Chromium       --ignore-certificate-errors-spki-list={}\n\n\
+             `crawlgate run` and `crawlgate env` make most clients trust it. `crawlgate ca --pem` exports it.",
+            settings.tls.ca_cert.clone().unwrap_or(settings.state_dir.join("ca.pem")).display(),
+            files.bundle.display(),
+            files.java_store.display(),
+            fingerprint(&chain[0]),
+            files.public_key_hash()?,
+        )
+    };
+    Ok(output::print(text)?)
+}

@@ -1,0 +1,33 @@
+//! `crawlgate config`.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::{Place, output};
+use crate::tls::{Authority, OriginTls};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only say whether the settings are good
+    #[arg(long)]
+    check: bool,
+}
+
+pub fn execute(args: Args, place: &Place) -> Result<()> {
+    let source = place.source()?;
+    let settings = Arc::new(source.load()?);
+    // The files that the settings name must be good too.
+    OriginTls::new(settings.clone())?;
+    if settings.tls.ca_cert.is_some() {
+        Authority::open(&settings.tls, &settings.state_dir)?;
+    }
+    Ok(if args.check {
+        output::print(format_args!("No mistakes in {source}."))
+    } else {
+        output::print(format_args!(
+            "# From {source}. Secrets are left out.\n{}",
+            toml::to_string(&*settings)?.trim_end()
+        ))
+    }?)
+}

@@ -1,0 +1,147 @@
+//! `crawlgate log`.
+
+use std::io::{self, BufWriter, Write};
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, ZonedDateTime};
+
+use super::Place;
+use super::output::{Colour, paint, tell};
+use crate::config::HostName;
+use crate::journal::{Decision, Filter, Reader, Record, parse_time};
+use crate::refusal::Reason;
+use crate::store::StateDir;
+use crate::text::{counted, printable};
+
+const FOLLOW_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only refusals, and what report mode would have refused
+    #[arg(long)]
+    denied: bool,
+    /// Only refusals and errors of this kind
+    #[arg(long, value_parser = reason())]
+    reason: Option<Reason>,
+    #[command(flatten)]
+    scope: Scope,
+    /// Keep reading as records are written
+    #[arg(long, short)]
+    follow: bool,
+    /// Print the records as JSON lines
+    #[arg(long)]
+    json: bool,
+}
+
+/// The part of the journal to read.
+#[derive(clap::Args)]
+pub struct Scope {
+    /// Only requests to this host
+    #[arg(long)]
+    host: Option<HostName>,
+    /// Only requests from this crawler
+    #[arg(long, value_name = "NAME")]
+    crawler: Option<String>,
+    /// From this time: 2h, yesterday, 14:30, 2027-01-02, or RFC 3339
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    since: Option<Timestamp>,
+    /// Up to this time
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    until: Option<Timestamp>,
+}
+
+fn time(text: &str) -> Result<Timestamp, String> {
+    parse_time(text, &ZonedDateTime::now())
+}
+
+fn reason() -> impl TypedValueParser<Value = Reason> {
+    PossibleValuesParser::new(Reason::ALL.iter().map(|reason| reason.name())).try_map(|name| {
+        Reason::ALL.iter().copied().find(|reason| reason.name() == name).ok_or("unknown reason")
+    })
+}
+
+impl Scope {
+    pub fn filter(self) -> Result<Filter> {
+        let host = self.host.map(|host| host.0.parse()).transpose()?;
+        Ok(Filter {
+            host,
+            crawler: self.crawler,
+            since: self.since,
+            until: self.until,
+            ..Filter::default()
+        })
+    }
+}
+
+pub fn execute(args: Args, place: &Place) -> Result<()> {
+    let state = StateDir::new(&place.source()?.state_dir()?);
+    state.check_format()?;
+    let filter = Filter { denied: args.denied, reason: args.reason, ..args.scope.filter()? };
+    let mut reader = Reader::new(&state.journal(), filter);
+    let (mut out, zone) =
+        (BufWriter::with_capacity(64 << 10, io::stdout().lock()), TimeZone::system());
+    let mut count = 0;
+    loop {
+        reader.read(|record, line| {
+            count += 1;
+            if args.json {
+                return out.write_all(line);
+            }
+            if count == 1 {
+                let heading = format!(
+                    "{:19}  {:15}  {:12}  {:10}  STATUS  REQUEST",
+                    "TIME", "ID", "CRAWLER", "DECISION"
+                );
+                writeln!(out, "{}", paint(Colour::Dim, heading))?;
+            }
+            write_row(&mut out, record, &zone)
+        })?;
+        out.flush()?;
+        if !args.follow {
+            break;
+        }
+        std::thread::sleep(FOLLOW_EVERY);
+    }
+    if reader.damaged > 0 {
+        tell(format_args!(
+            "passed over {} that could not be read",
+            counted(reader.damaged, "line")
+        ));
+    }
+    if count == 0 && !args.json {
+        tell(format_args!("no records match in {}", state.journal().display()));
+    }
+    Ok(())
+}
+
+fn write_row(out: &mut impl Write, record: &Record, zone: &TimeZone) -> io::Result<()> {
+    let colour = match record.decision {
+        Decision::Allow => Colour::Green,
+        Decision::Deny => Colour::Red,
+        Decision::WouldDeny | Decision::Error => Colour::Yellow,
+    };
+    write!(
+        out,
+        "{}  {}  {:12}  {}  {:6}  {} {}",
+        zone.to_datetime(record.time.0).strftime("%F %T"),
+        paint(Colour::Dim, record.id),
+        printable(if record.crawler.is_empty() { "-" } else { &record.crawler }),
+        paint(colour, format_args!("{:10}", record.decision.name())),
+        record.status.map_or("-".into(), |status| status.to_string()),
+        printable(&record.method),
+        printable(&record.url),
+    )?;
+    match record
+        .reason
+        .map(Reason::name)
+        .or((!record.exception.is_empty()).then_some(&record.exception))
+    {
+        Some(what) => {
+            writeln!(out, "  {} {}", paint(colour, printable(what)), printable(&record.why()))
+        }
+        None => writeln!(out),
+    }
+}

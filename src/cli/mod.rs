@@ -1,0 +1,117 @@
+//! The command line: one file for each command, beside the parts that they share.
+
+mod ca;
+mod check;
+mod config;
+mod env;
+mod local;
+mod log;
+mod output;
+mod remote;
+mod resume;
+mod run;
+mod serve;
+mod variables;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+
+use crate::config::Source;
+use crate::text::printable;
+
+/// The exit code for a mistake or a failure. `check` keeps 1 for a denial.
+const FAILED: u8 = 2;
+
+/// A forward proxy that keeps a team's crawlers to robots.txt and Crawl-delay.
+///
+/// To start: crawlgate run -- scrapy crawl shop
+#[derive(Parser)]
+#[command(name = "crawlgate", version, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    place: Place,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a command with its traffic going through the gate, starting one if need be
+    Run(run::Args),
+    /// Run the gate on a fixed port
+    Serve(serve::Args),
+    /// Print the variables that point a shell at the gate: eval "$(crawlgate env)"
+    Env(env::Args),
+    /// Give the gate's verdict on URLs without fetching them
+    Check(check::Args),
+    /// Read the journal
+    Log(log::Args),
+    /// End a host's pause, and fetch its robots.txt afresh
+    Resume(resume::Args),
+    /// Show or export the CA that clients must trust for https
+    Ca(ca::Args),
+    /// Check the settings, and print those in force
+    Config(config::Args),
+    /// What other commands start when no gate runs. It reads its settings' source from stdin.
+    #[command(hide = true)]
+    OnDemand,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options for every command")]
+struct Place {
+    /// The settings file [default: ~/.config/crawlgate/config.toml, if it exists]
+    #[arg(
+        long,
+        global = true,
+        value_name = "FILE",
+        env = "CRAWLGATE_CONFIG",
+        hide_env_values = true
+    )]
+    config: Option<PathBuf>,
+    /// Where the CA, the journal and the hosts' clocks are kept [default: ~/.local/state/crawlgate]
+    #[arg(long, global = true, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+}
+
+impl Place {
+    fn source(&self) -> Result<Source> {
+        let state_dir = self.state_dir.as_ref().map(std::path::absolute).transpose()?;
+        Ok(Source { state_dir, ..Source::discover(self.config.clone())? })
+    }
+}
+
+pub fn main() -> ExitCode {
+    let Cli { command, place } = Cli::parse();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(command.execute(&place)))
+    {
+        Ok(code) => code,
+        // Whoever was reading has seen enough.
+        Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::tell(printable(&format!("{error:#}")));
+            FAILED.into()
+        }
+    }
+}
+
+impl Command {
+    async fn execute(self, place: &Place) -> Result<ExitCode> {
+        match self {
+            Self::Run(args) => return run::execute(args, place).await,
+            Self::Check(args) => return check::execute(args, place).await,
+            Self::Serve(args) => serve::execute(args, place).await,
+            Self::OnDemand => serve::on_demand().await,
+            Self::Env(args) => env::execute(args, place).await,
+            Self::Log(args) => log::execute(args, place),
+            Self::Resume(args) => resume::execute(args, place).await,
+            Self::Ca(args) => ca::execute(args, place).await,
+            Self::Config(args) => config::execute(args, place),
+        }
+        .map(|()| ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,26 @@
+//! `crawlgate resume`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::{Place, local, output};
+use crate::app::protocol::Request;
+use crate::config::HostName;
+use crate::text::span;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The host, such as shop.example
+    host: HostName,
+}
+
+pub async fn execute(Args { host }: Args, place: &Place) -> Result<()> {
+    let source = place.source()?;
+    let mut gate = local::attach(&source, &source.load()?).await?;
+    let left: Option<Duration> = gate.ask(&Request::Resume { host: host.to_string() }).await?;
+    let pause = left.map_or("was not paused".into(), |left| {
+        format!("is resumed, with {} of its pause left", span(left))
+    });
+    Ok(output::print(format_args!("{host} {pause}. Its robots.txt will be fetched afresh."))?)
+}

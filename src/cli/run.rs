@@ -1,0 +1,186 @@
+//! `crawlgate run`.
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitCode, ExitStatus};
+
+use anyhow::{Result, ensure};
+use futures_util::future::select_all;
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::process::Command;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::remote::Remote;
+use super::{Place, local, output, variables};
+use crate::app::protocol::{Options, PortClosed, Request};
+use crate::journal::{Decision, Summary};
+use crate::text::{counted, printable};
+use crate::tls::ClientFiles;
+
+const PASSED_ON: [Signal; 6] =
+    [Signal::INT, Signal::QUIT, Signal::TERM, Signal::HUP, Signal::USR1, Signal::USR2];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The [[crawler]] that this is, or with none in the settings, its name in the journal
+    #[arg(long, value_name = "NAME")]
+    crawler: Option<String>,
+    /// Let this run reach loopback and private addresses
+    #[arg(long, env = "CRAWLGATE_ALLOW_PRIVATE", value_parser = clap::builder::FalseyValueParser::new())]
+    allow_private: bool,
+    /// Use the team's gate on another machine, as `crawlgate ca --join` prints it
+    #[arg(
+        long,
+        value_name = "URL",
+        env = "CRAWLGATE_GATE",
+        hide_env_values = true,
+        conflicts_with = "crawler"
+    )]
+    gate: Option<String>,
+    /// The scraper and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+pub async fn execute(args: Args, place: &Place) -> Result<ExitCode> {
+    let ended = match &args.gate {
+        Some(url) => through_remote(&args, &Remote::parse(url)?).await?,
+        None => through_local(&args, place).await?,
+    };
+    // The codes that a shell gives.
+    let code = match ended {
+        Ok(status) => status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1),
+        Err(error) => {
+            output::tell(format_args!(
+                "cannot run {}: {error}",
+                printable(&args.command[0].to_string_lossy())
+            ));
+            if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
+        }
+    };
+    Ok(ExitCode::from(code as u8))
+}
+
+async fn through_local(args: &Args, place: &Place) -> Result<io::Result<ExitStatus>> {
+    let source = place.source()?;
+    let settings = source.load()?;
+    let mut gate = local::attach(&source, &settings).await?;
+    let options = Options {
+        crawler: args.crawler.clone(),
+        allow_private: args.allow_private,
+        proxies: variables::inherited_proxies(),
+    };
+    let port = variables::local_url(gate.ask(&Request::OpenPort(options)).await?);
+    let variables = variables::for_gate(&port, &ClientFiles::in_folder(&settings.state_dir))?;
+
+    let mut child = std::pin::pin!(supervise(&args.command, variables));
+    let ended = tokio::select! {
+        ended = &mut child => ended,
+        () = gate.closed() => {
+            output::tell("the gate has stopped, so requests will fail from here on");
+            return Ok(child.await);
+        }
+    };
+    match gate.ask::<PortClosed>(&Request::ClosePort).await {
+        Ok(closed) if ended.is_ok() => {
+            closed.hints.iter().for_each(output::tell);
+            sum_up(&closed.summary, "");
+        }
+        Ok(_) => {}
+        Err(error) => output::tell(format_args!("no summary: {error:#}")),
+    }
+    Ok(ended)
+}
+
+async fn through_remote(args: &Args, remote: &Remote) -> Result<io::Result<ExitStatus>> {
+    ensure!(
+        !args.allow_private,
+        "--allow-private has no say at another machine's gate: that is for its network.allow_private"
+    );
+    ensure!(
+        !variables::names_another_proxy(&remote.url),
+        "the environment names another proxy, which the team's gate would not use. Unset it, or make it an [[upstream]] there"
+    );
+    let variables = variables::for_gate(&remote.url, &remote.client_files().await?)?;
+    let before = remote.counts().await?;
+    let ended = supervise(&args.command, variables).await;
+    match remote.counts().await {
+        // With no name, the gate counts by a User-Agent that is not known here.
+        Ok(after) if ended.is_ok() && remote.url.credentials.is_some() => {
+            sum_up(&after.since(&before), " for this crawler, on all machines")
+        }
+        Ok(_) => {}
+        Err(error) => output::tell(format_args!("no summary: {error:#}")),
+    }
+    Ok(ended)
+}
+
+async fn supervise(command: &[OsString], variables: Vec<(&str, String)>) -> io::Result<ExitStatus> {
+    if let Some(hosts) = variables::inherited_bypass() {
+        output::tell(format_args!(
+            "NO_PROXY is cleared for this run, so {} goes through the gate too",
+            printable(&hosts)
+        ));
+    }
+    let mut signals = PASSED_ON
+        .iter()
+        .map(|it| signal(SignalKind::from_raw(it.as_raw())))
+        .collect::<io::Result<Vec<_>>>()?;
+    let mut child = Command::new(&command[0]).args(&command[1..]).envs(variables).spawn()?;
+    loop {
+        let received = tokio::select! {
+            ended = child.wait() => return ended,
+            (_, at, _) = select_all(signals.iter_mut().map(|it| Box::pin(it.recv()))) => PASSED_ON[at],
+        };
+        // A terminal has sent its Ctrl-C to the child as well, and a second one makes Scrapy quit uncleanly.
+        let is_from_keyboard = matches!(received, Signal::INT | Signal::QUIT) && is_in_foreground();
+        if let Some(child) =
+            child.id().and_then(|id| Pid::from_raw(id as i32)).filter(|_| !is_from_keyboard)
+        {
+            _ = kill_process(child, received);
+        }
+    }
+}
+
+fn is_in_foreground() -> bool {
+    let foreground = std::fs::File::open("/dev/tty")
+        .ok()
+        .and_then(|terminal| rustix::termios::tcgetpgrp(terminal).ok());
+    foreground == Some(rustix::process::getpgrp())
+}
+
+fn sum_up(summary: &Summary, scope: &str) {
+    if summary.0.is_empty() {
+        return output::tell(
+            "nothing came through the gate. If the command fetched anything, it ignored the proxy variables and went direct: \
+             see docs/clients.md for aiohttp, Crawlee, older Node and localhost",
+        );
+    }
+    let mut parts = vec![format!("{} allowed", counted(summary.total(Decision::Allow), "request"))];
+    for (decision, what) in [
+        (Decision::Deny, "refused"),
+        (Decision::WouldDeny, "would be refused"),
+        (Decision::Error, "failed"),
+    ] {
+        let reasons = summary
+            .0
+            .iter()
+            .filter(|it| it.0 == decision)
+            .filter_map(|&(_, reason, count)| Some(format!("{count} {}", reason?.name())));
+        let reasons = reasons.collect::<Vec<_>>().join(", ");
+        if !reasons.is_empty() || decision == Decision::Deny {
+            let reasons = if reasons.is_empty() { reasons } else { format!(" ({reasons})") };
+            parts.push(format!("{} {what}{reasons}", summary.total(decision)));
+        }
+    }
+    let more = match (
+        summary.total(Decision::Deny) + summary.total(Decision::WouldDeny),
+        summary.total(Decision::Error),
+    ) {
+        (0, 0) => "",
+        (0, _) => " To see why: crawlgate log",
+        _ => " To see why: crawlgate log --denied",
+    };
+    output::tell(format_args!("{}{scope}.{more}", parts.join(", ")));
+}

@@ -1,0 +1,115 @@
+//! `crawlgate serve`, and the gate that other commands start.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+
+use super::local::Attempts;
+use super::{Place, output};
+use crate::app::protocol::{Request, Status};
+use crate::app::{App, Role, connect, logging};
+use crate::config::{Listen, Source};
+use crate::store::StateDir;
+use crate::text::shell_word;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The address to listen on [default: 127.0.0.1:3128]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<Listen>,
+    /// Let requests reach loopback and private addresses
+    #[arg(long, env = "CRAWLGATE_ALLOW_PRIVATE", value_parser = clap::builder::FalseyValueParser::new())]
+    allow_private: bool,
+}
+
+pub async fn execute(args: Args, place: &Place) -> Result<()> {
+    let source =
+        Source { listen: args.listen, allow_private: args.allow_private, ..place.source()? };
+    let settings = source.load()?;
+    let lock = take_over(&StateDir::new(&settings.state_dir)).await?;
+    let _log = logging::start(LevelFilter::INFO);
+    let app = App::start(source, settings, Role::Serving, lock).await?;
+    obey_signals(&app)?;
+
+    let flags = [("config", &place.config), ("state-dir", &place.state_dir)].map(|(flag, path)| {
+        let path = path.as_ref().and_then(|path| std::path::absolute(path).ok());
+        path.map(|path| format!(" --{flag} {}", shell_word(&path.to_string_lossy())))
+            .unwrap_or_default()
+    });
+    // Nobody reading this is no reason to stop.
+    _ = output::print(format_args!(
+        "crawlgate is listening on http://{}\nIts journal and CA are in {}\n\n\
+         To point a scraper at it, run this in the scraper's shell:\n  eval \"$(crawlgate env{})\"\n",
+        app.address().context("a serving gate has a port")?,
+        app.state.path().display(),
+        flags.concat(),
+    ));
+    app.run().await
+}
+
+/// Takes the state directory, from a gate that was started on demand if that is idle.
+async fn take_over(state: &StateDir) -> Result<std::fs::File> {
+    let mut attempts = Attempts::new(state);
+    loop {
+        if let Some(lock) = state.lock()? {
+            return Ok(lock);
+        }
+        if let Some(mut gate) = connect(state).await?
+            && let Ok(Ok(Status { process, listen, .. })) = gate.try_ask(&Request::Status).await
+            && let Ok(Ok(false)) = gate.try_ask(&Request::GiveWay).await
+        {
+            let doing = listen.map_or("in use by `crawlgate run`".into(), |address| {
+                format!("listening on {address}")
+            });
+            bail!(
+                "a gate already runs in {} (process {process}, {doing}). Stop it, or use another --state-dir",
+                state.path().display()
+            );
+        }
+        attempts.pause().await?;
+    }
+}
+
+/// Says why it failed on stdout, which its starter reads to the end, and closes that when it is ready.
+pub async fn on_demand() -> Result<()> {
+    // Out of the starter's session, so that its Ctrl-C does not reach a gate that others use.
+    rustix::process::setsid()?;
+    let start = async {
+        let source: Source = serde_json::from_reader(std::io::stdin().lock())?;
+        let settings = source.load()?;
+        let state = StateDir::new(&settings.state_dir);
+        let Some(lock) = state.lock()? else { return anyhow::Ok(None) };
+        rustix::stdio::dup2_stderr(std::fs::File::create(state.log())?)?;
+        // Refusals are in the journal, and nobody watches this log grow.
+        let log = logging::start(LevelFilter::WARN);
+        let app = App::start(source, settings, Role::OnDemand, lock).await?;
+        obey_signals(&app)?;
+        Ok(Some((app, log)))
+    };
+    let started = start.await.inspect_err(|error| drop(write!(std::io::stdout(), "{error:#}")))?;
+    rustix::stdio::dup2_stdout(std::io::stderr())?;
+    match started {
+        Some((app, _log)) => app.run().await,
+        None => Ok(()),
+    }
+}
+
+fn obey_signals(app: &Arc<App>) -> Result<()> {
+    let [terminate, interrupt, hang_up] =
+        [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
+    let (mut terminate, mut interrupt, mut hang_up) = (terminate?, interrupt?, hang_up?);
+    let app = app.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::select! {
+                _ = terminate.recv() => app.stop.cancel(),
+                _ = interrupt.recv() => app.stop.cancel(),
+                _ = hang_up.recv() => app.reload(),
+            }
+        }
+    });
+    Ok(())
+}

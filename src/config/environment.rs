@@ -1,0 +1,75 @@
+//! `CRAWLGATE_*` variables. `pacing.max_wait` is `CRAWLGATE_PACING_MAX_WAIT`.
+
+use std::collections::BTreeMap;
+
+use serde::de::DeserializeOwned;
+use toml::Value;
+
+use super::{Mistake, Settings};
+
+type Setter = fn(&mut Settings, &str) -> Result<(), toml::de::Error>;
+
+macro_rules! settable {
+    ($($($key:ident).+),* $(,)?) => {
+        &[$((
+            concat!("crawlgate" $(, "_", stringify!($key))+),
+            |settings, text| read(text).map(|value| settings.$($key).+ = value),
+        )),*]
+    };
+}
+
+#[rustfmt::skip]
+const SETTABLE: &[(&str, Setter)] = settable![
+    listen, state_dir, mode, require_review, identity.user_agent, clients.allow,
+    robots.ttl, robots.timeout, robots.retry, robots.hold, robots.when_unreachable,
+    pacing.default_delay, pacing.max_in_flight, pacing.max_wait, pacing.backoff,
+    network.allow_private, network.connect_timeout, network.read_timeout, network.via,
+    network.nameservers, network.resolve, tls.extra_roots, tls.ca_cert, tls.ca_key,
+];
+
+/// Reads a value written as in the file, as bare text, or as a list with commas.
+fn read<T: DeserializeOwned>(text: &str) -> Result<T, toml::de::Error> {
+    let as_written = text.parse::<Value>().unwrap_or_else(|_| text.into());
+    let as_list = || Value::from(text.split(',').map(str::trim).collect::<Vec<_>>());
+    as_written.try_into().or_else(|error: toml::de::Error| {
+        if error.message().contains("expected a sequence") {
+            as_list().try_into()
+        } else {
+            Value::from(text).try_into().map_err(|_| error)
+        }
+    })
+}
+
+/// Picks the variables that hold settings. One that is a letter or two off is a mistake;
+/// the rest are left alone, as they may be a `password_env` or come from an orchestrator.
+pub fn select(
+    variables: impl Iterator<Item = (String, String)>,
+) -> Result<BTreeMap<String, String>, Mistake> {
+    let mut selected = BTreeMap::new();
+    for (name, value) in
+        variables.filter(|(name, value)| name.starts_with("CRAWLGATE_") && !value.is_empty())
+    {
+        let lower = name.to_lowercase();
+        let distances =
+            SETTABLE.iter().map(|(known, _)| (strsim::osa_distance(&lower, known), known));
+        match distances.min() {
+            Some((0, _)) => drop(selected.insert(name, value)),
+            Some((distance, known)) if distance <= known.len() / 12 => {
+                let advice = format!("unknown variable: did you mean {}?", known.to_uppercase());
+                return Err(Mistake::at(&name, advice));
+            }
+            _ => {}
+        }
+    }
+    Ok(selected)
+}
+
+pub fn apply(variables: &BTreeMap<String, String>, settings: &mut Settings) -> Result<(), Mistake> {
+    for (known, set) in SETTABLE {
+        let name = known.to_uppercase();
+        if let Some(text) = variables.get(&name) {
+            set(settings, text).map_err(|error| Mistake::at(&name, error.message()))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,256 @@
+//! Puts the file, the variables and the flags together, in that order.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+
+use etcetera::BaseStrategy;
+use serde::{Deserialize, Serialize};
+
+use super::validate::{self, Place, Problem};
+use super::{Listen, Secret, Settings, environment};
+use crate::text::{nearest, printable};
+
+/// Where a setting is wrong, and the likely fix. It never quotes the line, which may hold a secret.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Mistake(String);
+
+impl Mistake {
+    pub(super) fn at(place: impl Display, message: impl Display) -> Self {
+        Self(printable(&format!("{place}: {message}")).into_owned())
+    }
+}
+
+/// Everything that settings are made from, kept so that they can be made again.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Source {
+    pub file: Option<PathBuf>,
+    pub variables: BTreeMap<String, String>,
+    pub listen: Option<Listen>,
+    pub state_dir: Option<PathBuf>,
+    pub allow_private: bool,
+}
+
+impl Source {
+    /// This process's variables, and the file named or else the platform's, if that exists.
+    pub fn discover(file: Option<PathBuf>) -> Result<Self, Mistake> {
+        let usual = || Some(platform().ok()?.config_dir().join("crawlgate/config.toml"));
+        let file = file.or_else(|| usual().filter(|path| path.exists()));
+        let variables = std::env::vars_os().filter_map(|(name, value)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        });
+        Ok(Self {
+            file: file.map(|path| absolute(&path, Path::new(""))),
+            variables: environment::select(variables)?,
+            ..Self::default()
+        })
+    }
+
+    /// Whether both make the same policy. Where a gate listens and keeps its state is not policy.
+    pub fn same_policy(&self, other: &Self) -> bool {
+        let real_path = |source: &Self| source.file.as_ref().map(|path| path.canonicalize().ok());
+        real_path(self) == real_path(other) && self.policy_variables().eq(other.policy_variables())
+    }
+
+    pub fn is_default(&self) -> bool {
+        self.same_policy(&Self::default())
+    }
+
+    fn policy_variables(&self) -> impl Iterator<Item = (&String, &String)> {
+        let places = ["CRAWLGATE_LISTEN", "CRAWLGATE_STATE_DIR"];
+        self.variables.iter().filter(move |(name, _)| !places.contains(&name.as_str()))
+    }
+
+    pub fn load(&self) -> Result<Settings, Mistake> {
+        self.load_text(&self.text()?)
+    }
+
+    pub(crate) fn load_text(&self, text: &str) -> Result<Settings, Mistake> {
+        let mut settings = self.layered(text)?;
+        let locate = |problem| self.locate(text, problem);
+        read_secrets(&mut settings).map_err(locate)?;
+        validate::check_and_index(&mut settings).map_err(locate)?;
+        Ok(settings)
+    }
+
+    /// For commands that only read what a gate wrote, and so need none of its secrets.
+    pub fn state_dir(&self) -> Result<PathBuf, Mistake> {
+        self.state_dir.clone().map_or_else(|| Ok(self.layered(&self.text()?)?.state_dir), Ok)
+    }
+
+    fn text(&self) -> Result<String, Mistake> {
+        let text = self.file.as_deref().map_or(Ok(String::new()), read_text);
+        text.map_err(|error| Mistake::at("cannot read the settings", error))
+    }
+
+    fn layered(&self, text: &str) -> Result<Settings, Mistake> {
+        let mut settings: Settings = toml::from_str(text).map_err(|error| {
+            let place = Place::Offset(error.span().unwrap_or_default().start);
+            self.locate(text, Problem(place, with_likely_fix(error.message())))
+        })?;
+        let folder = self.file.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
+        anchor_paths(&mut settings, folder);
+        environment::apply(&self.variables, &mut settings)?;
+        settings.listen = self.listen.unwrap_or(settings.listen);
+        settings.allow_all_private = self.allow_private;
+        if let Some(state_dir) = &self.state_dir {
+            settings.state_dir.clone_from(state_dir);
+        } else if settings.state_dir.as_os_str().is_empty() {
+            let platform = platform()?;
+            settings.state_dir =
+                platform.state_dir().unwrap_or(platform.data_dir()).join("crawlgate");
+        }
+        settings.named_files = anchor_paths(&mut settings, Path::new(""));
+        Ok(settings)
+    }
+
+    fn locate(&self, text: &str, Problem(place, message): Problem) -> Mistake {
+        let offset = match place {
+            Place::Offset(offset) => Some(offset),
+            Place::Key("listen") if self.listen.is_some() => {
+                return Mistake::at("--listen", message);
+            }
+            Place::Key(key) => {
+                let variable = format!("CRAWLGATE_{}", key.replace('.', "_").to_uppercase());
+                if self.variables.contains_key(&variable) {
+                    return Mistake::at(variable, message);
+                }
+                offset_of(text, key)
+            }
+        };
+        let file = self.file.as_deref().unwrap_or(Path::new("settings")).display();
+        match offset.and_then(|offset| text.get(..offset)) {
+            Some(before) => {
+                Mistake::at(format!("{file}, line {}", before.split('\n').count()), message)
+            }
+            None => Mistake::at(file, message),
+        }
+    }
+}
+
+impl Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.file {
+            Some(file) => write!(f, "{}", file.display())?,
+            None => f.write_str("the default settings")?,
+        }
+        self.policy_variables().try_for_each(|(name, value)| write!(f, " with {name}={value}"))
+    }
+}
+
+fn platform() -> Result<impl BaseStrategy, Mistake> {
+    etcetera::choose_base_strategy()
+        .map_err(|_| Mistake::at("no home directory", "name a state directory with --state-dir"))
+}
+
+fn read_text(path: &Path) -> Result<String, String> {
+    let bytes = std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+fn absolute(path: &Path, folder: &Path) -> PathBuf {
+    let in_home =
+        path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    let path = in_home.unwrap_or_else(|| folder.join(path));
+    std::path::absolute(&path).unwrap_or(path)
+}
+
+/// Makes every path absolute, and returns those of files.
+fn anchor_paths(settings: &mut Settings, folder: &Path) -> Vec<PathBuf> {
+    if !settings.state_dir.as_os_str().is_empty() {
+        settings.state_dir = absolute(&settings.state_dir, folder);
+    }
+    let tls = &mut settings.tls;
+    let files = (tls.extra_roots.iter_mut().chain(&mut tls.ca_cert).chain(&mut tls.ca_key))
+        .chain(settings.sites.iter_mut().flat_map(|site| &mut site.get_mut().trust))
+        .chain(settings.crawlers.iter_mut().flat_map(|it| &mut it.get_mut().password_file))
+        .chain(settings.upstreams.iter_mut().flat_map(|it| &mut it.get_mut().urls_file));
+    let anchor = |path: &mut PathBuf| {
+        *path = absolute(path, folder);
+        path.clone()
+    };
+    files.map(anchor).collect()
+}
+
+fn read_secrets(settings: &mut Settings) -> Result<(), Problem> {
+    for entry in &mut settings.crawlers {
+        let problem = Problem::of(entry);
+        let crawler = entry.get_mut();
+        let inline = crawler.password.is_some();
+        let text = secret("password", inline, &crawler.password_file, &crawler.password_env);
+        if let Some(text) = text.map_err(&problem)? {
+            let password = text.trim_end_matches(['\r', '\n']).parse::<Secret>();
+            crawler.password = Some(password.map_err(|error| problem(error.into()))?);
+        }
+    }
+    for entry in &mut settings.upstreams {
+        let problem = Problem::of(entry);
+        let upstream = entry.get_mut();
+        let text =
+            secret("urls", !upstream.urls.is_empty(), &upstream.urls_file, &upstream.urls_env);
+        for (line, number) in text.map_err(&problem)?.unwrap_or_default().lines().zip(1..) {
+            for url in line.split_whitespace().take_while(|word| !word.starts_with('#')) {
+                let wrong = |error| problem(format!("line {number} of its list of URLs: {error}"));
+                upstream.urls.push(url.parse().map_err(wrong)?);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The text of a secret that is kept outside the settings file.
+fn secret(
+    key: &str,
+    inline: bool,
+    file: &Option<PathBuf>,
+    variable: &Option<String>,
+) -> Result<Option<String>, String> {
+    match (inline, file, variable) {
+        (_, None, None) => Ok(None),
+        (false, Some(path), None) => {
+            read_text(path).map(Some).map_err(|error| format!("{key}_file: {error}"))
+        }
+        (false, None, Some(name)) => std::env::var(name)
+            .map(Some)
+            .map_err(|_| format!("{key}_env names {name}, which is not set")),
+        _ => Err(format!("give only one of {key}, {key}_file and {key}_env")),
+    }
+}
+
+fn offset_of(text: &str, dotted_key: &str) -> Option<usize> {
+    let document = toml::de::DeTable::parse(text).ok()?;
+    let mut keys = dotted_key.split('.');
+    let first = document.get_ref().get(keys.next()?)?;
+    Some(keys.try_fold(first, |value, key| value.get_ref().get(key))?.span().start)
+}
+
+/// Adds what to do to serde's and toml's own messages.
+fn with_likely_fix(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let unknown = [("unknown field", "key"), ("unknown variant", "value")];
+    if let Some((_, kind)) = unknown.iter().find(|(start, _)| message.starts_with(start))
+        && let Some(word) = quoted.next()
+    {
+        let known: Vec<_> = quoted.collect();
+        let guess = nearest(word, known.iter().copied()).unwrap_or_default();
+        return format!(
+            "unknown {kind} `{word}`: did you mean `{guess}`? Known here: {}",
+            known.join(", ")
+        );
+    }
+    let fix = if message.ends_with("map, expected a sequence") {
+        "an entry of this kind starts with double brackets, like [[site]]"
+    } else if message.ends_with("expected a sequence") {
+        return "expected a list: put the value in brackets, like [\"a\", \"b\"]".into();
+    } else if message.ends_with("expected a boolean") {
+        "write true or false, without quotes"
+    } else if message.ends_with("expected a nonzero u32") {
+        return "expected a whole number from 1 up, without quotes".into();
+    } else if message.ends_with("expected a string") {
+        "write text in quotes"
+    } else {
+        return message.into();
+    };
+    format!("{message}: {fix}")
+}

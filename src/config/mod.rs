@@ -1,0 +1,20 @@
+//! Settings: what they are, where they come from, and what makes them wrong.
+
+mod environment;
+mod hours;
+mod load;
+mod proxy_url;
+mod schema;
+mod sites;
+mod validate;
+mod values;
+
+pub use hours::Hours;
+pub use load::{Mistake, Source};
+pub use proxy_url::{ProxyKind, ProxyUrl};
+pub use schema::*;
+pub use sites::{Permission, Review, Site};
+pub use values::{Range, Secret, Span, UserAgent, is_name_byte};
+
+#[cfg(test)]
+mod tests;

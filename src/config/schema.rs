@@ -1,0 +1,200 @@
+//! Every setting and its default. `config/full.toml` says what each one means.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use toml::Spanned;
+
+use super::ProxyUrl;
+use super::sites::{Site, SiteIndex};
+use super::values::{Address, AgentName, Range, Secret, Span, UserAgent};
+pub use super::values::{HostName, Listen};
+
+/// Declares a table of settings, each with its default.
+macro_rules! table {
+    ($(#[$doc:meta])* $name:ident { $($(#[$attribute:meta])* $key:ident: $type:ty = $default:expr,)* }) => {
+        $(#[$doc])*
+        #[derive(Debug, Deserialize, Serialize)]
+        #[serde(default, deny_unknown_fields, expecting = "a table of settings")]
+        pub struct $name {
+            $($(#[$attribute])* pub $key: $type,)*
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($key: $default,)* }
+            }
+        }
+    };
+}
+
+table!(Settings {
+    listen: Listen = Listen(([127, 0, 0, 1], 3128).into()),
+    /// Empty until loading fills in the platform's.
+    state_dir: PathBuf = PathBuf::new(),
+    mode: Mode = Mode::Enforce,
+    require_review: bool = false,
+    identity: Identity = Identity::default(),
+    clients: Clients = Clients::default(),
+    robots: Robots = Robots::default(),
+    pacing: Pacing = Pacing::default(),
+    network: Network = Network::default(),
+    tls: Tls = Tls::default(),
+    #[serde(rename = "crawler", skip_serializing_if = "Vec::is_empty")]
+    crawlers: Vec<Spanned<Crawler>> = Vec::new(),
+    #[serde(rename = "site", skip_serializing_if = "Vec::is_empty")]
+    sites: Vec<Spanned<Site>> = Vec::new(),
+    #[serde(rename = "upstream", skip_serializing_if = "Vec::is_empty")]
+    upstreams: Vec<Spanned<Upstream>> = Vec::new(),
+    #[serde(skip)]
+    site_index: SiteIndex = SiteIndex::default(),
+    /// `--allow-private`.
+    #[serde(skip)]
+    allow_all_private: bool = false,
+    /// The files that the settings name, whose change calls for a reload too.
+    #[serde(skip)]
+    named_files: Vec<PathBuf> = Vec::new(),
+});
+
+table!(Identity {
+    user_agent: Option<UserAgent> = None,
+});
+
+table!(Clients {
+    allow: Option<Vec<Range>> = None,
+});
+
+table!(Robots {
+    ttl: Span = Span::seconds(24 * 3600),
+    timeout: Span = Span::seconds(15),
+    retry: Span = Span::seconds(1),
+    hold: Span = Span::seconds(4),
+    when_unreachable: WhenUnreachable = WhenUnreachable::Deny,
+});
+
+table!(Pacing {
+    default_delay: Span = Span::seconds(1),
+    max_in_flight: NonZeroU32 = NonZeroU32::new(2).expect("not zero"),
+    max_wait: Span = Span::seconds(120),
+    backoff: Span = Span::seconds(10),
+});
+
+table!(Network {
+    allow_private: Vec<Range> = Vec::new(),
+    connect_timeout: Span = Span::seconds(10),
+    read_timeout: Span = Span::seconds(60),
+    via: bool = false,
+    nameservers: Vec<Listen> = Vec::new(),
+    resolve: BTreeMap<HostName, Address> = BTreeMap::new(),
+});
+
+table!(Tls {
+    extra_roots: Vec<PathBuf> = Vec::new(),
+    ca_cert: Option<PathBuf> = None,
+    ca_key: Option<PathBuf> = None,
+});
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    Enforce,
+    Report,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum WhenUnreachable {
+    Deny,
+    LastCopy,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Subresources {
+    #[default]
+    Paced,
+    Burst,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "a [[crawler]] entry")]
+pub struct Crawler {
+    pub name: String,
+    pub password: Option<Secret>,
+    #[serde(skip_serializing)]
+    pub(super) password_file: Option<PathBuf>,
+    #[serde(skip_serializing)]
+    pub(super) password_env: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub from: Vec<Range>,
+    pub user_agent: Option<UserAgent>,
+    pub agent: Option<AgentName>,
+    pub mode: Option<Mode>,
+    pub max_wait: Option<Span>,
+    pub upstream: Option<String>,
+    #[serde(default)]
+    pub subresources: Subresources,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "an [[upstream]] entry")]
+pub struct Upstream {
+    pub name: String,
+    #[serde(default)]
+    pub urls: Vec<ProxyUrl>,
+    #[serde(skip_serializing)]
+    pub(super) urls_file: Option<PathBuf>,
+    #[serde(skip_serializing)]
+    pub(super) urls_env: Option<String>,
+}
+
+impl Settings {
+    pub fn crawlers(&self) -> impl Iterator<Item = &Crawler> {
+        self.crawlers.iter().map(Spanned::get_ref)
+    }
+
+    /// The user name and password that select a crawler. Some clients need a password even if the gate does not.
+    pub fn credentials(&self, name: &str) -> anyhow::Result<(String, String)> {
+        let crawler = self.crawlers().find(|crawler| crawler.name == name);
+        anyhow::ensure!(
+            crawler.is_some() || self.crawlers.is_empty(),
+            "no [[crawler]] is named `{name}`"
+        );
+        Ok((
+            name.into(),
+            crawler.and_then(|it| it.password.as_ref()).map_or("x", Secret::reveal).into(),
+        ))
+    }
+
+    /// Keeps what a running gate cannot change as it is in `old`, and names what differed.
+    pub fn keep_fixed(&mut self, old: &Self) -> anyhow::Result<Vec<&'static str>> {
+        fn keep<T: Clone + PartialEq>(new: &mut T, old: &T) -> bool {
+            std::mem::replace(new, old.clone()) != *old
+        }
+        let differed = [
+            ("listen", keep(&mut self.listen, &old.listen)),
+            ("state_dir", keep(&mut self.state_dir, &old.state_dir)),
+            ("tls.ca_cert", keep(&mut self.tls.ca_cert, &old.tls.ca_cert)),
+            ("tls.ca_key", keep(&mut self.tls.ca_key, &old.tls.ca_key)),
+        ];
+        // The new settings may be safe only on the address that they ask for.
+        super::validate::check_not_open(self).map_err(|problem| anyhow::anyhow!(problem.1))?;
+        Ok(differed.into_iter().filter_map(|(key, differs)| differs.then_some(key)).collect())
+    }
+
+    pub fn has_passwords(&self) -> bool {
+        self.crawlers().any(|crawler| crawler.password.is_some())
+    }
+
+    /// The entry whose pattern fits the host most closely.
+    pub fn site(&self, host: &str) -> Option<&Site> {
+        self.site_index.find(host).map(|at| self.sites[at].get_ref())
+    }
+
+    /// The name under which a host is paced: its own, unless it shares a pace.
+    pub fn pace_key<'a>(&'a self, host: &'a str) -> &'a str {
+        self.site(host).and_then(Site::shared_key).unwrap_or(host)
+    }
+}

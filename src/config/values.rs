@@ -1,0 +1,327 @@
+//! The kinds of value that settings hold. Each explains how to write it when it is wrong.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+use std::time::Duration;
+
+use hyper::header::HeaderValue;
+use ipnet::IpNet;
+use jiff::{SpanRelativeTo, civil::Date};
+use serde::Deserialize;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{Error, MapAccess, Visitor};
+use subtle::ConstantTimeEq;
+
+use crate::target::{Host, Pattern};
+
+/// Reads a type through `FromStr` and prints it through `Display`. Numbers and dates
+/// without quotes reach `FromStr` too, so that its message is the one a person sees.
+macro_rules! written_as_text {
+    ($($type:ty),*) => {$(
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                from.deserialize_any($crate::config::values::Parsed(std::marker::PhantomData))
+            }
+        }
+
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+                to.collect_str(self)
+            }
+        }
+    )*};
+}
+pub(super) use written_as_text;
+
+/// Parses inside the visitor, where toml gives an error the line of the value itself.
+pub(super) struct Parsed<T>(pub PhantomData<T>);
+
+impl<'de, T: FromStr<Err: fmt::Display>> Visitor<'de> for Parsed<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("one value in quotes")
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<T, E> {
+        text.parse().map_err(E::custom)
+    }
+
+    fn visit_i64<E: Error>(self, number: i64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    fn visit_f64<E: Error>(self, number: f64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<T, A::Error> {
+        let date = toml::value::Datetime::deserialize(MapAccessDeserializer::new(map));
+        self.visit_str(
+            &date.map_err(|_| Error::custom("expected one value in quotes"))?.to_string(),
+        )
+    }
+}
+
+written_as_text!(Span, Listen, Range, Address, HostName, HostPattern, PathPattern);
+written_as_text!(Day, UserAgent, AgentName, Secret);
+
+/// Prints a wrapper as its first field.
+macro_rules! shown_as_inner {
+    ($($type:ty),*) => {$(
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Display::fmt(&self.0, f)
+            }
+        }
+    )*};
+}
+
+shown_as_inner!(
+    Listen,
+    Range,
+    Address,
+    HostName,
+    HostPattern,
+    PathPattern,
+    Day,
+    UserAgent,
+    AgentName
+);
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Span(pub Duration);
+
+impl Span {
+    pub const fn seconds(seconds: u64) -> Self {
+        Self(Duration::from_secs(seconds))
+    }
+}
+
+impl FromStr for Span {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        match text.parse::<f64>() {
+            Ok(0.0) => return Ok(Self::seconds(0)),
+            Ok(1e-9..1e9) => {
+                return Err(format!("`{text}` has no unit: write \"{text}s\" for seconds"));
+            }
+            _ => {}
+        }
+        text.to_lowercase()
+            .parse::<jiff::Span>()
+            .and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()))
+            .and_then(Duration::try_from)
+            .ok()
+            .filter(|duration| duration.as_secs() <= u32::MAX.into())
+            .map(Self)
+            .ok_or_else(|| {
+                format!("`{text}` is not a duration: write it like \"250ms\", \"2s\" or \"1h\"")
+            })
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#}", jiff::SignedDuration::try_from(self.0).map_err(|_| fmt::Error)?)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Listen(pub SocketAddr);
+
+impl FromStr for Listen {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.trim().to_lowercase().replace("localhost:", "127.0.0.1:").parse().map(Self).map_err(
+            |_| format!("`{text}` is not an address with a port: write it like \"127.0.0.1:3128\""),
+        )
+    }
+}
+
+/// A range of addresses, or one address.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Range(pub IpNet);
+
+impl Range {
+    pub fn any_holds(ranges: &[Self], address: IpAddr) -> bool {
+        ranges.iter().any(|range| range.0.contains(&address))
+    }
+}
+
+impl FromStr for Range {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).map(Self).map_err(|_| {
+            format!("`{text}` is not a range of addresses: write it like \"10.0.0.0/8\"")
+        })
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Address(pub IpAddr);
+
+impl FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let address = text.trim().parse::<Host>().ok().and_then(|host| host.address());
+        address
+            .map(Self)
+            .ok_or_else(|| format!("`{text}` is not an IP address such as \"127.0.0.1\""))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HostName(pub String);
+
+impl std::borrow::Borrow<str> for HostName {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for HostName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        if let Ok(host) = text.parse::<Host>() {
+            return Ok(Self(host.to_string()));
+        }
+        let after_scheme = text.split_once("://").map_or(text, |(_, rest)| rest);
+        let authority = after_scheme.split(['/', '?', '#']).next().unwrap_or_default();
+        Err(match Host::with_port(authority) {
+            Ok((host, _)) => {
+                format!("write the host alone, with no scheme, port or path: \"{host}\"")
+            }
+            Err(_) => format!("`{text}` is not a host: write it like \"example.com\""),
+        })
+    }
+}
+
+/// `example.com`, `*.example.com` for every name below it, or `*`.
+#[derive(Debug, Clone)]
+pub struct HostPattern(pub String);
+
+impl FromStr for HostPattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        match text.strip_prefix("*.") {
+            _ if text == "*" => Ok(Self(text.into())),
+            Some(parent) => Ok(Self(format!("*.{}", parent.parse::<HostName>()?))),
+            None if text.contains('*') || text.starts_with('.') => Err(format!(
+                "`{text}` is not a host pattern: for subdomains, write it like \"*.example.com\""
+            )),
+            None => Ok(Self(text.parse::<HostName>()?.0)),
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct PathPattern(String, pub Pattern);
+
+impl FromStr for PathPattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if !text.starts_with(['/', '*']) {
+            return Err(format!("`{text}` is not a path: write it like \"/feed/\""));
+        }
+        Ok(Self(text.into(), Pattern::new(text)))
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Day(pub Date);
+
+impl FromStr for Day {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let wrong =
+            |_| format!("`{text}` is not a date: write it as year-month-day, like \"2027-06-30\"");
+        text.trim().parse().map(Self).map_err(wrong)
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct UserAgent(String, pub HeaderValue);
+
+impl FromStr for UserAgent {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim();
+        let header = HeaderValue::from_str(text).ok().filter(|_| !text.is_empty());
+        header
+            .map(|header| Self(text.into(), header))
+            .ok_or("a User-Agent is one line, like \"AcmeBot/1.0 (+https://acme.example/bot)\"")
+    }
+}
+
+/// Whether robots.txt allows the byte in an agent's name.
+pub fn is_name_byte(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-')
+}
+
+#[derive(Debug, Clone)]
+pub struct AgentName(pub String);
+
+impl FromStr for AgentName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.is_empty() || !text.bytes().all(is_name_byte) {
+            return Err(format!(
+                "`{text}` is not a robots.txt name: use letters, digits, - and _, like \"AcmeBot\""
+            ));
+        }
+        Ok(Self(text.into()))
+    }
+}
+
+/// Never printed.
+#[derive(Clone, PartialEq)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn reveal(&self) -> &str {
+        &self.0
+    }
+
+    /// Compares digests, so that the time taken shows neither the content nor the length.
+    pub fn is(&self, offered: &[u8]) -> bool {
+        let digest = |bytes| aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes);
+        digest(self.0.as_bytes()).as_ref().ct_eq(digest(offered).as_ref()).into()
+    }
+}
+
+impl FromStr for Secret {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text.is_empty() { Err("a secret cannot be empty") } else { Ok(Self(text.into())) }
+    }
+}
+
+impl fmt::Display for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("***")
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,105 @@
+//! Reading the HTTP fields that several parts of the gate care about.
+
+use std::time::{Duration, SystemTime};
+
+use hyper::HeaderMap;
+use hyper::header::{AsHeaderName, DATE, HeaderName, RETRY_AFTER};
+
+const LONGEST_BELIEVED: Duration = Duration::from_hours(24);
+
+pub fn text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
+    headers.get(name)?.to_str().ok().map(str::trim)
+}
+
+/// The members of a comma-separated list, over all its lines. Commas in quotes do not separate.
+pub fn list(headers: &HeaderMap, name: impl AsHeaderName) -> impl Iterator<Item = &str> {
+    let lines =
+        headers.get_all(name).into_iter().filter_map(|line| str::from_utf8(line.as_bytes()).ok());
+    lines.flat_map(members).map(str::trim).filter(|member| !member.is_empty())
+}
+
+fn members(line: &str) -> impl Iterator<Item = &str> {
+    let (mut quoted, mut escaped) = (false, false);
+    line.split(move |c| {
+        quoted ^= c == '"' && !escaped;
+        escaped = quoted && c == '\\' && !escaped;
+        c == ',' && !quoted
+    })
+}
+
+pub fn list_has(headers: &HeaderMap, name: impl AsHeaderName, token: &str) -> bool {
+    list(headers, name).any(|member| member.eq_ignore_ascii_case(token))
+}
+
+/// Removes fields and keeps the order of the rest, which `HeaderMap::remove` does not.
+pub fn retain(headers: &mut HeaderMap, keep: impl Fn(&HeaderName) -> bool) {
+    if !headers.keys().all(&keep) {
+        let mut kept = HeaderMap::with_capacity(headers.len());
+        for (name, value) in headers.iter().filter(|(name, _)| keep(name)) {
+            kept.append(name, value.clone());
+        }
+        *headers = kept;
+    }
+}
+
+/// The seconds in a member such as `max-age=60` or `wait=5`.
+pub fn seconds_in(headers: &HeaderMap, name: impl AsHeaderName, key: &str) -> Option<Duration> {
+    let mut pairs =
+        list(headers, name).filter_map(|member| member.split(';').next()?.split_once('='));
+    let (_, value) = pairs.find(|(found, _)| found.trim().eq_ignore_ascii_case(key))?;
+    seconds(value.trim().trim_matches('"'))
+}
+
+fn seconds(text: &str) -> Option<Duration> {
+    let number: f64 =
+        text.parse().ok().filter(|_| text.starts_with(|c: char| c.is_ascii_digit()))?;
+    Some(Duration::from_secs_f64(number.min(u32::MAX.into())))
+}
+
+pub fn date(headers: &HeaderMap, name: impl AsHeaderName) -> Option<SystemTime> {
+    httpdate::parse_http_date(text(headers, name)?).ok()
+}
+
+/// A response's `Retry-After`. A date is read against its `Date`, as the site's clock may be off.
+pub fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    let until =
+        |at: SystemTime| at.duration_since(date(headers, DATE).unwrap_or(now)).unwrap_or_default();
+    let asked =
+        seconds(text(headers, RETRY_AFTER)?).or_else(|| date(headers, RETRY_AFTER).map(until))?;
+    Some(asked.min(LONGEST_BELIEVED))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quoted_comma_does_not_split_a_list() {
+        let mut headers = HeaderMap::new();
+        headers.append("prefer", r#"a="x,\",wait=1", ,b"#.parse().unwrap());
+        headers.append("prefer", "WAIT = 5; c".parse().unwrap());
+        assert_eq!(list(&headers, "prefer").count(), 3);
+        assert_eq!(seconds_in(&headers, "prefer", "wait"), Some(Duration::from_secs(5)));
+    }
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date_on_the_sites_clock() {
+        for (value, expected) in [
+            ("120", Some(120)),
+            ("99999999999999999999999", Some(86_400)),
+            ("Sun, 06 Nov 1994 08:50:07 GMT", Some(30)),
+            ("Sun, 06 Nov 1994 08:00:00 GMT", Some(0)),
+            ("-5", None),
+            ("soon", None),
+        ] {
+            let mut headers = HeaderMap::new();
+            headers.insert("retry-after", value.parse().unwrap());
+            headers.insert("date", "Sun, 06 Nov 1994 08:49:37 GMT".parse().unwrap());
+            assert_eq!(
+                retry_after(&headers, SystemTime::now()),
+                expected.map(Duration::from_secs),
+                "{value}"
+            );
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Which records a reader wants.
+
+use jiff::civil::{DateTime, Time};
+use jiff::{Timestamp, ZonedDateTime};
+
+use super::{Decision, Id, Record};
+use crate::config::Span;
+use crate::refusal::Reason;
+use crate::target::Host;
+
+#[derive(Debug, Clone, Default)]
+pub struct Filter {
+    /// Refusals, and what report mode would have refused.
+    pub denied: bool,
+    pub host: Option<Host>,
+    pub crawler: Option<String>,
+    pub reason: Option<Reason>,
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+    pub id: Option<Id>,
+}
+
+impl Filter {
+    pub(super) fn only_refusals(&self) -> bool {
+        self.denied || self.reason.is_some_and(|reason| reason != Reason::Abandoned)
+    }
+
+    /// A quick test that spares most lines from being parsed.
+    pub(super) fn may_match(&self, line: &[u8]) -> bool {
+        self.host
+            .as_ref()
+            .is_none_or(|host| memchr::memmem::find(line, host.as_str().as_bytes()).is_some())
+    }
+
+    pub fn matches(&self, record: &Record) -> bool {
+        (!self.denied || matches!(record.decision, Decision::Deny | Decision::WouldDeny))
+            && self.host.as_ref().is_none_or(|host| host.as_str() == record.host())
+            && self
+                .crawler
+                .as_ref()
+                .is_none_or(|crawler| crawler.eq_ignore_ascii_case(&record.crawler))
+            && self.reason.is_none_or(|reason| record.reason == Some(reason))
+            && self.since.is_none_or(|since| record.time.0 >= since)
+            && self.until.is_none_or(|until| record.time.0 <= until)
+            && self.id.is_none_or(|id| record.id == id)
+    }
+}
+
+/// A time as people type it. One with no offset is in the zone of `now`.
+pub fn parse_time(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
+    let text = text.trim();
+    let local = |time: DateTime| now.time_zone().to_timestamp(time).ok();
+    let found = match text.to_lowercase().as_str() {
+        "now" => Some(now.timestamp()),
+        "today" => local(now.date().into()),
+        "yesterday" => now.date().yesterday().ok().and_then(|day| local(day.into())),
+        lower => (text.parse().ok())
+            .or_else(|| local(text.parse().ok()?))
+            .or_else(|| {
+                local(
+                    now.date()
+                        .to_datetime(text.parse::<Time>().ok().filter(|_| text.contains(':'))?),
+                )
+            })
+            .or_else(|| {
+                now.timestamp()
+                    .checked_sub(lower.trim_end_matches("ago").parse::<Span>().ok()?.0)
+                    .ok()
+            }),
+    };
+    found.ok_or_else(|| {
+        format!("`{text}` is not a time: write it like 2h, yesterday, 14:30, 2027-01-02 or 2027-01-02T14:30:00Z")
+    })
+}

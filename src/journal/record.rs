@@ -1,0 +1,160 @@
+//! What the journal says of one request. Scripts rely on these names.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::str::FromStr;
+
+use jiff::Timestamp;
+use jiff::fmt::temporal::DateTimePrinter;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::refusal::Reason;
+
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Decision {
+    #[default]
+    Allow,
+    Deny,
+    WouldDeny,
+    Error,
+}
+
+impl Decision {
+    pub const ALL: [Self; 4] = [Self::Allow, Self::Deny, Self::WouldDeny, Self::Error];
+
+    pub fn name(self) -> &'static str {
+        ["allow", "deny", "would_deny", "error"][self as usize]
+    }
+}
+
+/// Text that is empty, like a number that is `None`, does not apply and is left out.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Record<'a> {
+    /// When the request ended. It comes first, so that lines sort by it.
+    pub time: Time,
+    pub id: Id,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub crawler: Cow<'a, str>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub client: Cow<'a, str>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub agent: Cow<'a, str>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub method: Cow<'a, str>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub url: Cow<'a, str>,
+    pub decision: Decision,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub rule: Cow<'a, str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub line: Option<u32>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub group: Cow<'a, str>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub robots_sha256: Cow<'a, str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waited_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sent_at: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delay_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub duration_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes: Option<u64>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub exception: Cow<'a, str>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub detail: Cow<'a, str>,
+}
+
+impl Record<'_> {
+    /// What stood behind its reason or exception, in one line.
+    pub fn why(&self) -> Cow<'_, str> {
+        match self.line {
+            Some(line) if self.reason == Some(Reason::RobotsDisallow) => {
+                format!("line {line}: {}", self.rule).into()
+            }
+            _ => Cow::from(&*self.detail),
+        }
+    }
+
+    /// The host of the URL, which is canonical already.
+    pub fn host(&self) -> &str {
+        let rest = self.url.split_once("://").map_or(&*self.url, |(_, rest)| rest);
+        let end = if rest.starts_with('[') {
+            rest.find(']').map(|at| at + 1)
+        } else {
+            rest.find([':', '/'])
+        };
+        &rest[..end.unwrap_or(rest.len())]
+    }
+}
+
+/// RFC 3339 in UTC, always to the microsecond, so that times compare as text.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+pub struct Time(pub Timestamp);
+
+impl Time {
+    pub(super) const TEXT_LENGTH: usize = "2027-01-02T03:04:05.000006Z".len();
+
+    pub(super) fn text(self) -> String {
+        static PRINTER: DateTimePrinter = DateTimePrinter::new().precision(Some(6));
+        PRINTER.timestamp_to_string(&self.0)
+    }
+}
+
+impl Serialize for Time {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&self.text())
+    }
+}
+
+/// The record's microsecond and the lane that wrote it, so an id says where to find its record.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Id(u64);
+
+impl Id {
+    pub(super) fn new(microsecond: i64, lane: u8) -> Self {
+        Self((microsecond as u64) << 8 | u64::from(lane))
+    }
+
+    pub fn time(self) -> Timestamp {
+        Timestamp::from_microsecond((self.0 >> 8) as i64).unwrap_or(Timestamp::MAX)
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:015x}", self.0)
+    }
+}
+
+impl FromStr for Id {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        u64::from_str_radix(text.trim(), 16)
+            .map(Self)
+            .map_err(|_| "a record's id looks like 647d5a1b2c3d401")
+    }
+}
+
+impl Serialize for Id {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Id {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        <&str>::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+    }
+}

@@ -1,0 +1,20 @@
+//! A forward proxy that keeps a team's crawlers to robots.txt and Crawl-delay.
+//!
+//! This library exists for the `crawlgate` binary, its tests and its benchmarks, and its API may
+//! change in any release. ARCHITECTURE.md is the map.
+
+pub mod app;
+pub mod cli;
+pub mod config;
+pub mod headers;
+pub mod journal;
+pub mod pacing;
+pub mod policy;
+pub mod proxy;
+pub mod refusal;
+pub mod robots;
+pub mod store;
+pub mod target;
+pub mod text;
+pub mod tls;
+pub mod upstream;

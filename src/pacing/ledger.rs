@@ -1,0 +1,151 @@
+//! What one host has been sent, and so when it may be sent more.
+//!
+//! A request first takes a *lease* on its clocks, then writes, then stamps them. Nothing that
+//! keeps a gap on a leased clock is due. So the check comes before the write and the stamp after
+//! it, and no stall in between can shorten the gap that the site sees.
+
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::pause::Pause;
+use super::{Clock, Pace, Quota};
+
+/// A longer delay is stored before its request is sent. A shorter one is waited out after a crash.
+pub const LONG_DELAY: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Default, Clone)]
+pub struct Ledger {
+    pub(super) clocks: Vec<Stamp>,
+    pub(super) pause: Pause,
+    pub(super) count: DayCount,
+    /// After a crash, the latest that a request can have gone out unrecorded.
+    pub(super) crashed_before: Option<Instant>,
+    in_flight: u32,
+}
+
+#[derive(Debug, Clone)]
+pub struct Stamp {
+    pub clock: Clock,
+    pub at: Option<Instant>,
+    /// The delay in force at that time, which says how long the stamp must be kept.
+    pub delay: Duration,
+    pub leases: u32,
+    /// What is stored in place of `at` while a request is about to be sent.
+    pub promised: Option<Instant>,
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct DayCount {
+    pub sent: u32,
+    pub day_ends: Timestamp,
+}
+
+impl DayCount {
+    pub fn on(&self, now: Timestamp) -> u32 {
+        if now < self.day_ends { self.sent } else { 0 }
+    }
+}
+
+impl Ledger {
+    /// When a request may go, and never before `now`. `None` until another request moves on.
+    pub fn due(&self, pace: &Pace, now: Instant) -> Option<Instant> {
+        let is_leased = |&(clock, delay): &(Clock, Duration)| {
+            !delay.is_zero() && self.find(clock).is_some_and(|stamp| stamp.leases > 0)
+        };
+        let blocked = self.in_flight >= pace.max_in_flight || pace.gaps().iter().any(is_leased);
+        (!blocked).then(|| self.earliest(pace, now))
+    }
+
+    /// When the clocks and the pause allow a request, whatever is in flight.
+    pub fn earliest(&self, pace: &Pace, now: Instant) -> Instant {
+        let mut due = self.pause.until.map_or(now, |until| until.max(now));
+        for &(clock, delay) in pace.gaps().iter().filter(|(_, delay)| !delay.is_zero()) {
+            let stamped = self.find(clock).and_then(|stamp| stamp.at).map(|at| at + delay);
+            let assumed = self.crashed_before.map(|at| at + delay.min(LONG_DELAY));
+            due = due.max(stamped.max(assumed).unwrap_or(now));
+        }
+        due
+    }
+
+    pub fn lease(&mut self, pace: &Pace) {
+        self.in_flight += 1;
+        for &(clock, _) in pace.gaps() {
+            self.entry(clock).leases += 1;
+        }
+    }
+
+    /// Ends a lease that was used. The request stays in flight until `land`.
+    pub fn stamp(&mut self, pace: &Pace, now: Instant) {
+        for &(clock, delay) in pace.gaps() {
+            let stamp = self.entry(clock);
+            *stamp =
+                Stamp { clock, at: Some(now), delay, leases: stamp.leases - 1, promised: None };
+        }
+    }
+
+    /// Ends a lease that was not used, at no cost.
+    pub fn release(&mut self, pace: &Pace) {
+        self.land();
+        for &(clock, _) in pace.gaps() {
+            let stamp = self.entry(clock);
+            (stamp.leases, stamp.promised) = (stamp.leases - 1, None);
+        }
+    }
+
+    pub fn land(&mut self) {
+        self.in_flight -= 1;
+    }
+
+    /// Counts a request, unless the day's limit is used up.
+    pub fn spend(&mut self, quota: Quota, now: Timestamp) -> bool {
+        let sent = self.count.on(now);
+        if sent < quota.limit {
+            self.count = DayCount { sent: sent + 1, day_ends: quota.day_ends };
+        }
+        sent < quota.limit
+    }
+
+    /// Whether the ledger has had no say in anything for `rest`.
+    pub fn has_rested(&self, rest: Duration, now: Instant, wall: Timestamp) -> bool {
+        let stamps = self.clocks.iter().filter_map(|stamp| Some(stamp.at? + stamp.delay));
+        let mut ends = stamps.chain(self.pause.until).chain(self.crashed_before);
+        self.in_flight == 0 && self.count.on(wall) == 0 && ends.all(|end| end + rest <= now)
+    }
+
+    /// Takes on another ledger's past, when hosts start or stop sharing a pace.
+    pub fn absorb(&mut self, other: &Self, wall: Timestamp) {
+        for theirs in &other.clocks {
+            let ours = self.entry(theirs.clock);
+            (ours.at, ours.delay) = (ours.at.max(theirs.at), ours.delay.max(theirs.delay));
+        }
+        if other.pause.until > self.pause.until {
+            self.pause = other.pause.clone();
+        }
+        self.crashed_before = self.crashed_before.max(other.crashed_before);
+        self.count = DayCount {
+            sent: self.count.on(wall).saturating_add(other.count.on(wall)),
+            day_ends: self.count.day_ends.max(other.count.day_ends),
+        };
+    }
+
+    fn find(&self, clock: Clock) -> Option<&Stamp> {
+        self.clocks.iter().find(|stamp| stamp.clock == clock)
+    }
+
+    pub(super) fn entry(&mut self, clock: Clock) -> &mut Stamp {
+        let at = self.clocks.iter().position(|stamp| stamp.clock == clock).unwrap_or_else(|| {
+            self.clocks.reserve_exact(1);
+            self.clocks.push(Stamp {
+                clock,
+                at: None,
+                delay: Duration::ZERO,
+                leases: 0,
+                promised: None,
+            });
+            self.clocks.len() - 1
+        });
+        &mut self.clocks[at]
+    }
+}

@@ -1,0 +1,70 @@
+//! What a request must wait for.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// One of a host's clocks. The numbers are stored, so they never change.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Clock(u64);
+
+impl Clock {
+    /// For the operator's delay.
+    pub const OPERATOR: Self = Self(1);
+    /// For the delay that a permission sets.
+    pub const PERMISSION: Self = Self(2);
+    /// Keeps permitted requests and ordinary ones apart from each other.
+    pub const MIXED: Self = Self(3);
+
+    /// For a robots.txt group: FNV-1a of its name. A collision would only slow both groups.
+    pub fn group(name: &[u8]) -> Self {
+        let step = |hash: u64, byte: &u8| {
+            (hash ^ u64::from(byte.to_ascii_lowercase())).wrapping_mul(0x100_0000_01b3)
+        };
+        Self(name.iter().fold(0xcbf2_9ce4_8422_2325, step))
+    }
+}
+
+/// The clocks that a request stamps, the gap it keeps on each, and how many may be in flight.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Pace {
+    gaps: [(Clock, Duration); 3],
+    len: u8,
+    pub max_in_flight: u32,
+}
+
+impl Pace {
+    pub fn new(max_in_flight: u32) -> Self {
+        Self { gaps: Default::default(), len: 0, max_in_flight }
+    }
+
+    pub fn with(mut self, clock: Clock, delay: Duration) -> Self {
+        self.gaps[usize::from(self.len)] = (clock, delay);
+        self.len += 1;
+        self
+    }
+
+    pub fn gaps(&self) -> &[(Clock, Duration)] {
+        &self.gaps[..usize::from(self.len)]
+    }
+
+    pub fn longest(&self) -> Duration {
+        self.gaps().iter().map(|&(_, delay)| delay).max().unwrap_or_default()
+    }
+
+    /// The same clocks with other delays.
+    pub(super) fn map(mut self, delay_for: impl Fn(Clock) -> Duration) -> Self {
+        for (clock, delay) in &mut self.gaps[..usize::from(self.len)] {
+            *delay = delay_for(*clock);
+        }
+        self
+    }
+}
+
+/// A daily limit, and the end of the day that is running.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Quota {
+    pub limit: u32,
+    pub day_ends: Timestamp,
+}

@@ -1,0 +1,212 @@
+//! Every host's ledger and queue, and their place in the database.
+
+use std::collections::BTreeSet;
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::ledger::{DayCount, Ledger};
+use super::queue::{Queue, Signal};
+use super::saved::Saved;
+use super::{Pace, Quota, Turn, now};
+use crate::config::Settings;
+use crate::store::{Pending, Store, StoreError};
+
+const SHARDS: usize = 64;
+/// How long a host is remembered after it last held anything back, in case its delay is raised.
+const REST: Duration = Duration::from_mins(10);
+
+/// Not a cache: evicting a host that still binds would give it a second set of clocks.
+pub struct Pacer {
+    shards: [Mutex<HashMap<Arc<str>, Arc<Host>>>; SHARDS],
+    hasher: RandomState,
+    store: Store,
+}
+
+/// One host, or several that share a pace.
+pub(super) struct Host {
+    pub key: Arc<str>,
+    pub state: Mutex<State>,
+    store: Store,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub ledger: Ledger,
+    pub queue: Queue<watch::Sender<Signal>>,
+    members: BTreeSet<String>,
+    /// Whether the database has a row for this host, from which a crash would be noticed.
+    pub is_stored: bool,
+    /// The count that the database is given, which runs ahead so that a crash never under-counts.
+    pub reserved: DayCount,
+    /// How much of that is known to have been written.
+    pub reserved_on_disk: DayCount,
+}
+
+impl State {
+    pub fn advance(&mut self, now: impl FnOnce() -> Instant) {
+        if !self.queue.is_empty() {
+            self.queue.advance(&mut self.ledger, now(), |waiter, signal| {
+                waiter.send_replace(signal);
+            });
+        }
+    }
+
+    fn saved(&self) -> Saved {
+        Saved::of(&self.ledger, &self.members, now(), Timestamp::now())
+    }
+}
+
+impl Host {
+    /// Called with the state locked, so that rows reach the database in the order they were made.
+    pub fn save(&self, state: &mut State) -> Pending<()> {
+        let mut saved = state.saved();
+        let wall = Timestamp::now();
+        if state.reserved.on(wall) > saved.count.on(wall) {
+            saved.count = state.reserved;
+        }
+        state.is_stored = true;
+        self.store.save_pacing(vec![(self.key.clone(), saved)])
+    }
+}
+
+impl Pacer {
+    pub async fn restore(store: Store, settings: &Settings) -> Result<Self, StoreError> {
+        let (rows, crashed) = store.begin_pacing::<Saved>().await?;
+        let pacer = Self {
+            shards: std::array::from_fn(|_| Mutex::default()),
+            hasher: RandomState::default(),
+            store,
+        };
+        let (now, wall) = (now(), Timestamp::now());
+        for (key, saved) in rows {
+            let mut ledger = saved.ledger(now, wall);
+            if crashed {
+                ledger.crashed_before = Some(now);
+            }
+            *pacer.host(&key).state.lock() =
+                State { ledger, members: saved.members, is_stored: true, ..State::default() };
+        }
+        pacer.regroup(settings);
+        Ok(pacer)
+    }
+
+    fn shard(&self, key: &str) -> &Mutex<HashMap<Arc<str>, Arc<Host>>> {
+        &self.shards[self.hasher.hash_one(key) as usize % SHARDS]
+    }
+
+    fn host(&self, key: &str) -> Arc<Host> {
+        let mut shard = self.shard(key).lock();
+        shard.get(key).cloned().unwrap_or_else(|| {
+            let host = Arc::new(Host {
+                key: key.into(),
+                state: Mutex::default(),
+                store: self.store.clone(),
+            });
+            shard.insert(host.key.clone(), host.clone());
+            host
+        })
+    }
+
+    fn known(&self, key: &str) -> Option<Arc<Host>> {
+        self.shard(key).lock().get(key).cloned()
+    }
+
+    fn all(&self) -> impl Iterator<Item = Arc<Host>> {
+        self.shards.iter().flat_map(|shard| shard.lock().values().cloned().collect::<Vec<_>>())
+    }
+
+    /// Asks for a turn at `host`, which is paced under `key`. `None` if its queue is full.
+    pub fn turn(&self, key: &str, host: &str, crawler: &Arc<str>, pace: Pace) -> Option<Turn> {
+        let paced = self.host(key);
+        if key != host {
+            let members = &mut paced.state.lock().members;
+            if !members.contains(host) {
+                members.insert(host.into());
+            }
+        }
+        Turn::request(paced, crawler, pace)
+    }
+
+    pub fn pause_left(&self, key: &str) -> Option<Duration> {
+        self.known(key)?.state.lock().ledger.pause.left(now())
+    }
+
+    pub fn is_used_up(&self, key: &str, quota: Quota, wall: Timestamp) -> bool {
+        self.known(key).is_some_and(|host| host.state.lock().ledger.count.on(wall) >= quota.limit)
+    }
+
+    /// Ends a pause, and returns how much of it was left.
+    pub fn resume(&self, key: &str) -> Option<Duration> {
+        let host = self.known(key)?;
+        let mut state = host.state.lock();
+        let left = std::mem::take(&mut state.ledger.pause).left(now());
+        host.save(&mut state).detach();
+        state.advance(now);
+        left
+    }
+
+    /// Moves each ledger to where new settings pace its hosts.
+    pub fn regroup(&self, settings: &Settings) {
+        for old in self.all().collect::<Vec<_>>() {
+            let mut state = old.state.lock();
+            let is_shared = !state.members.is_empty();
+            let hosts: Vec<String> = if is_shared {
+                state.members.extract_if(.., |host| settings.pace_key(host) != &*old.key).collect()
+            } else if settings.pace_key(&old.key) != &*old.key && !old.key.contains(' ') {
+                vec![old.key.to_string()]
+            } else {
+                continue;
+            };
+            let ledger = state.ledger.clone();
+            if state.members.is_empty() {
+                // The count moves, where stamps are only copied: it must not be added twice.
+                (state.ledger.count, state.reserved, state.reserved_on_disk) = Default::default();
+                old.save(&mut state).detach();
+            }
+            drop(state);
+            let mut absorbed = BTreeSet::new();
+            for host in &hosts {
+                let key = settings.pace_key(host);
+                let new = self.host(key);
+                let mut state = new.state.lock();
+                state.members.extend((key != host).then(|| host.clone()));
+                if absorbed.insert(key) {
+                    state.ledger.absorb(&ledger, Timestamp::now());
+                    new.save(&mut state).detach();
+                }
+            }
+        }
+    }
+
+    /// Forgets the hosts that nothing uses and nothing binds.
+    pub fn sweep(&self) {
+        let (now, wall) = (now(), Timestamp::now());
+        for shard in &self.shards {
+            let mut shard = shard.lock();
+            let rested = shard.extract_if(|_, host| {
+                Arc::strong_count(host) == 1 && host.state.lock().ledger.has_rested(REST, now, wall)
+            });
+            let stored: Vec<_> = rested
+                .filter(|(_, host)| host.state.lock().is_stored)
+                .map(|(key, _)| key)
+                .collect();
+            if !stored.is_empty() {
+                self.store.forget_pacing(stored).detach();
+            }
+        }
+    }
+
+    /// Stores every clock and count exactly. No request may be sent after this.
+    pub async fn close(&self) -> Result<(), StoreError> {
+        let rows = self.all().map(|host| (host.key.clone(), host.state.lock().saved()));
+        self.store.save_pacing(rows.collect()).await?;
+        self.store.end_pacing().await
+    }
+}

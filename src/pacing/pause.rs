@@ -1,0 +1,57 @@
+//! Leaving a host alone after it has answered 429 or 503.
+
+use std::time::{Duration, Instant};
+
+const LONGEST_BACKOFF: Duration = Duration::from_hours(1);
+
+#[derive(Debug, Default, Clone)]
+pub struct Pause {
+    pub until: Option<Instant>,
+    /// When the last pause began. Answers to requests sent before that are old news.
+    pub began: Option<Instant>,
+    /// The backoff last used. Zero after a success.
+    pub backoff: Duration,
+    /// The URL that began the last pause. One page that always fails says little about the host.
+    pub url_hash: u64,
+}
+
+pub struct Pushback {
+    pub sent_at: Instant,
+    pub url_hash: u64,
+    pub retry_after: Option<Duration>,
+    /// `pacing.backoff`.
+    pub first_backoff: Duration,
+}
+
+impl Pause {
+    pub fn push_back(&mut self, answer: &Pushback, now: Instant) {
+        let is_news = self.is_news(answer.sent_at);
+        if answer.retry_after.is_none() {
+            if is_news && answer.url_hash != self.url_hash {
+                self.backoff = (self.backoff * 2).min(LONGEST_BACKOFF);
+            }
+            self.backoff = self.backoff.max(answer.first_backoff);
+            if answer.first_backoff.is_zero() {
+                self.backoff = Duration::ZERO;
+            }
+        }
+        if is_news {
+            (self.began, self.url_hash) = (Some(now), answer.url_hash);
+        }
+        self.until = self.until.max(Some(now + answer.retry_after.unwrap_or(self.backoff)));
+    }
+
+    pub fn succeed(&mut self, sent_at: Instant) {
+        if self.is_news(sent_at) {
+            self.backoff = Duration::ZERO;
+        }
+    }
+
+    pub fn left(&self, now: Instant) -> Option<Duration> {
+        self.until.filter(|&until| until > now).map(|until| until - now)
+    }
+
+    fn is_news(&self, sent_at: Instant) -> bool {
+        self.began.is_none_or(|began| sent_at >= began)
+    }
+}

@@ -1,0 +1,76 @@
+//! A ledger as the database holds it, on the wall clock.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::Clock;
+use super::ledger::{DayCount, Ledger, Stamp};
+use super::pause::Pause;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Saved {
+    saved_at: Timestamp,
+    /// Each clock, its stamp, and its delay.
+    clocks: Vec<(Clock, Timestamp, Duration)>,
+    paused_until: Option<Timestamp>,
+    backoff: Duration,
+    crashed_before: Option<Timestamp>,
+    pub count: DayCount,
+    /// The hosts that have used a shared pace.
+    pub members: BTreeSet<String>,
+}
+
+impl Saved {
+    pub fn of(ledger: &Ledger, members: &BTreeSet<String>, now: Instant, wall: Timestamp) -> Self {
+        let on_wall = |at: Instant| {
+            let moved =
+                if at > now { wall.checked_add(at - now) } else { wall.checked_sub(now - at) };
+            moved.unwrap_or(wall)
+        };
+        let stamp = |it: &Stamp| Some((it.clock, on_wall(it.at.max(it.promised)?), it.delay));
+        Self {
+            saved_at: wall,
+            clocks: ledger.clocks.iter().filter_map(stamp).collect(),
+            paused_until: ledger.pause.until.map(on_wall),
+            backoff: ledger.pause.backoff,
+            crashed_before: ledger.crashed_before.map(on_wall),
+            count: ledger.count,
+            members: members.clone(),
+        }
+    }
+
+    pub fn ledger(&self, now: Instant, wall: Timestamp) -> Ledger {
+        // If the wall clock has been set back, no time is known to have passed.
+        let wall = wall.max(self.saved_at);
+        let instant = |at: Timestamp| {
+            let ahead: SignedDuration = at.duration_since(wall);
+            let distance = ahead.unsigned_abs();
+            let moved = if ahead.is_negative() {
+                now.checked_sub(distance)
+            } else {
+                now.checked_add(distance)
+            };
+            moved.unwrap_or(now)
+        };
+        let stamp = |&(clock, at, delay): &(_, _, _)| Stamp {
+            clock,
+            at: Some(instant(at)),
+            delay,
+            leases: 0,
+            promised: None,
+        };
+        let mut ledger = Ledger::default();
+        ledger.clocks = self.clocks.iter().map(stamp).collect();
+        ledger.pause = Pause {
+            until: self.paused_until.map(instant),
+            backoff: self.backoff,
+            ..Pause::default()
+        };
+        ledger.crashed_before = self.crashed_before.map(instant);
+        ledger.count = self.count;
+        ledger
+    }
+}

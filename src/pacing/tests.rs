@@ -1,0 +1,301 @@
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hyper::{HeaderMap, StatusCode};
+use jiff::Timestamp;
+use proptest::prelude::*;
+
+use super::ledger::Ledger;
+use super::pause::{Pause, Pushback};
+use super::queue::{Queue, Signal};
+use super::*;
+use crate::config::{Settings, Source};
+use crate::store::Store;
+
+const fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+#[derive(Debug, Clone)]
+struct Request {
+    arrives: u64,
+    crawler: usize,
+    group: usize,
+    patience: u64,
+    dial: u64,
+    transfer: u64,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Fate {
+    left: Option<u64>,
+    granted: Option<u64>,
+    sent: Option<u64>,
+}
+
+/// Plays requests second by second. As in the gate, the queue is advanced only when something
+/// changes or at a time that it has announced.
+fn simulate(requests: &[Request], pace_of: impl Fn(&Request) -> Pace) -> Vec<Fate> {
+    let start = Instant::now();
+    let (mut queue, mut ledger) = (Queue::<usize>::default(), Ledger::default());
+    let mut fates = vec![Fate::default(); requests.len()];
+    let mut tickets = vec![0; requests.len()];
+    let mut alarms = vec![None; requests.len()];
+    let mut landed = vec![false; requests.len()];
+    for second in 0..600 {
+        let now = start + seconds(second);
+        let mut changed = alarms.contains(&Some(now));
+        for (at, request) in requests.iter().enumerate() {
+            if request.arrives == second {
+                tickets[at] = queue.ticket();
+                queue.join(tickets[at], &request.crawler.to_string().into(), pace_of(request), at);
+                changed = true;
+            } else if request.arrives + request.patience == second
+                && queue.leave(tickets[at]).is_some()
+            {
+                (fates[at].left, alarms[at], changed) = (Some(second), None, true);
+            }
+        }
+        loop {
+            for (at, request) in requests.iter().enumerate() {
+                if fates[at].sent.is_none()
+                    && fates[at].granted.map(|it| it + request.dial) == Some(second)
+                {
+                    ledger.stamp(&pace_of(request), now);
+                    (fates[at].sent, changed) = (Some(second), true);
+                }
+                if !landed[at] && fates[at].sent.map(|it| it + request.transfer) == Some(second) {
+                    ledger.land();
+                    (landed[at], changed) = (true, true);
+                }
+            }
+            if !std::mem::take(&mut changed) {
+                break;
+            }
+            queue.advance(&mut ledger, now, |&at, signal| {
+                alarms[at] = if let Signal::Next(due) = signal { Some(due) } else { None };
+                if signal == Signal::Granted {
+                    fates[at].granted = Some(second);
+                }
+            });
+        }
+    }
+    fates
+}
+
+fn requests() -> impl Strategy<Value = Vec<Request>> {
+    let request = (0..60u64, 0..3usize, 0..3usize, 1..90u64, 0..3u64, 0..6u64).prop_map(
+        |(arrives, crawler, group, patience, dial, transfer)| Request {
+            arrives,
+            crawler,
+            group,
+            patience,
+            dial,
+            transfer,
+        },
+    );
+    prop::collection::vec(request, 1..25)
+}
+
+proptest! {
+    #[test]
+    fn no_gap_is_short_and_no_free_slot_is_wasted(
+        requests in requests(),
+        host_delay in 0..4u64,
+        group_delays in [0..9u64, 0..9u64, 0..9u64],
+        max_in_flight in 1..4u32,
+    ) {
+        let fates = simulate(&requests, |request| {
+            Pace::new(max_in_flight)
+                .with(Clock::OPERATOR, seconds(host_delay))
+                .with(Clock::group(&[request.group as u8]), seconds(group_delays[request.group]))
+        });
+        let gap = |a: &Request, b: &Request| host_delay.max(if a.group == b.group { group_delays[a.group] } else { 0 });
+        let served: Vec<_> = requests.iter().zip(&fates).filter_map(|(it, fate)| Some((it, fate.granted?, fate.sent?))).collect();
+        let in_flight = |second| served.iter().filter(|(it, granted, sent)| (*granted..sent + it.transfer).contains(&second)).count();
+
+        for (at, (a, granted, a_sent)) in served.iter().enumerate() {
+            prop_assert!(in_flight(*granted) <= max_in_flight as usize);
+            for (b, _, b_sent) in &served[..at] {
+                prop_assert!(a_sent.abs_diff(*b_sent) >= gap(a, b));
+            }
+        }
+        for (request, fate) in requests.iter().zip(&fates) {
+            for second in request.arrives..fate.granted.or(fate.left).unwrap() {
+                let too_soon = served.iter().any(|(other, granted, sent)| {
+                    gap(request, other) > 0 && (*granted..sent + gap(request, other)).contains(&second)
+                });
+                prop_assert!(too_soon || in_flight(second) == max_in_flight as usize, "idle at {second}");
+            }
+        }
+    }
+}
+
+fn patient(arrives: u64, crawler: usize, group: usize) -> Request {
+    Request { arrives, crawler, group, patience: 500, dial: 0, transfer: 0 }
+}
+
+fn sent_at(fates: &[Fate]) -> Vec<u64> {
+    fates.iter().map(|fate| fate.sent.unwrap()).collect()
+}
+
+#[test]
+fn crawlers_take_turns_and_each_keeps_its_own_order() {
+    let requests = [0, 0, 0, 0, 1, 1, 2].map(|crawler| patient(0, crawler, 0));
+    let fates = simulate(&requests, |_| Pace::new(2).with(Clock::OPERATOR, seconds(1)));
+    assert_eq!(sent_at(&fates), [0, 3, 5, 6, 1, 4, 2]);
+}
+
+#[test]
+fn a_quick_port_does_not_starve_a_slow_one_on_the_same_clock() {
+    let requests = [patient(0, 0, 1), patient(0, 0, 1), patient(0, 0, 1), patient(0, 1, 5)];
+    let fates =
+        simulate(&requests, |it| Pace::new(2).with(Clock::group(b"*"), seconds(it.group as u64)));
+    assert_eq!(sent_at(&fates), [0, 6, 7, 5]);
+}
+
+#[test]
+fn backoff_doubles_once_per_pause_and_only_for_another_url() {
+    let mut now = Instant::now();
+    let mut pause = Pause::default();
+    let mut fail = |pause: &mut Pause, url_hash, sent_ago| {
+        now += if sent_ago == 0 { pause.left(now).unwrap_or_default() } else { Duration::ZERO };
+        let sent_at = now - seconds(sent_ago);
+        pause.push_back(
+            &Pushback { sent_at, url_hash, retry_after: None, first_backoff: seconds(10) },
+            now,
+        );
+        pause.left(now).unwrap().as_secs()
+    };
+    assert_eq!(fail(&mut pause, 1, 0), 10);
+    assert_eq!(fail(&mut pause, 2, 1), 10, "was already in flight");
+    assert_eq!(fail(&mut pause, 1, 0), 10, "the same URL");
+    assert_eq!(fail(&mut pause, 2, 0), 20);
+    assert_eq!((3..20).map(|url| fail(&mut pause, url, 0)).last(), Some(3600));
+    pause.succeed(pause.until.unwrap());
+    assert_eq!(fail(&mut pause, 1, 0), 10);
+}
+
+struct Fixture {
+    folder: tempfile::TempDir,
+    crawler: Arc<str>,
+}
+
+fn settings(text: &str) -> Settings {
+    Source { state_dir: Some("/unused".into()), ..Source::default() }.load_text(text).unwrap()
+}
+
+impl Fixture {
+    fn new() -> Self {
+        Self { folder: tempfile::tempdir().unwrap(), crawler: "crawler".into() }
+    }
+
+    async fn start(&self) -> Pacer {
+        let store = Store::open(&self.folder.path().join("state.db")).unwrap();
+        Pacer::restore(store, &settings("")).await.unwrap()
+    }
+
+    fn turn(&self, pacer: &Pacer, key: &str, delay: u64) -> Turn {
+        pacer
+            .turn(key, "a.test", &self.crawler, Pace::new(9).with(Clock::OPERATOR, seconds(delay)))
+            .unwrap()
+    }
+
+    /// Sends one request, and returns it with the whole seconds it waited.
+    async fn send(&self, pacer: &Pacer, key: &str, delay: u64) -> (Turn, u64) {
+        let (asked, mut turn) = (now(), self.turn(pacer, key, delay));
+        assert_eq!(turn.progress(false).await, Progress::Granted);
+        assert_eq!(turn.clear(&self.crawler, None).await.unwrap(), Clearing::Go);
+        turn.stamp();
+        (turn, (now() - asked).as_secs())
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_that_leaves_costs_no_slot() {
+    let it = Fixture::new();
+    let pacer = it.start().await;
+    it.send(&pacer, "a.test", 5).await;
+    let mut leaver = it.turn(&pacer, "a.test", 5);
+    assert_eq!(leaver.progress(true).await, Progress::Soon);
+    assert!(!leaver.is_granted());
+    leaver.progress(false).await;
+    drop(leaver);
+    assert_eq!(it.send(&pacer, "a.test", 5).await.1, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_takes_back_a_turn_that_was_granted() {
+    let it = Fixture::new();
+    let pacer = it.start().await;
+    let (first, _) = it.send(&pacer, "a.test", 0).await;
+    let mut second = it.turn(&pacer, "a.test", 0);
+    assert!(second.is_granted());
+    first.answered(StatusCode::TOO_MANY_REQUESTS, &HeaderMap::new(), "/", seconds(10));
+    assert_eq!(second.clear(&it.crawler, None).await.unwrap(), Clearing::Paused);
+    assert_eq!(pacer.resume("a.test"), Some(seconds(10)));
+    assert!(second.is_granted());
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_crash_known_hosts_count_as_just_stamped() {
+    let it = Fixture::new();
+    it.send(&it.start().await, "a.test", 5).await;
+    let pacer = it.start().await;
+    assert_eq!(it.send(&pacer, "new.test", 5).await.1, 0);
+    assert_eq!(it.send(&pacer, "a.test", 5).await.1, 5);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_delay_is_stored_before_its_request_is_sent() {
+    let it = Fixture::new();
+    let mut turn = it.turn(&it.start().await, "a.test", 86_400);
+    turn.clear(&it.crawler, None).await.unwrap();
+    assert!(it.send(&it.start().await, "a.test", 86_400).await.1 > 86_000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_host_is_kept_while_it_binds() {
+    let it = Fixture::new();
+    let pacer = it.start().await;
+    it.send(&pacer, "a.test", 7200).await;
+    tokio::time::advance(seconds(3600)).await;
+    pacer.sweep();
+    assert_eq!(it.send(&pacer, "a.test", 7200).await.1, 3600);
+}
+
+#[tokio::test(start_paused = true)]
+async fn clocks_follow_a_host_into_and_out_of_a_shared_pace() {
+    let it = Fixture::new();
+    let pacer = it.start().await;
+    it.send(&pacer, "a.test", 5).await;
+    let shared = settings("[[site]]\nhosts = ['a.test', 'b.test']\nshared_pace = true");
+    pacer.regroup(&shared);
+    assert_eq!(it.send(&pacer, shared.pace_key("b.test"), 5).await.1, 5);
+    pacer.regroup(&settings(""));
+    assert_eq!(it.send(&pacer, "a.test", 5).await.1, 5);
+}
+
+#[tokio::test]
+async fn the_daily_count_is_exact_over_a_stop_and_never_low_after_a_crash() {
+    for (clean, expected) in [(true, 297..=297), (false, 290..=297)] {
+        let it = Fixture::new();
+        let quota = Quota { limit: 300, day_ends: Timestamp::now() + seconds(3600) };
+        let spend = async |pacer: &Pacer| {
+            it.turn(pacer, "a.test", 0).clear(&it.crawler, Some(quota)).await.unwrap()
+                == Clearing::Go
+        };
+        let pacer = it.start().await;
+        for _ in 0..3 {
+            assert!(spend(&pacer).await);
+        }
+        if clean {
+            pacer.close().await.unwrap();
+        }
+        let (pacer, mut left) = (it.start().await, 0);
+        while spend(&pacer).await {
+            left += 1;
+        }
+        assert!(expected.contains(&left), "{left}");
+    }
+}

@@ -1,0 +1,270 @@
+//! One request's way through a host's queue. Dropping it at any point frees what it holds.
+
+use std::hash::{BuildHasher, Hash};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use hyper::{HeaderMap, StatusCode};
+use jiff::Timestamp;
+use tokio::sync::watch;
+
+use super::ledger::{DayCount, LONG_DELAY};
+use super::pacer::{Host, State};
+use super::pause::Pushback;
+use super::queue::{Signal, Ticket};
+use super::{Pace, Quota, now};
+use crate::headers::retry_after;
+use crate::store::{Pending, StoreError};
+
+/// How long before its slot the next waiter may dial.
+const DIAL_AHEAD: Duration = Duration::from_millis(250);
+/// How far ahead a stamp is stored, to cover the time from storing to sending.
+const STORE_AHEAD: Duration = Duration::from_secs(2);
+/// One crawler fills only its own part of the queue, so that another can still join.
+const MAX_WAITERS_PER_CRAWLER: usize = 10_000;
+const MAX_WAITERS: usize = 50_000;
+
+pub struct Turn {
+    host: Arc<Host>,
+    pace: Pace,
+    ticket: Ticket,
+    stage: Stage,
+}
+
+enum Stage {
+    /// In the queue, unless the signal says `Granted`.
+    Waiting(watch::Receiver<Signal>),
+    Leased,
+    Sent(Instant),
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Progress {
+    /// The slot is close: get a connection ready.
+    Soon,
+    Granted,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Clearing {
+    Go,
+    /// A pause began after the turn was granted, so it is waiting again.
+    Paused,
+    DayUsedUp,
+}
+
+impl Turn {
+    pub(super) fn request(host: Arc<Host>, crawler: &Arc<str>, pace: Pace) -> Option<Self> {
+        let mut state = host.state.lock();
+        let is_full = state.queue.len() >= MAX_WAITERS
+            || state.queue.waiting_for(crawler) >= MAX_WAITERS_PER_CRAWLER;
+        if is_full {
+            return None;
+        }
+        let ticket = state.queue.ticket();
+        let stage = enter(&mut state, ticket, crawler, pace);
+        drop(state);
+        Some(Self { host, pace, ticket, stage })
+    }
+
+    pub fn pace(&self) -> &Pace {
+        &self.pace
+    }
+
+    pub fn is_at(&self, key: &str) -> bool {
+        *self.host.key == *key
+    }
+
+    /// Follows a new verdict, keeping the place in the queue.
+    pub fn set_pace(&mut self, crawler: &Arc<str>, pace: Pace) {
+        if pace != self.pace {
+            self.rejoin(crawler, pace);
+        }
+    }
+
+    fn rejoin(&mut self, crawler: &Arc<str>, pace: Pace) {
+        let mut state = self.host.state.lock();
+        withdraw(&mut state, &self.stage, self.ticket, &self.pace);
+        self.pace = pace;
+        self.stage = enter(&mut state, self.ticket, crawler, pace);
+    }
+
+    pub fn is_granted(&self) -> bool {
+        match &self.stage {
+            Stage::Waiting(signal) => *signal.borrow() == Signal::Granted,
+            _ => true,
+        }
+    }
+
+    /// Waits for the turn, or with `warn_ahead` until shortly before it. Safe to cancel.
+    pub async fn progress(&mut self, warn_ahead: bool) -> Progress {
+        let Stage::Waiting(signal) = &mut self.stage else { return Progress::Granted };
+        loop {
+            let due = match *signal.borrow_and_update() {
+                Signal::Granted => return Progress::Granted,
+                Signal::Next(due) => Some(due),
+                Signal::Behind => None,
+            };
+            let Some(due) = due else {
+                // An error means that the sender is gone, which follows only a grant.
+                _ = signal.changed().await;
+                continue;
+            };
+            let wake_at = if warn_ahead { due.checked_sub(DIAL_AHEAD).unwrap_or(due) } else { due };
+            if wake_at > now()
+                && tokio::time::timeout_at(wake_at.into(), signal.changed()).await.is_ok()
+            {
+                continue;
+            }
+            if warn_ahead {
+                return Progress::Soon;
+            }
+            self.host.state.lock().advance(now);
+        }
+    }
+
+    /// How long until a request like this one could go. The queue counts for `max_wait` at
+    /// most, since by then everyone in it has been served or refused.
+    pub fn retry_after(&self, max_wait: Duration) -> Duration {
+        let (state, now) = (self.host.state.lock(), now());
+        let first_slot = state.ledger.earliest(&self.pace, now) - now;
+        let others = state.queue.len().saturating_sub(1) as u32;
+        first_slot
+            + self.pace.longest().saturating_mul(others).min(max_wait.saturating_sub(first_slot))
+    }
+
+    /// The last step before sending: counts the request, and stores what a crash must not lose.
+    pub async fn clear(
+        &mut self,
+        crawler: &Arc<str>,
+        quota: Option<Quota>,
+    ) -> Result<Clearing, StoreError> {
+        let mut stamp_is_stored = false;
+        loop {
+            let (write, reserved) = {
+                let mut state = self.host.state.lock();
+                if state.ledger.pause.until.is_some_and(|until| until > now()) {
+                    drop(state);
+                    self.rejoin(crawler, self.pace);
+                    return Ok(Clearing::Paused);
+                }
+                let quota = quota.map(|quota| (quota, Timestamp::now()));
+                match self.write_ahead(&mut state, quota, stamp_is_stored) {
+                    Some(write) => (write, state.reserved),
+                    None if quota.is_none_or(|(quota, wall)| state.ledger.spend(quota, wall)) => {
+                        return Ok(Clearing::Go);
+                    }
+                    None => return Ok(Clearing::DayUsedUp),
+                }
+            };
+            match write.await {
+                Ok(()) => self.host.state.lock().reserved_on_disk = reserved,
+                Err(error) if quota.is_some() || self.pace.longest() > LONG_DELAY => {
+                    return Err(error);
+                }
+                Err(error) => tracing::warn!("cannot store the pace of {}: {error}", self.host.key),
+            }
+            stamp_is_stored = true;
+        }
+    }
+
+    fn write_ahead(
+        &self,
+        state: &mut State,
+        quota: Option<(Quota, Timestamp)>,
+        stamp_is_stored: bool,
+    ) -> Option<Pending<()>> {
+        let longest = self.pace.longest();
+        let needs_stamp =
+            !stamp_is_stored && (longest > LONG_DELAY || !state.is_stored && !longest.is_zero());
+        let reservation = quota.and_then(|(quota, wall)| {
+            let sent = state.ledger.count.on(wall);
+            let block = (quota.limit / 100).clamp(1, 1000);
+            let more = DayCount {
+                sent: sent.saturating_add(block).min(quota.limit),
+                day_ends: quota.day_ends,
+            };
+            (sent < quota.limit && sent >= state.reserved_on_disk.on(wall) && wall < quota.day_ends)
+                .then_some(more)
+        });
+        if !needs_stamp && reservation.is_none() {
+            return None;
+        }
+        state.reserved = reservation.unwrap_or(state.reserved);
+        for &(clock, delay) in self.pace.gaps().iter().filter(|(_, delay)| *delay > LONG_DELAY) {
+            let stamp = state.ledger.entry(clock);
+            (stamp.promised, stamp.delay) = (Some(now() + STORE_AHEAD), delay);
+        }
+        Some(self.host.save(state))
+    }
+
+    /// Uses the slot: the request has just been written, or its dial has failed.
+    pub fn stamp(&mut self) {
+        debug_assert!(self.is_granted());
+        let (mut state, now) = (self.host.state.lock(), now());
+        state.ledger.stamp(&self.pace, now);
+        self.stage = Stage::Sent(now);
+        if self.pace.longest() > LONG_DELAY {
+            self.host.save(&mut state).detach();
+        }
+        state.advance(|| now);
+    }
+
+    /// Learns from the site's answer. Returns the pause that it causes, if any.
+    pub fn answered(
+        &self,
+        status: StatusCode,
+        headers: &HeaderMap,
+        url: impl Hash,
+        backoff: Duration,
+    ) -> Option<Duration> {
+        let Stage::Sent(sent_at) = self.stage else { return None };
+        let mut state = self.host.state.lock();
+        if !matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+            if !status.is_server_error() {
+                state.ledger.pause.succeed(sent_at);
+            }
+            return None;
+        }
+        let pushback = Pushback {
+            sent_at,
+            url_hash: foldhash::fast::FixedState::default().hash_one(url),
+            retry_after: retry_after(headers, SystemTime::now()),
+            first_backoff: backoff,
+        };
+        let now = now();
+        state.ledger.pause.push_back(&pushback, now);
+        let left = state.ledger.pause.left(now)?;
+        self.host.save(&mut state).detach();
+        state.advance(|| now);
+        Some(left)
+    }
+}
+
+fn enter(state: &mut State, ticket: Ticket, crawler: &Arc<str>, pace: Pace) -> Stage {
+    let now = now();
+    if state.queue.is_empty() && state.ledger.due(&pace, now) == Some(now) {
+        state.ledger.lease(&pace);
+        return Stage::Leased;
+    }
+    let (sender, signal) = watch::channel(Signal::Behind);
+    state.queue.join(ticket, crawler, pace, sender);
+    state.advance(|| now);
+    Stage::Waiting(signal)
+}
+
+fn withdraw(state: &mut State, stage: &Stage, ticket: Ticket, pace: &Pace) {
+    match stage {
+        Stage::Waiting(_) if state.queue.leave(ticket).is_some() => {}
+        Stage::Waiting(_) | Stage::Leased => state.ledger.release(pace),
+        Stage::Sent(_) => state.ledger.land(),
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let mut state = self.host.state.lock();
+        withdraw(&mut state, &self.stage, self.ticket, &self.pace);
+        state.advance(now);
+    }
+}

@@ -1,0 +1,92 @@
+//! Lets the assets of a page that had its slot follow at once, as they do in any browser.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use hyper::HeaderMap;
+use hyper::header::REFERER;
+use parking_lot::Mutex;
+
+use crate::headers;
+use crate::target::{Host, Target};
+
+const ASSETS_PER_PAGE: u32 = 100;
+const WINDOW: Duration = Duration::from_secs(30);
+const PAGES: &[&str] = &["document", "iframe", "frame"];
+/// Not `empty`: a script's own fetches are crawling like any other.
+const ASSETS: &[&str] =
+    &["image", "script", "style", "font", "audio", "video", "track", "manifest", "worker"];
+
+/// By crawler and the page's host.
+#[derive(Default)]
+pub struct Bursts(Mutex<HashMap<(Arc<str>, Host), Allowance>>);
+
+struct Allowance {
+    left: u32,
+    ends: Instant,
+}
+
+fn is_for(headers: &HeaderMap, destinations: &[&str]) -> bool {
+    headers::text(headers, "sec-fetch-dest").is_some_and(|it| destinations.contains(&it))
+}
+
+impl Bursts {
+    /// Notes a request that has had its slot.
+    pub fn sent(&self, crawler: &Arc<str>, target: &Target, headers: &HeaderMap, now: Instant) {
+        if is_for(headers, PAGES) {
+            let mut open = self.0.lock();
+            if open.len() == open.capacity() {
+                open.retain(|_, allowance| allowance.ends > now);
+            }
+            open.insert(
+                (crawler.clone(), target.origin.host().clone()),
+                Allowance { left: ASSETS_PER_PAGE, ends: now + WINDOW },
+            );
+        }
+    }
+
+    /// Whether this request is an asset that may skip the delay, which uses up one of its page's.
+    pub fn take(
+        &self,
+        crawler: &Arc<str>,
+        target: &Target,
+        headers: &HeaderMap,
+        now: Instant,
+    ) -> bool {
+        if !is_for(headers, ASSETS) {
+            return false;
+        }
+        let referrer = headers::text(headers, REFERER).and_then(|url| Target::parse(url).ok());
+        let page_host = referrer.as_ref().unwrap_or(target).origin.host().clone();
+        let mut open = self.0.lock();
+        let allowance =
+            open.get_mut(&(crawler.clone(), page_host)).filter(|it| it.left > 0 && now < it.ends);
+        allowance.map(|allowance| allowance.left -= 1).is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_is_bounded_in_number_and_time_and_belongs_to_one_crawler() {
+        let (bursts, now, target) =
+            (Bursts::default(), Instant::now(), Target::parse("https://a.test/").unwrap());
+        let fetching = |what: &str| {
+            HeaderMap::from_iter([("sec-fetch-dest".parse().unwrap(), what.parse().unwrap())])
+        };
+        let take =
+            |crawler: &str, what, at| bursts.take(&crawler.into(), &target, &fetching(what), at);
+        assert!(!take("ours", "image", now));
+        bursts.sent(&"ours".into(), &target, &fetching("document"), now);
+        assert!(
+            !take("theirs", "image", now)
+                && !take("ours", "empty", now)
+                && !take("ours", "document", now)
+        );
+        assert!(!take("ours", "image", now + WINDOW));
+        assert_eq!((0..200).filter(|_| take("ours", "image", now)).count(), 100);
+    }
+}

@@ -1,0 +1,207 @@
+//! Tells who a request is from, and whether they may use the gate.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::prelude::*;
+use hyper::header::HeaderValue;
+
+use super::{Policy, agent_name};
+use crate::config::{Crawler, Mode, Range, Subresources};
+use crate::refusal::{Reason, Refusal};
+use crate::target::Scheme;
+use crate::text::nearest;
+use crate::upstream::Proxies;
+
+/// A client can make up any name, and the journal should not have to hold all of it.
+const LONGEST_NAME: usize = 100;
+
+/// What a request says of itself.
+pub struct Claim<'a> {
+    pub address: IpAddr,
+    pub authorization: Option<&'a HeaderValue>,
+    pub user_agent: Option<&'a HeaderValue>,
+}
+
+/// What the owner of the state directory has asked for one run or check.
+#[derive(Default)]
+pub struct Grant {
+    pub crawler: Option<String>,
+    pub allow_private: bool,
+    /// The proxies that the run's environment named, for http and for https.
+    pub proxies: Option<[Arc<Proxies>; 2]>,
+}
+
+pub struct Caller {
+    pub policy: Arc<Policy>,
+    /// Empty if nothing names it.
+    pub crawler: Arc<str>,
+    pub is_configured: bool,
+    pub agent: Option<Arc<str>>,
+    /// The one that the site will see.
+    pub user_agent: Option<HeaderValue>,
+    pub mode: Mode,
+    pub max_wait: Duration,
+    pub may_burst: bool,
+    pub(super) allow_private: bool,
+    proxies: Option<[Arc<Proxies>; 2]>,
+}
+
+impl Caller {
+    pub(super) fn proxies(&self, scheme: Scheme) -> Option<&Arc<Proxies>> {
+        self.proxies.as_ref().map(|proxies| &proxies[usize::from(scheme == Scheme::Https)])
+    }
+}
+
+struct Credentials {
+    user: String,
+    password: Vec<u8>,
+}
+
+fn credentials(header: &HeaderValue) -> Option<Credentials> {
+    let (scheme, encoded) = header.to_str().ok()?.trim().split_once(' ')?;
+    let decoded = BASE64_STANDARD
+        .decode(encoded.trim())
+        .ok()
+        .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+    let mut parts = decoded.splitn(2, |&byte| byte == b':');
+    let user = String::from_utf8_lossy(parts.next()?).into_owned();
+    Some(Credentials { user, password: parts.next().unwrap_or_default().into() })
+}
+
+fn auth_required(cause: &str) -> Refusal {
+    Refusal::new(Reason::AuthRequired, cause).advise(
+        "Put the crawler's name and password in the proxy URL: http://NAME:PASSWORD@HOST:PORT",
+    )
+}
+
+impl Policy {
+    pub fn identify(
+        self: &Arc<Self>,
+        claim: &Claim,
+        grant: Option<&Grant>,
+    ) -> Result<Caller, Refusal> {
+        let credentials = claim.authorization.and_then(credentials);
+        let granted_name = grant.and_then(|grant| grant.crawler.as_deref());
+        let crawler = match granted_name {
+            Some(name) => self.granted(name)?,
+            None => self.admit(claim.address, credentials.as_ref(), grant.is_some())?,
+        };
+        let label = granted_name
+            .or(credentials.as_ref().map(|it| it.user.as_str()).filter(|it| !it.is_empty()));
+        Ok(self.caller(crawler, label, claim.user_agent, grant))
+    }
+
+    pub(super) fn caller(
+        self: &Arc<Self>,
+        crawler: Option<&Crawler>,
+        label: Option<&str>,
+        own_user_agent: Option<&HeaderValue>,
+        grant: Option<&Grant>,
+    ) -> Caller {
+        let settings = &self.settings;
+        let configured =
+            crawler.and_then(|it| it.user_agent.as_ref()).or(settings.identity.user_agent.as_ref());
+        // Copied, as the request's own is a slice of the whole read buffer.
+        let user_agent = configured
+            .map(|it| &it.1)
+            .or(own_user_agent)
+            .and_then(|it| HeaderValue::from_bytes(it.as_bytes()).ok());
+        let text = String::from_utf8_lossy(user_agent.as_ref().map_or(b"", HeaderValue::as_bytes));
+        let agent = crawler
+            .and_then(|it| Some(it.agent.as_ref()?.0.as_str()))
+            .or_else(|| agent_name(&text));
+        let short = |name: &str| Arc::from(&name[..name.floor_char_boundary(LONGEST_NAME)]);
+        let own_proxies = crawler.and_then(|it| self.network.proxies(it.upstream.as_ref()?));
+        Caller {
+            policy: self.clone(),
+            crawler: short(
+                crawler.map(|it| it.name.as_str()).or(label).or(agent).unwrap_or_default(),
+            ),
+            is_configured: crawler.is_some(),
+            agent: agent.map(short),
+            mode: crawler.and_then(|it| it.mode).unwrap_or(settings.mode),
+            max_wait: crawler.and_then(|it| it.max_wait).unwrap_or(settings.pacing.max_wait).0,
+            may_burst: crawler.is_some_and(|it| it.subresources == Subresources::Burst),
+            allow_private: grant.is_some_and(|grant| grant.allow_private),
+            proxies: own_proxies
+                .map(|it| [it.clone(), it.clone()])
+                .or_else(|| grant?.proxies.clone()),
+            user_agent,
+        }
+    }
+
+    fn named(&self, name: &str) -> Option<&Crawler> {
+        self.crawlers.get(name).map(|&at| self.settings.crawlers[at].get_ref())
+    }
+
+    /// With no `[[crawler]]` at all, a name is only a label for the journal.
+    pub fn granted(&self, name: &str) -> Result<Option<&Crawler>, Refusal> {
+        let names = self.settings.crawlers().map(|it| it.name.as_str());
+        match (self.named(name), nearest(name, names)) {
+            (None, Some(guess)) => Err(Refusal::new(
+                Reason::ClientNotAllowed,
+                format!("no [[crawler]] is named `{name}`: did you mean `{guess}`?"),
+            )),
+            (crawler, _) => Ok(crawler),
+        }
+    }
+
+    fn admit(
+        &self,
+        address: IpAddr,
+        credentials: Option<&Credentials>,
+        is_own_port: bool,
+    ) -> Result<Option<&Crawler>, Refusal> {
+        let not_allowed = || {
+            Refusal::new(Reason::ClientNotAllowed, format!("{address} may not use this gate"))
+                .advise("The gate's operator can add this address to clients.allow.")
+        };
+        let is_listed =
+            self.settings.clients.allow.as_ref().map(|allow| Range::any_holds(allow, address));
+        if is_listed == Some(false) && !is_own_port {
+            return Err(not_allowed());
+        }
+        let is_welcome = is_listed.is_some() || address.is_loopback();
+        match self.select(address, credentials)? {
+            Some(crawler) if is_welcome || crawler.password.is_some() => Ok(Some(crawler)),
+            None if self.settings.has_passwords() => Err(auth_required(match credentials {
+                Some(_) => WRONG_CREDENTIALS,
+                None => "this gate needs a crawler's name and password",
+            })),
+            None if is_welcome => Ok(None),
+            _ => Err(not_allowed()),
+        }
+    }
+
+    fn select(
+        &self,
+        address: IpAddr,
+        credentials: Option<&Credentials>,
+    ) -> Result<Option<&Crawler>, Refusal> {
+        if let Some(offered) = credentials
+            && let Some(crawler) = self.named(&offered.user)
+        {
+            let password_fits =
+                crawler.password.as_ref().is_none_or(|password| password.is(&offered.password));
+            let address_fits = crawler.from.is_empty() || Range::any_holds(&crawler.from, address);
+            return if password_fits && address_fits {
+                Ok(Some(crawler))
+            } else {
+                Err(auth_required(WRONG_CREDENTIALS))
+            };
+        }
+        let by_address = self.settings.crawlers().filter(|it| it.password.is_none());
+        let fits =
+            by_address.flat_map(|crawler| crawler.from.iter().map(move |range| (range.0, crawler)));
+        let narrowest = fits
+            .filter(|(range, _)| range.contains(&address))
+            .min_by_key(|(range, _)| u8::MAX - range.prefix_len());
+        Ok(narrowest.map(|(_, crawler)| crawler))
+    }
+}
+
+/// One message for all three, so that it confirms neither a name nor a password.
+const WRONG_CREDENTIALS: &str =
+    "the crawler's name or password is wrong, or is not for this address";

@@ -1,0 +1,153 @@
+//! A verdict on a URL that is not going to be fetched.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::header::HeaderValue;
+use serde::{Deserialize, Serialize};
+
+use super::{Caller, Errand, Grant, Policy, agent_name};
+use crate::config::{Mode, is_name_byte};
+use crate::refusal::{Reason, Refusal};
+use crate::robots::{Citation, Note, RobotsTxt};
+use crate::target::Target;
+use crate::upstream::Pool;
+
+/// One line of `check --json`. Scripts rely on these names.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Checked {
+    pub url: String,
+    pub allowed: bool,
+    pub reason: Option<Reason>,
+    pub rule: Option<String>,
+    pub line: Option<u32>,
+    pub group: Option<String>,
+    /// The site's, in seconds.
+    pub delay: Option<f64>,
+    pub sitemaps: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agent: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+    /// Given once for each file.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<Note>,
+}
+
+impl Checked {
+    /// The name in what a person gave as `--agent`: a name, or a whole User-Agent.
+    pub fn agent_in(given: &str) -> Option<&str> {
+        let given = given.trim();
+        if !given.is_empty() && given.bytes().all(is_name_byte) {
+            Some(given)
+        } else {
+            agent_name(given)
+        }
+    }
+
+    fn refused(url: String, refusal: Refusal) -> Self {
+        Self { url, reason: Some(refusal.reason), detail: Some(refusal.cause), ..Self::default() }
+    }
+
+    fn target(url: String) -> Result<(Target, String), Box<Self>> {
+        match Target::parse(&url) {
+            Ok(target) => Ok((target, url)),
+            Err(fault) => {
+                Err(Self::refused(url, Refusal::new(Reason::BadRequest, fault.to_string())).into())
+            }
+        }
+    }
+
+    fn citing(
+        self,
+        citation: Option<Citation>,
+        group: Option<String>,
+        delay: Option<Duration>,
+    ) -> Self {
+        let (rule, line) = citation.map(|it| (it.rule, it.line)).unzip();
+        Self { rule, line, group, delay: delay.map(|it| it.as_secs_f64()), ..self }
+    }
+
+    /// By one file alone.
+    pub fn by_file(url: String, file: &RobotsTxt, agent: Option<&str>) -> Self {
+        let (target, url) = match Self::target(url) {
+            Ok(parsed) => parsed,
+            Err(refused) => return *refused,
+        };
+        let judgement = file.judge(agent, target.path_and_query().as_str());
+        let allowed = judgement.allowed();
+        let reason = (!allowed).then_some(Reason::RobotsDisallow);
+        Self {
+            url,
+            allowed,
+            reason,
+            sitemaps: file.sitemaps().collect(),
+            agent: agent.map(Into::into),
+            ..Self::default()
+        }
+        .citing(judgement.citation(), judgement.group(), judgement.crawl_delay().delay)
+    }
+
+    /// As the gate would judge it. `is_new` says whether a file's notes are still wanted.
+    pub async fn by_gate(
+        url: String,
+        caller: &Caller,
+        pool: &Arc<Pool>,
+        is_new: impl Fn(&str) -> bool,
+    ) -> Self {
+        let (target, url) = match Self::target(url) {
+            Ok(parsed) => parsed,
+            Err(refused) => return *refused,
+        };
+        let verdict = match Errand::new(caller, &target, pool, false).judge(Duration::ZERO).await {
+            Ok(verdict) => verdict,
+            Err(refusal) => return Self::refused(url, refusal),
+        };
+        let mut checked = match verdict.objection {
+            Some(it) if it.reason == Reason::RobotsDisallow => {
+                Self { detail: None, ..Self::refused(url, it) }
+            }
+            Some(objection) => Self::refused(url, objection),
+            None => Self { url, allowed: true, detail: verdict.permitted_by, ..Self::default() },
+        };
+        if let Some(copy) = &verdict.copy {
+            checked.sitemaps = copy.file.sitemaps().collect();
+            checked.notes =
+                if is_new(&copy.answer.sha256) { copy.file.notes() } else { Vec::new() };
+            if !copy.has_file() {
+                checked.detail.get_or_insert(format!(
+                    "robots.txt answered {}, so there are no rules",
+                    copy.answer.status
+                ));
+            }
+        }
+        checked.agent = caller.agent.as_deref().map(Into::into);
+        checked.citing(verdict.citation, verdict.group, verdict.site_delay)
+    }
+}
+
+impl Policy {
+    /// The caller that a check is made as. It hears what enforcement would say, whatever the mode.
+    pub fn checker(
+        self: &Arc<Self>,
+        agent: Option<&str>,
+        grant: &Grant,
+    ) -> Result<Caller, Refusal> {
+        let crawler =
+            grant.crawler.as_deref().map(|name| self.granted(name)).transpose()?.flatten();
+        let mut caller = self.caller(crawler, None, None, Some(grant));
+        let given = agent
+            .map(Checked::agent_in)
+            .filter(|&name| name.is_none() || name != caller.agent.as_deref());
+        if let Some(name) = given {
+            caller.agent = name.map(Into::into);
+            caller.user_agent = agent.and_then(|text| HeaderValue::from_str(text).ok());
+        }
+        caller.user_agent.get_or_insert(HeaderValue::from_static(concat!(
+            "crawlgate/",
+            env!("CARGO_PKG_VERSION")
+        )));
+        caller.mode = Mode::Enforce;
+        Ok(caller)
+    }
+}

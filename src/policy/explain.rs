@@ -1,0 +1,95 @@
+//! The words of policy's refusals.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use crate::config::Hours;
+use crate::refusal::{Reason, Refusal};
+use crate::robots::{Judgement, RobotsCopy, Unreachable};
+use crate::target::{Host, Target};
+use crate::text::{printable, shell_word, span};
+
+pub fn disallowed(
+    target: &Target,
+    agent: Option<&str>,
+    copy: &RobotsCopy,
+    judgement: &Judgement,
+    now: Timestamp,
+) -> Refusal {
+    let (citation, group) =
+        (judgement.citation().unwrap_or_default(), judgement.group().unwrap_or_default());
+    let cause = format!(
+        "{}/robots.txt, line {}, in the group for {group}:\n      {}",
+        target.origin,
+        citation.line,
+        printable(&citation.rule)
+    );
+    // `=` keeps a name that starts with a dash from being read as a flag.
+    let flag = agent
+        .map(|name| format!("--agent{}{name} ", if name.starts_with('-') { '=' } else { ' ' }));
+    Refusal::new(Reason::RobotsDisallow, cause).advise(format!(
+        "Judged as {}, with a copy fetched {} ago. To see more:\n  crawlgate check {}{}",
+        agent.unwrap_or("an agent with no name"),
+        span(copy.age(now).unwrap_or_default()),
+        flag.unwrap_or_default(),
+        shell_word(&printable(&target.masked())),
+    ))
+}
+
+pub fn unreachable(target: &Target, cause: &Unreachable, retry_in: Duration) -> Refusal {
+    let what = format!(
+        "{}/robots.txt cannot be fetched: {}",
+        target.origin,
+        printable(&cause.failure.to_string())
+    );
+    let advice = format!(
+        "Until it can, nothing on the site is allowed (RFC 9309 2.3.1.4). {}",
+        cause.failure.advice()
+    );
+    Refusal::new(Reason::RobotsUnreachable, what).advise(advice.trim_end()).retry_after(retry_in)
+}
+
+pub fn paused(target: &Target, left: Duration) -> Refusal {
+    let host = target.origin.host();
+    Refusal::new(
+        Reason::WaitExceeded,
+        format!("{host} answered 429 or 503, and is left alone for another {}", span(left)),
+    )
+    .advise(format!(
+        "Try again then. To end the pause by hand:\n  crawlgate resume {}",
+        shell_word(host.as_str())
+    ))
+    .retry_after(left)
+}
+
+pub fn site_denied(host: &Host, why: &str) -> Refusal {
+    Refusal::new(Reason::SiteDenied, format!("the team's settings deny {host}: {}", printable(why)))
+        .advise("The gate's operator can change that in the host's [[site]] entry.")
+}
+
+pub fn unreviewed(host: &Host) -> Refusal {
+    Refusal::new(Reason::SiteUnreviewed, format!("{host} has no review, and require_review is on")).advise(format!(
+        "When someone has checked the site's terms, record it in the settings:\n  [[site]]\n  hosts = [\"{host}\"]\n  \
+         review = {{ by = \"NAME\", on = \"{}\", note = \"WHAT THEY FOUND\" }}",
+        Timestamp::now().strftime("%F")
+    ))
+}
+
+pub fn outside_hours(host: &Host, hours: &Hours, opens_in: Duration) -> Refusal {
+    Refusal::new(Reason::OutsideHours, format!("{host} is crawled only during {hours}"))
+        .advise(format!("Try again in {}.", span(opens_in)))
+        .retry_after(opens_in)
+}
+
+pub fn daily_limit(host: &Host, limit: u32, resets_in: Duration) -> Refusal {
+    Refusal::new(
+        Reason::DailyLimit,
+        format!("today's limit of {limit} requests to {host} is used up"),
+    )
+    .advise(format!(
+        "Try again in {}, or raise daily_limit in the host's [[site]] entry.",
+        span(resets_in)
+    ))
+    .retry_after(resets_in)
+}

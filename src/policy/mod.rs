@@ -1,0 +1,53 @@
+//! Who is asking, and whether they may: the one verdict that the proxy and `check` both use.
+
+mod agent;
+mod burst;
+mod caller;
+mod check;
+mod explain;
+mod verdict;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use tokio_util::sync::CancellationToken;
+
+pub use agent::{agent_name, is_anonymous};
+pub use burst::Bursts;
+pub use caller::{Caller, Claim, Grant};
+pub use check::Checked;
+pub use explain::paused;
+pub use verdict::{Errand, Exception, Verdict};
+
+use crate::config::Settings;
+use crate::pacing::Pacer;
+use crate::robots::RobotsCache;
+use crate::upstream::Network;
+
+/// One version of the settings, with all that it takes to apply them.
+pub struct Policy {
+    pub settings: Arc<Settings>,
+    pub network: Arc<Network>,
+    pub robots: Arc<RobotsCache>,
+    pub pacer: Arc<Pacer>,
+    /// Cancelled when another policy takes this one's place, so that waiters are judged again.
+    pub superseded: CancellationToken,
+    /// The position of each crawler, by name.
+    crawlers: HashMap<String, usize>,
+}
+
+impl Policy {
+    pub fn new(
+        settings: Arc<Settings>,
+        network: Arc<Network>,
+        robots: Arc<RobotsCache>,
+        pacer: Arc<Pacer>,
+    ) -> Self {
+        let crawlers = settings
+            .crawlers()
+            .enumerate()
+            .map(|(at, crawler)| (crawler.name.clone(), at))
+            .collect();
+        Self { settings, network, robots, pacer, superseded: CancellationToken::new(), crawlers }
+    }
+}

@@ -1,0 +1,246 @@
+//! Site policy, then robots.txt: whether a request may be sent, and at what pace.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::{Caller, explain};
+use crate::config::{Mode, Permission, Site, WhenUnreachable};
+use crate::pacing::{Clock, Pace, Quota};
+use crate::refusal::Refusal;
+use crate::robots::{Asker, Citation, CrawlDelay, Lookup, RobotsCopy};
+use crate::target::{Origin, Spelling, Target};
+use crate::upstream::{Failure, Pool, Route};
+
+/// Something that the operator wrote into the settings, and that this request relied on.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Exception {
+    Permission,
+    PassThrough,
+    Burst,
+    LastCopy,
+}
+
+impl Exception {
+    pub fn name(self) -> &'static str {
+        ["permission", "pass_through", "burst", "last_copy"][self as usize]
+    }
+}
+
+#[derive(Default)]
+pub struct Verdict {
+    /// What policy holds against the request. Report mode sends it all the same.
+    pub objection: Option<Refusal>,
+    pub copy: Option<Arc<RobotsCopy>>,
+    pub citation: Option<Citation>,
+    pub group: Option<String>,
+    /// What the site asks for, whatever the operator adds to it.
+    pub site_delay: Option<Duration>,
+    /// `None` for a host that is passed through.
+    pub pace: Option<Pace>,
+    pub exceptions: Vec<Exception>,
+    /// Who agreed to the permission that was used, and why.
+    pub permitted_by: Option<String>,
+}
+
+/// One request's circumstances.
+pub struct Errand<'a> {
+    pub caller: &'a Caller,
+    pub target: &'a Target,
+    pub site: Option<&'a Site>,
+    pub route: Route,
+    pool: &'a Arc<Pool>,
+}
+
+impl<'a> Errand<'a> {
+    pub fn new(caller: &'a Caller, target: &'a Target, pool: &'a Arc<Pool>, http2: bool) -> Self {
+        let policy = &caller.policy;
+        let site = policy.settings.site(target.origin.host().as_str());
+        let sites_own = site.and_then(|site| policy.network.proxies(site.upstream.as_ref()?));
+        let proxies = sites_own.or(caller.proxies(target.origin.scheme())).cloned();
+        let route = Route {
+            network: policy.network.clone(),
+            proxies,
+            allow_private: caller.allow_private,
+            http2,
+        };
+        Self { caller, target, site, route, pool }
+    }
+
+    pub fn passes_through(&self) -> bool {
+        self.site.is_some_and(|site| site.pass_through)
+    }
+
+    pub fn pace_key(&self) -> &'a str {
+        self.site.and_then(Site::shared_key).unwrap_or(self.target.origin.host().as_str())
+    }
+
+    /// Waits up to `hold` for an unreachable robots.txt. An `Err` stands in report mode too.
+    pub async fn judge(&self, hold: Duration) -> Result<Verdict, Refusal> {
+        let mut verdict = Verdict::default();
+        if self.passes_through() {
+            verdict.exceptions.push(Exception::PassThrough);
+            return Ok(verdict);
+        }
+        let is_enforced = self.caller.mode == Mode::Enforce;
+        verdict.objection = self.site_objection();
+        if verdict.objection.is_some() && is_enforced {
+            return Ok(verdict);
+        }
+
+        let (settings, now) = (&self.caller.policy.settings, Timestamp::now());
+        match self.robots_txt(if is_enforced { hold } else { Duration::ZERO }, now).await? {
+            Lookup::Copy(copy) => verdict.copy = Some(copy),
+            Lookup::Paused(left) => return Err(explain::paused(self.target, left)),
+            Lookup::Unreachable { expired: Some(copy), .. }
+                if settings.robots.when_unreachable == WhenUnreachable::LastCopy =>
+            {
+                verdict.exceptions.push(Exception::LastCopy);
+                verdict.copy = Some(copy);
+            }
+            Lookup::Unreachable { cause, retry_in, expired } => {
+                verdict
+                    .objection
+                    .get_or_insert_with(|| explain::unreachable(self.target, &cause, retry_in));
+                // Report mode goes on, at the pace that the site last asked for.
+                let judgement =
+                    expired.as_ref().map(|it| it.file.judge(self.caller.agent.as_deref(), "/"));
+                verdict.pace = Some(self.pace(judgement.map(|it| it.crawl_delay()), None, now));
+            }
+        }
+        self.apply_rules(&mut verdict, now);
+        Ok(verdict)
+    }
+
+    pub fn site_objection(&self) -> Option<Refusal> {
+        let host = self.target.origin.host();
+        if let Some(why) = self.site.and_then(|site| site.deny.as_ref()) {
+            return Some(explain::site_denied(host, why));
+        }
+        let is_unreviewed = self.caller.policy.settings.require_review
+            && self.site.is_none_or(|it| it.review.is_none());
+        is_unreviewed.then(|| explain::unreviewed(host))
+    }
+
+    /// The origin's robots.txt, unless the address guard refuses the origin.
+    pub async fn robots_txt(&self, hold: Duration, now: Timestamp) -> Result<Lookup, Refusal> {
+        let (policy, origin) = (&self.caller.policy, &self.target.origin);
+        let ttl = policy.settings.robots.ttl.0;
+        let lookup = match policy.robots.fresh(origin, self.caller.agent.as_deref(), ttl, now) {
+            Some(copy) => Lookup::Copy(copy),
+            None => Box::pin(policy.robots.obtain(origin, self.asker(), hold)).await,
+        };
+        let guarded: Option<Failure> = match &lookup {
+            Lookup::Unreachable { cause, .. } => Some(cause.failure.clone()),
+            // The copy may have been fetched for a caller that is allowed further.
+            Lookup::Copy(copy)
+                if copy.answer.address.is_none_or(|address| self.route.may_reach(address)) =>
+            {
+                None
+            }
+            _ => Box::pin(self.route.vet(origin)).await.err(),
+        };
+        guarded.filter(Failure::is_guard).map_or(Ok(lookup), |failure| Err(failure.into()))
+    }
+
+    fn asker(&self) -> Asker {
+        let policy = self.caller.policy.clone();
+        Asker {
+            agent: self.caller.agent.clone(),
+            user_agent: self.caller.user_agent.clone(),
+            route: self.route.clone(),
+            pool: self.pool.clone(),
+            settings: policy.settings.clone(),
+            pause_left: Box::new(move |origin: &Origin| {
+                policy.pacer.pause_left(policy.settings.pace_key(origin.host().as_str()))
+            }),
+        }
+    }
+
+    fn apply_rules(&self, verdict: &mut Verdict, now: Timestamp) {
+        let Some(copy) = &verdict.copy else { return };
+        let path = self.target.path_and_query().as_str();
+        let judgement = copy.file.judge(self.caller.agent.as_deref(), path);
+        (verdict.citation, verdict.group) = (judgement.citation(), judgement.group());
+        verdict.site_delay = judgement.crawl_delay().delay;
+
+        let permission = self.site.and_then(|site| site.permission_at(now)).filter(|permission| {
+            let path = Spelling::of(path.as_bytes());
+            permission.paths.iter().any(|pattern| pattern.1.matches(&path))
+        });
+        match permission {
+            Some(permission) if !judgement.allowed() || permission.delay.is_some() => {
+                verdict.exceptions.push(Exception::Permission);
+                verdict.permitted_by =
+                    Some(format!("permitted by {}: {}", permission.by, permission.reason));
+            }
+            None if !judgement.allowed() && verdict.objection.is_none() => {
+                verdict.objection = Some(explain::disallowed(
+                    self.target,
+                    self.caller.agent.as_deref(),
+                    copy,
+                    &judgement,
+                    now,
+                ));
+            }
+            _ => {}
+        }
+        verdict.pace = Some(self.pace(Some(judgement.crawl_delay()), permission, now));
+    }
+
+    fn pace(
+        &self,
+        asked: Option<CrawlDelay>,
+        permission: Option<&Permission>,
+        now: Timestamp,
+    ) -> Pace {
+        let pacing = &self.caller.policy.settings.pacing;
+        let operators = self.site.and_then(|site| site.delay).unwrap_or(pacing.default_delay).0;
+        let mut pace = Pace::new(
+            self.site.and_then(|site| site.max_in_flight).unwrap_or(pacing.max_in_flight).get(),
+        );
+        // Permitted requests have a clock of their own, so that neither kind holds the other up.
+        if let Some(permitted) = self.site.and_then(|site| site.permission_at(now)?.delay) {
+            pace = pace.with(
+                Clock::MIXED,
+                permitted.0.min(operators.max(asked.and_then(|it| it.delay).unwrap_or_default())),
+            );
+            if permission.is_some() {
+                return pace.with(Clock::PERMISSION, permitted.0);
+            }
+        }
+        // A group with no delay is stamped all the same, in case the site adds one.
+        let asked = asked.unwrap_or(CrawlDelay { delay: None, owner: b"*" });
+        pace.with(Clock::OPERATOR, operators)
+            .with(Clock::group(asked.owner), asked.delay.unwrap_or_default())
+    }
+
+    /// The site's daily limit if it has one, or a refusal while its hours or that limit rule out sending.
+    pub fn quota(&self) -> Result<Option<Quota>, Refusal> {
+        let Some(site) =
+            self.site.filter(|site| site.hours.is_some() || site.daily_limit.is_some())
+        else {
+            return Ok(None);
+        };
+        let (host, now) = (self.target.origin.host(), Timestamp::now());
+        let opening = |from| site.hours.as_ref().and_then(|hours| hours.closed_until(from));
+        let until = |at: Timestamp| now.duration_until(at).unsigned_abs();
+        let quota = site
+            .daily_limit
+            .map(|limit| Quota { limit: limit.get(), day_ends: site.end_of_day(now) });
+        if let Some(quota) =
+            quota.filter(|&quota| self.caller.policy.pacer.is_used_up(self.pace_key(), quota, now))
+        {
+            return Err(explain::daily_limit(
+                host,
+                quota.limit,
+                until(opening(quota.day_ends).unwrap_or(quota.day_ends)),
+            ));
+        }
+        match (&site.hours, opening(now)) {
+            (Some(hours), Some(opens)) => Err(explain::outside_hours(host, hours, until(opens))),
+            _ => Ok(quota),
+        }
+    }
+}

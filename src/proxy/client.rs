@@ -1,0 +1,149 @@
+//! One client connection, and what its requests have in common.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use hyper::StatusCode;
+use hyper::header::{HOST, HeaderMap, HeaderValue, PROXY_AUTHORIZATION, USER_AGENT};
+use hyper::http::request::Parts;
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::workers::Worker;
+use super::{Entrance, Gate};
+use crate::journal::Counts;
+use crate::policy::{Caller, Claim};
+use crate::refusal::{Reason, Refusal};
+use crate::target::{BadTarget, Host, Origin, Target};
+
+const LONGEST_URL: usize = 32 << 10;
+
+pub struct Client {
+    pub entrance: Arc<Entrance>,
+    pub worker: Arc<Worker>,
+    address: IpAddr,
+    pub address_text: String,
+    pub tunnel: Option<Tunnel>,
+    /// The entrance's, in a copy that no other connection locks.
+    pub closing: CancellationToken,
+    last: Mutex<Option<Arc<Identity>>>,
+}
+
+pub struct Tunnel {
+    pub origin: Origin,
+    /// Credentials come on the CONNECT alone.
+    pub authorization: Option<HeaderValue>,
+}
+
+/// A caller, with the headers that it was worked out from.
+pub struct Identity {
+    pub caller: Caller,
+    pub counts: Arc<Counts>,
+    /// Whether anything has been said yet about its User-Agent.
+    pub introduced: std::sync::Once,
+    claimed: [Option<Box<[u8]>>; 2],
+}
+
+impl Client {
+    pub fn new(entrance: Arc<Entrance>, worker: Arc<Worker>, address: IpAddr) -> Self {
+        let closing = entrance.closing.child_token();
+        Self {
+            entrance,
+            worker,
+            address,
+            address_text: address.to_string(),
+            tunnel: None,
+            closing,
+            last: Mutex::default(),
+        }
+    }
+
+    pub fn inside(&self, tunnel: Tunnel) -> Self {
+        Self {
+            tunnel: Some(tunnel),
+            ..Self::new(self.entrance.clone(), self.worker.clone(), self.address)
+        }
+    }
+
+    pub fn gate(&self) -> &Gate {
+        &self.entrance.gate
+    }
+
+    /// Who a request is from, under the settings now in force. Most requests repeat the last answer.
+    pub fn identify(&self, headers: &HeaderMap) -> Result<Arc<Identity>, Refusal> {
+        let authorization = self
+            .tunnel
+            .as_ref()
+            .and_then(|it| it.authorization.as_ref())
+            .or_else(|| headers.get(PROXY_AUTHORIZATION));
+        let claim =
+            Claim { address: self.address, authorization, user_agent: headers.get(USER_AGENT) };
+        let claimed =
+            [claim.authorization, claim.user_agent].map(|value| value.map(HeaderValue::as_bytes));
+        let (policy, mut last) = (self.gate().policy.load(), self.last.lock());
+        if let Some(last) = &*last
+            && Arc::ptr_eq(&last.caller.policy, &policy)
+            && last.claimed.each_ref().map(Option::as_deref) == claimed
+        {
+            return Ok(last.clone());
+        }
+        let caller = policy.identify(&claim, self.entrance.grant.as_ref())?;
+        let counts = self.gate().counts.of(&caller.crawler, caller.is_configured);
+        let identity = Identity {
+            caller,
+            counts,
+            introduced: std::sync::Once::new(),
+            claimed: claimed.map(|it| it.map(Box::from)),
+        };
+        Ok(last.insert(Arc::new(identity)).clone())
+    }
+
+    pub fn target(&self, head: &Parts) -> Result<Target, Refusal> {
+        if head.uri.path_and_query().is_some_and(|path| path.as_str().len() > LONGEST_URL) {
+            let refusal = Refusal::new(
+                Reason::BadRequest,
+                format!("the URL is over {} KiB long", LONGEST_URL >> 10),
+            );
+            return Err(refusal.with_status(StatusCode::URI_TOO_LONG));
+        }
+        match &self.tunnel {
+            Some(tunnel) => {
+                let named = head.uri.authority().map(|it| it.as_str().as_bytes());
+                let mut named = named
+                    .into_iter()
+                    .chain(head.headers.get_all(HOST).iter().map(HeaderValue::as_bytes));
+                named.try_for_each(|authority| check_authority(&tunnel.origin, authority))?;
+                Ok(Target::new(tunnel.origin.clone(), head.uri.path_and_query())?)
+            }
+            None if head.uri.authority().is_some() => Ok(Target::from_uri(&head.uri)?),
+            None => Err(Refusal::new(
+                Reason::BadRequest,
+                "this is a proxy, and the request names no site",
+            )
+            .advise("Point a scraper at it with:\n  eval \"$(crawlgate env)\"")),
+        }
+    }
+}
+
+fn check_authority(tunnel: &Origin, named: &[u8]) -> Result<(), Refusal> {
+    if named == tunnel.authority().as_bytes() {
+        return Ok(());
+    }
+    let (host, port) = Host::with_port(&String::from_utf8_lossy(named))?;
+    if host == *tunnel.host() && port.is_none_or(|port| port == tunnel.port()) {
+        return Ok(());
+    }
+    let port = port.map(|port| format!(":{port}")).unwrap_or_default();
+    Err(Refusal::new(
+        Reason::BadRequest,
+        format!("the request is for {host}{port}, in a tunnel to {}", tunnel.authority()),
+    )
+    .advise("Open a tunnel for each host.")
+    .with_status(StatusCode::MISDIRECTED_REQUEST))
+}
+
+impl From<BadTarget> for Refusal {
+    fn from(fault: BadTarget) -> Self {
+        Self::new(Reason::BadRequest, fault.to_string())
+    }
+}

@@ -1,0 +1,81 @@
+//! Speaks HTTP on a client's connection, or inside its tunnel.
+
+use std::convert::Infallible;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use hyper::StatusCode;
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::client::Client;
+use super::pipeline;
+use super::visit::Visit;
+use crate::refusal::{Reason, Refusal};
+
+/// The request line and the headers together.
+const LONGEST_HEAD: usize = (32 + 64) << 10;
+/// For a request's head to arrive, and so also for a connection to stay idle.
+pub const IDLE_TIME: Duration = Duration::from_mins(5);
+const MOST_STREAMS: u32 = 1000;
+
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
+
+pub async fn serve_http1(client: Client, io: impl Io) {
+    let client = Arc::new(client);
+    let service =
+        service_fn(|request| pipeline::answer(client.clone(), request).map(Ok::<_, Infallible>));
+    let connection = http1::Builder::new()
+        .preserve_header_case(true)
+        .title_case_headers(true)
+        .max_header_size(LONGEST_HEAD)
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_TIME)
+        .serve_connection(TokioIo::new(io), service)
+        .with_upgrades();
+    let ended = until_closed(&client, pin!(connection), |it| it.graceful_shutdown()).await;
+    // hyper has answered by itself, before any request reached the pipeline.
+    if let Some(error) = ended.err().filter(hyper::Error::is_parse) {
+        let status = match error.to_string() {
+            text if text.contains("URI too long") => StatusCode::URI_TOO_LONG,
+            _ if error.is_parse_too_large() => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+            _ => StatusCode::BAD_REQUEST,
+        };
+        let refusal =
+            Refusal::new(Reason::BadRequest, format!("the request cannot be parsed: {error}"));
+        Visit::unparsed(client.clone(), refusal.with_status(status));
+    }
+}
+
+pub async fn serve_http2(client: Client, io: impl Io) {
+    let client = Arc::new(client);
+    let service =
+        service_fn(|request| pipeline::answer(client.clone(), request).map(Ok::<_, Infallible>));
+    let connection = http2::Builder::new(TokioExecutor::new())
+        .timer(TokioTimer::new())
+        .keep_alive_interval(IDLE_TIME)
+        .keep_alive_timeout(IDLE_TIME)
+        .max_concurrent_streams(MOST_STREAMS)
+        .max_header_list_size(LONGEST_HEAD as u32)
+        .serve_connection(TokioIo::new(io), service);
+    // Each request that an error cuts off writes its own record.
+    _ = until_closed(&client, pin!(connection), |it| it.graceful_shutdown()).await;
+}
+
+async fn until_closed<C: Future>(
+    client: &Client,
+    mut connection: Pin<&mut C>,
+    wind_down: impl FnOnce(Pin<&mut C>),
+) -> C::Output {
+    tokio::select! {
+        biased;
+        ended = &mut connection => return ended,
+        () = client.closing.cancelled() => wind_down(connection.as_mut()),
+    }
+    connection.await
+}

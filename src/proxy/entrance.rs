@@ -1,0 +1,131 @@
+//! A port that takes proxy requests: the gate's main one, or one `run`'s own.
+
+use std::collections::HashSet;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::client::Client;
+use super::workers::Worker;
+use super::{Gate, Workers, connection};
+use crate::journal::Counts;
+use crate::policy::Grant;
+use crate::text::printable;
+
+const BACKLOG: u32 = 4096;
+/// After a failed accept, such as when file descriptors have run out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+const MOST_HINTS: usize = 10_000;
+const MOST_HINTS_KEPT: usize = 10;
+
+pub struct Entrance {
+    pub address: SocketAddr,
+    pub(super) gate: Arc<Gate>,
+    /// Set on a run's own port.
+    pub(super) grant: Option<Grant>,
+    /// Kept only with a grant.
+    pub counts: Counts,
+    hints: Mutex<Hints>,
+    pub(super) closing: CancellationToken,
+    pub(super) tasks: TaskTracker,
+}
+
+#[derive(Default)]
+struct Hints {
+    topics: HashSet<String>,
+    first: Vec<String>,
+}
+
+impl Entrance {
+    pub fn open(
+        gate: &Arc<Gate>,
+        workers: &Workers,
+        address: SocketAddr,
+        grant: Option<Grant>,
+    ) -> io::Result<Arc<Self>> {
+        let _inside = workers.all[0].runtime.enter();
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        // Accepted sockets inherit this.
+        socket.set_nodelay(true)?;
+        socket.bind(address)?;
+        let listener = socket.listen(BACKLOG)?;
+        let entrance = Arc::new(Self {
+            address: listener.local_addr()?,
+            gate: gate.clone(),
+            grant,
+            counts: Counts::default(),
+            hints: Mutex::default(),
+            closing: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        });
+        gate.policy().network.own.add(entrance.address);
+        entrance.tasks.spawn(entrance.clone().accept(listener, workers.all.clone()));
+        Ok(entrance)
+    }
+
+    /// Stops accepting, turns waiters away, and gives transfers up to `patience` to end.
+    pub async fn close(&self, patience: Duration) {
+        self.closing.cancel();
+        self.tasks.close();
+        _ = tokio::time::timeout(patience, self.tasks.wait()).await;
+    }
+
+    /// Logs advice, once for each topic.
+    pub(super) fn hint(&self, topic: String, advice: impl FnOnce() -> String) {
+        let mut hints = self.hints.lock();
+        if hints.topics.len() < MOST_HINTS && hints.topics.insert(topic) {
+            let advice = printable(&advice()).into_owned();
+            tracing::warn!("{advice}");
+            if hints.first.len() < MOST_HINTS_KEPT {
+                hints.first.push(advice);
+            }
+        }
+    }
+
+    /// The first advice given, for a run that does not see the gate's log.
+    pub fn hints(&self) -> Vec<String> {
+        self.hints.lock().first.clone()
+    }
+
+    async fn accept(self: Arc<Self>, listener: TcpListener, workers: Vec<Arc<Worker>>) {
+        let accepting = async {
+            for (number, worker) in workers.iter().enumerate().cycle() {
+                let handed = listener
+                    .accept()
+                    .await
+                    .and_then(|(stream, peer)| self.hand_over(stream, peer, worker, number == 0));
+                if let Err(error) = handed {
+                    self.hint(format!("accept {error}"), || {
+                        format!("cannot accept a connection: {error}")
+                    });
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        };
+        self.closing.run_until_cancelled(accepting).await;
+        self.gate.policy().network.own.remove(self.address);
+    }
+
+    fn hand_over(
+        self: &Arc<Self>,
+        mut stream: TcpStream,
+        peer: SocketAddr,
+        worker: &Arc<Worker>,
+        is_here: bool,
+    ) -> io::Result<()> {
+        if !is_here {
+            let _there = worker.runtime.enter();
+            stream = TcpStream::from_std(stream.into_std()?)?;
+        }
+        let client = Client::new(self.clone(), worker.clone(), peer.ip().to_canonical());
+        self.tasks.spawn_on(connection::serve_http1(client, stream), &worker.runtime);
+        Ok(())
+    }
+}

@@ -1,0 +1,126 @@
+//! Which header fields cross the gate (RFC 9110 7.6.1).
+
+use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::{Method, Request, Response, StatusCode, Version};
+
+use crate::headers;
+use crate::policy::Caller;
+use crate::refusal::{Reason, Refusal};
+use crate::target::Target;
+use crate::upstream::Upload;
+
+/// Transfer-Encoding is not here: hyper frames each side anew, and keeps any other coding it names.
+fn is_hop_by_hop(name: &HeaderName) -> bool {
+    matches!(
+        name.as_str(),
+        "connection"
+            | "keep-alive"
+            | "proxy-connection"
+            | "proxy-authorization"
+            | "proxy-authenticate"
+            | "te"
+            | "upgrade"
+    )
+}
+
+/// The other fields that `Connection` claims for its own hop.
+fn nominated(fields: &HeaderMap) -> Vec<HeaderName> {
+    let is_option = |token: &&str| {
+        token.eq_ignore_ascii_case("keep-alive") || token.eq_ignore_ascii_case("close")
+    };
+    headers::list(fields, header::CONNECTION)
+        .filter(|token| !is_option(token))
+        .filter_map(|token| token.parse().ok())
+        .collect()
+}
+
+/// No other upgrade is passed on: after `h2c`, say, requests would flow unjudged.
+fn is_websocket(fields: &HeaderMap) -> bool {
+    headers::list_has(fields, header::UPGRADE, "websocket")
+}
+
+fn asks_for_websocket(head: &Parts) -> bool {
+    head.version == Version::HTTP_11 && head.method == Method::GET && is_websocket(&head.headers)
+}
+
+fn add_upgrade(fields: &mut HeaderMap) {
+    fields.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+    fields.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
+}
+
+fn add_via(fields: &mut HeaderMap, received: Version, caller: &Caller) {
+    if caller.policy.settings.network.via {
+        let via = match received {
+            Version::HTTP_10 => "1.0 crawlgate",
+            Version::HTTP_2 => "2 crawlgate",
+            _ => "1.1 crawlgate",
+        };
+        fields.append(header::VIA, HeaderValue::from_static(via));
+    }
+}
+
+pub fn for_site(head: &Parts, target: &Target, caller: &Caller, body: Upload) -> Request<Upload> {
+    let host = HeaderValue::from_str(target.origin.authority()).expect("a canonical host is ASCII");
+    let nominated = nominated(&head.headers);
+    let mut fields = HeaderMap::with_capacity(head.headers.len() + 2);
+    if !head.headers.contains_key(header::HOST) {
+        fields.insert(header::HOST, host.clone());
+    }
+    for (name, value) in &head.headers {
+        let takes_trailers =
+            || name == header::TE && value == "trailers" && head.version == Version::HTTP_2;
+        if !is_hop_by_hop(name) && !nominated.contains(name) || takes_trailers() {
+            fields.append(name, value.clone());
+        }
+    }
+    // These replace every value, in place: the site sees just what was judged.
+    fields.insert(header::HOST, host);
+    if let Some(user_agent) = &caller.user_agent {
+        fields.insert(header::USER_AGENT, user_agent.clone());
+    }
+    if asks_for_websocket(head) {
+        add_upgrade(&mut fields);
+    }
+    add_via(&mut fields, head.version, caller);
+
+    let mut request = Request::new(body);
+    (*request.method_mut(), *request.version_mut()) = (head.method.clone(), head.version);
+    // The case of each name travels in the extensions.
+    (*request.headers_mut(), *request.extensions_mut()) = (fields, head.extensions.clone());
+    request
+}
+
+pub fn for_client<B>(
+    mut response: Response<B>,
+    request: &Parts,
+    caller: &Caller,
+) -> Result<Response<B>, Refusal> {
+    let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+    if switches && !(asks_for_websocket(request) && is_websocket(response.headers())) {
+        return Err(Refusal::new(
+            Reason::UpstreamFailed,
+            "the site switched to a protocol that was not asked for",
+        ));
+    }
+    let received = std::mem::replace(response.version_mut(), Version::HTTP_11);
+    let fields = response.headers_mut();
+    let nominated = nominated(fields);
+    let coding = fields.get(header::TRANSFER_ENCODING);
+    let (is_coded, is_only_chunked) =
+        (coding.is_some(), coding.is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"chunked")));
+    headers::retain(fields, |name| {
+        let is_framing = name == header::CONTENT_LENGTH && is_coded
+            || name == header::TRANSFER_ENCODING && is_only_chunked;
+        // A site must not be able to forge a refusal.
+        !(is_framing
+            || is_hop_by_hop(name)
+            || nominated.contains(name)
+            || name.as_str().starts_with("crawlgate-"))
+    });
+    if switches {
+        add_upgrade(fields);
+    }
+    add_via(fields, received, caller);
+    Ok(response)
+}

@@ -1,0 +1,20 @@
+//! The proxy. `pipeline` is the way of a request, and the place to start reading.
+
+mod admission;
+mod client;
+mod connection;
+mod entrance;
+mod fields;
+mod gate;
+mod own_pages;
+mod pipeline;
+mod relay;
+mod reply;
+mod tunnel;
+mod visit;
+mod workers;
+
+pub use entrance::Entrance;
+pub use gate::Gate;
+pub use own_pages::{CA_PATH, COUNTS_PATH};
+pub use workers::Workers;

@@ -1,0 +1,96 @@
+//! Requests that the gate answers from what it has.
+
+use std::time::Duration;
+
+use hyper::header::HeaderValue;
+use hyper::http::request::Parts;
+use hyper::{Method, Response, StatusCode, Version};
+use jiff::Timestamp;
+
+use super::client::Client;
+use super::reply::Reply;
+use super::visit::Visit;
+use crate::config::{Mode, WhenUnreachable};
+use crate::policy::{Caller, Errand, paused};
+use crate::refusal::Refusal;
+use crate::robots::{Lookup, RobotsCopy};
+use crate::target::Target;
+use crate::tls::ClientFiles;
+
+/// The CA certificate, for anyone.
+pub const CA_PATH: &str = "/ca.pem";
+/// The totals of the crawler that asks.
+pub const COUNTS_PATH: &str = "/counts";
+
+const PLAIN: HeaderValue = HeaderValue::from_static("text/plain");
+
+/// What a teammate's `run --gate` asks of the gate itself.
+pub fn about_the_gate(client: &Client, head: &Parts) -> Option<Response<Reply>> {
+    if client.tunnel.is_some() || head.uri.authority().is_some() || head.method != Method::GET {
+        return None;
+    }
+    match head.uri.path() {
+        CA_PATH => {
+            let pem = ClientFiles::pem(&client.gate().leaves.authority.chain[..1]);
+            Some(Reply::page(
+                StatusCode::OK,
+                HeaderValue::from_static("application/x-pem-file"),
+                pem,
+            ))
+        }
+        COUNTS_PATH => {
+            let summary =
+                serde_json::to_string(&client.identify(&head.headers).ok()?.counts.summary())
+                    .ok()?;
+            Some(Reply::page(StatusCode::OK, HeaderValue::from_static("application/json"), summary))
+        }
+        _ => None,
+    }
+}
+
+/// The gate's copy of robots.txt, so that a crawler which checks for itself costs the site nothing.
+/// `None` if this request is to be forwarded like any other.
+pub async fn robots_txt(
+    visit: &mut Visit,
+    caller: &Caller,
+    head: &Parts,
+    target: &Target,
+) -> Result<Option<Response<Reply>>, Refusal> {
+    let errand =
+        Errand::new(caller, target, &visit.client.worker.pool, head.version == Version::HTTP_2);
+    if errand.passes_through() || !matches!(head.method, Method::GET | Method::HEAD) {
+        return Ok(None);
+    }
+    if let Some(objection) = errand.site_objection().filter(|_| caller.mode == Mode::Enforce) {
+        return Err(objection);
+    }
+    let uses_last_copy =
+        caller.policy.settings.robots.when_unreachable == WhenUnreachable::LastCopy;
+    let copy = match errand.robots_txt(Duration::ZERO, Timestamp::now()).await? {
+        Lookup::Copy(copy) => copy,
+        Lookup::Unreachable { expired: Some(copy), .. } if uses_last_copy => copy,
+        Lookup::Paused(left) => return Err(paused(target, left)),
+        Lookup::Unreachable { cause, retry_in, .. } => {
+            let Some(status) =
+                cause.status.filter(|&status| status != StatusCode::PROXY_AUTHENTICATION_REQUIRED)
+            else {
+                return Err(Refusal::from(cause.failure.clone()).retry_after(retry_in));
+            };
+            return Ok(Some(Reply::page(status, PLAIN, "")));
+        }
+    };
+    let page = page_of(&copy);
+    visit.verdict.copy = Some(copy);
+    Ok(Some(page))
+}
+
+fn page_of(copy: &RobotsCopy) -> Response<Reply> {
+    // Redirects that loop mean no rules, which is what a 404 says.
+    let status = StatusCode::from_u16(copy.answer.status).ok().filter(|it| !it.is_redirection());
+    let content_type = copy.answer.content_type.as_deref().and_then(|it| it.parse().ok());
+    Reply::page(
+        status.unwrap_or(StatusCode::NOT_FOUND),
+        content_type.unwrap_or(PLAIN),
+        copy.whole_lines(),
+    )
+}

@@ -1,0 +1,69 @@
+//! The way of a request, from top to bottom.
+
+use std::sync::Arc;
+
+use hyper::body::{Body, Incoming};
+use hyper::http::request::Parts;
+use hyper::{Method, Request, Response, StatusCode};
+
+use super::admission::{Admitted, admit};
+use super::client::Client;
+use super::reply::Reply;
+use super::visit::Visit;
+use super::{fields, own_pages, relay, tunnel};
+use crate::refusal::Refusal;
+use crate::upstream::{Fault, Upload};
+
+pub async fn answer(client: Arc<Client>, request: Request<Incoming>) -> Response<Reply> {
+    let (mut head, body) = request.into_parts();
+    if head.method == Method::CONNECT {
+        return Box::pin(tunnel::open(client, head)).await;
+    }
+    if let Some(page) = own_pages::about_the_gate(&client, &head) {
+        return page;
+    }
+    let mut visit = Visit::begin(client, &head);
+    match forward(&mut visit, &head, Upload::new(body)).await {
+        Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
+            relay::upgrade(visit, &mut head, response)
+        }
+        Ok(response) => visit.deliver(response),
+        Err(refusal) => visit.refuse(refusal, &head.headers),
+    }
+}
+
+async fn forward(
+    visit: &mut Visit,
+    head: &Parts,
+    mut upload: Upload,
+) -> Result<Response<Reply>, Refusal> {
+    let target = visit.client.target(head).inspect(|target| visit.url = target.masked());
+    let identity = visit.identify(&head.headers)?;
+    let target = target?;
+    if target.is_robots_txt()
+        && let Some(copy) =
+            Box::pin(own_pages::robots_txt(visit, &identity.caller, head, &target)).await?
+    {
+        return Ok(copy);
+    }
+
+    let can_repeat = head.method.is_idempotent() && upload.is_end_stream();
+    let mut is_repeat = false;
+    loop {
+        // Site policy, robots.txt, the wait for a slot, and a guarded dial.
+        let Admitted { identity, link } =
+            admit(visit, head, &target, &mut upload, is_repeat).await?;
+        let request =
+            fields::for_site(head, &target, &identity.caller, std::mem::take(&mut upload));
+        let pool = visit.client.worker.pool.clone();
+        match link.exchange(&pool, &target, request, || visit.sent()).await {
+            // The site closed an idle connection just as it was used. Once more, at its pace.
+            Err(failure) if failure.fault == Fault::Stale && can_repeat => is_repeat = true,
+            Err(failure) => return Err(failure.into()),
+            Ok(response) => {
+                visit.answered(&target, &response);
+                return fields::for_client(response.map(Reply::from_site), head, &identity.caller);
+            }
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! CONNECT. It shows no path, so the gate accepts it at once and judges each request inside.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use hyper::Response;
+use hyper::header::{HeaderValue, PROXY_AUTHORIZATION};
+use hyper::http::request::Parts;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::time::timeout;
+
+use super::client::{Client, Tunnel};
+use super::connection::{IDLE_TIME, Io, serve_http1, serve_http2};
+use super::relay;
+use super::reply::Reply;
+use super::visit::Visit;
+use crate::policy::Errand;
+use crate::refusal::{Reason, Refusal};
+use crate::target::{BadTarget, Host, Origin, Scheme, Target};
+
+const TLS_HANDSHAKE: u8 = 0x16;
+/// Enough for a ClientHello. Larger reads go straight past it.
+const PEEK_BUFFER: usize = 4096;
+const HANDSHAKE_TIME: Duration = Duration::from_secs(60);
+
+pub async fn open(client: Arc<Client>, mut head: Parts) -> Response<Reply> {
+    let mut visit = Visit::begin(client.clone(), &head);
+    let target =
+        destination(&client, &head).inspect(|target| visit.url = target.origin.to_string());
+    let (identity, target) = match (visit.identify(&head.headers), target) {
+        (Ok(identity), Ok(target)) => (identity, target),
+        (Err(refusal), _) | (_, Err(refusal)) => return visit.refuse(refusal, &head.headers),
+    };
+    let errand = Errand::new(&identity.caller, &target, &client.worker.pool, false);
+    if errand.passes_through() {
+        return relay::pass_through(visit, &errand, head).await;
+    }
+    visit.forget();
+    if let Some(upgrade) = head.extensions.remove() {
+        // Copied, as the request's own would keep its whole read buffer alive.
+        let authorization = head
+            .headers
+            .get(PROXY_AUTHORIZATION)
+            .and_then(|it| HeaderValue::from_bytes(it.as_bytes()).ok());
+        let tunnel = Tunnel { origin: target.origin.clone(), authorization };
+        client.entrance.tasks.spawn(intercept(client.clone(), tunnel, upgrade));
+    }
+    Response::new(Reply::default())
+}
+
+/// The scheme is a guess until the first byte has been seen.
+fn destination(client: &Client, head: &Parts) -> Result<Target, Refusal> {
+    if client.tunnel.is_some() {
+        return Err(Refusal::new(Reason::BadRequest, "a tunnel cannot hold another tunnel"));
+    }
+    let (host, port) = Host::with_port(head.uri.authority().ok_or(BadTarget::Host)?.as_str())?;
+    let port = port.ok_or(BadTarget::Port)?;
+    Ok(Target::new(
+        Origin::new(if port == 80 { Scheme::Http } else { Scheme::Https }, host, port),
+        None,
+    )?)
+}
+
+/// Boxed, since serving a tunnel leads back to the code that opens one.
+fn intercept(
+    outside: Arc<Client>,
+    mut tunnel: Tunnel,
+    upgrade: OnUpgrade,
+) -> BoxFuture<'static, ()> {
+    Box::pin(async move {
+        let Ok(upgraded) = upgrade.await else { return };
+        let mut io = BufReader::with_capacity(PEEK_BUFFER, TokioIo::new(upgraded));
+        let peeked = outside.closing.run_until_cancelled(timeout(IDLE_TIME, io.fill_buf())).await;
+        // Some clients open a tunnel and never use it.
+        let Some(Ok(Ok(&[first, ..]))) = peeked else { return };
+
+        let scheme = if first == TLS_HANDSHAKE { Scheme::Https } else { Scheme::Http };
+        tunnel.origin = Origin::new(scheme, tunnel.origin.host().clone(), tunnel.origin.port());
+        let host = tunnel.origin.host().clone();
+        let client = outside.inside(tunnel);
+        drop(outside);
+        match first {
+            TLS_HANDSHAKE => serve_tls(client, &host, io).await,
+            b'A'..=b'Z' => serve_http1(client, io).await,
+            _ => Visit::unparsed(
+                client.into(),
+                Refusal::new(Reason::BadRequest, "the tunnel carries neither TLS nor HTTP"),
+            ),
+        }
+    })
+}
+
+async fn serve_tls(client: Client, host: &Host, io: impl Io) {
+    let acceptor = match client.gate().leaves.acceptor(host) {
+        Ok(acceptor) => acceptor,
+        Err(error) => return tracing::error!("cannot make a certificate for {host}: {error}"),
+    };
+    match client.closing.run_until_cancelled(timeout(HANDSHAKE_TIME, acceptor.accept(io))).await {
+        Some(Ok(Ok(tls))) if tls.get_ref().1.alpn_protocol() == Some(b"h2") => serve_http2(client, tls).await,
+        Some(Ok(Ok(tls))) => serve_http1(client, tls).await,
+        Some(Ok(Err(error))) => client.entrance.hint(format!("untrusting {} {host}", client.address_text), || {
+            format!(
+                "the client at {} broke off the TLS handshake for {host} ({error}). It probably does not trust the gate's CA: \
+                 start it with `crawlgate run`, or after `eval \"$(crawlgate env)\"`, or give it the ca.pem that `crawlgate ca` shows",
+                client.address_text
+            )
+        }),
+        _ => {}
+    }
+}

@@ -1,0 +1,270 @@
+//! One request as the journal sees it. However the request ends, it leaves exactly one record.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hyper::http::request::Parts;
+use hyper::{HeaderMap, Method, Response, StatusCode};
+use jiff::Timestamp;
+
+use super::client::{Client, Identity};
+use super::reply::{self, Reply};
+use crate::journal::{Decision, Record, Time};
+use crate::pacing::{Turn, now};
+use crate::policy::{Verdict, is_anonymous};
+use crate::refusal::{Reason, Refusal};
+use crate::target::Target;
+use crate::text::{printable, span};
+use crate::upstream::Failure;
+
+pub struct Visit {
+    pub client: Arc<Client>,
+    pub began: Instant,
+    method: Option<Method>,
+    /// Masked. Empty until the target is known.
+    pub url: String,
+    identity: Option<Arc<Identity>>,
+    pub verdict: Verdict,
+    /// Held until the answer has been delivered, since it counts as in flight for that long.
+    pub turn: Option<Turn>,
+    waited: Duration,
+    waiting_since: Option<Instant>,
+    sent_at: Option<Timestamp>,
+    pub status: Option<StatusCode>,
+    pub bytes: u64,
+    /// How it ended. `None` means that the client left.
+    pub outcome: Option<Result<(), Refusal>>,
+    is_recorded: bool,
+}
+
+impl Visit {
+    fn new(client: Arc<Client>, method: Option<Method>) -> Box<Self> {
+        Box::new(Self {
+            client,
+            began: now(),
+            method,
+            url: String::new(),
+            identity: None,
+            verdict: Verdict::default(),
+            turn: None,
+            waited: Duration::ZERO,
+            waiting_since: None,
+            sent_at: None,
+            status: None,
+            bytes: 0,
+            outcome: None,
+            is_recorded: false,
+        })
+    }
+
+    pub fn begin(client: Arc<Client>, head: &Parts) -> Box<Self> {
+        Self::new(client, Some(head.method.clone()))
+    }
+
+    /// Records something that was not a request that could be read.
+    pub fn unparsed(client: Arc<Client>, refusal: Refusal) {
+        let mut visit = Self::new(client, None);
+        _ = visit.identify(&HeaderMap::new());
+        (visit.status, visit.outcome) = (Some(refusal.status), Some(Err(refusal)));
+    }
+
+    /// For a CONNECT that is intercepted: the requests inside it are the records.
+    pub fn forget(mut self: Box<Self>) {
+        self.is_recorded = true;
+    }
+
+    pub fn identify(&mut self, headers: &HeaderMap) -> Result<Arc<Identity>, Refusal> {
+        Ok(self.identity.insert(self.client.identify(headers)?).clone())
+    }
+
+    pub fn start_waiting(&mut self) {
+        self.waiting_since = Some(now());
+    }
+
+    pub fn stop_waiting(&mut self) {
+        self.waited += self.waiting_since.take().map(|since| now() - since).unwrap_or_default();
+    }
+
+    /// A dial that the site may have seen uses the slot.
+    pub fn dial_failed(&mut self, failure: &Failure) {
+        if let Some(turn) = self.turn.as_mut().filter(|_| !failure.is_guard()) {
+            turn.stamp();
+        }
+    }
+
+    /// The request has just been written.
+    pub fn sent(&mut self) {
+        self.sent_at = Some(Timestamp::now());
+        let (Some(turn), Some(identity)) = (&mut self.turn, &self.identity) else { return };
+        turn.stamp();
+        identity.introduced.call_once(|| {
+            let caller = &identity.caller;
+            if is_anonymous(caller.agent.as_deref()) {
+                self.client.entrance.hint(format!("anonymous {}", caller.crawler), || {
+                    format!(
+                        "{} sends a User-Agent that does not say who is crawling. Set one like \
+                         \"AcmeBot/1.0 (+https://acme.example/bot)\" in the scraper, or as identity.user_agent in the settings",
+                        if caller.crawler.is_empty() { "a crawler" } else { &caller.crawler }
+                    )
+                });
+            }
+        });
+    }
+
+    pub fn answered<B>(&self, target: &Target, response: &Response<B>) {
+        let (Some(turn), Some(identity)) = (&self.turn, &self.identity) else { return };
+        let (status, url) = (response.status(), (&target.origin, target.path_and_query().as_str()));
+        if let Some(pause) = turn.answered(
+            status,
+            response.headers(),
+            url,
+            identity.caller.policy.settings.pacing.backoff.0,
+        ) {
+            tracing::warn!(
+                "{} answered {}: paused for {}",
+                target.origin.host(),
+                status.as_u16(),
+                span(pause)
+            );
+        }
+    }
+
+    /// The record is written when the body has been delivered.
+    pub fn deliver(mut self: Box<Self>, response: Response<Reply>) -> Response<Reply> {
+        self.status = Some(response.status());
+        let has_no_body =
+            self.method == Some(Method::HEAD) || response.status() == StatusCode::NOT_MODIFIED;
+        response.map(|body| body.recording(self, has_no_body))
+    }
+
+    pub fn refuse(mut self: Box<Self>, refusal: Refusal, request: &HeaderMap) -> Response<Reply> {
+        (self.status, self.outcome, self.is_recorded) =
+            (Some(refusal.status), Some(Err(refusal)), true);
+        let record = self.record();
+        let Some(Err(refusal)) = &self.outcome else { unreachable!("set above") };
+        reply::refusal(refusal, &record, request)
+    }
+
+    fn decision(&self) -> (Decision, Option<Reason>, &str) {
+        let was_passed_on = self.sent_at.is_some() || self.status.is_some();
+        let (decision, refusal) = match (&self.outcome, &self.verdict.objection) {
+            (Some(Err(refusal)), Some(objection))
+                if refusal.reason.is_error() && self.sent_at.is_some() =>
+            {
+                (Decision::WouldDeny, objection)
+            }
+            (Some(Err(refusal)), _) => {
+                (if refusal.reason.is_error() { Decision::Error } else { Decision::Deny }, refusal)
+            }
+            (_, Some(objection)) if was_passed_on => (Decision::WouldDeny, objection),
+            (Some(Ok(())), _) => {
+                return (
+                    Decision::Allow,
+                    None,
+                    self.verdict.permitted_by.as_deref().unwrap_or_default(),
+                );
+            }
+            (None, _) => {
+                let detail =
+                    if self.client.closing.is_cancelled() { "the gate stopped first" } else { "" };
+                return (
+                    if was_passed_on { Decision::Allow } else { Decision::Error },
+                    Some(Reason::Abandoned),
+                    detail,
+                );
+            }
+        };
+        // The rule and its line say it all for a Disallow.
+        let detail = if refusal.reason == Reason::RobotsDisallow { "" } else { &refusal.cause };
+        (decision, Some(refusal.reason), detail)
+    }
+
+    /// Writes the record, and returns it.
+    fn record(&self) -> Record<'_> {
+        let (decision, reason, detail) = self.decision();
+        let (verdict, caller, now) =
+            (&self.verdict, self.identity.as_ref().map(|it| &it.caller), now());
+        let waited = self.waited + self.waiting_since.map(|since| now - since).unwrap_or_default();
+        let was_sent = self.sent_at.is_some();
+        let was_queued = was_sent || !waited.is_zero();
+        let millis = |duration: Duration| duration.as_millis() as u64;
+        let tunnel = self.client.tunnel.as_ref().map(|tunnel| tunnel.origin.as_str());
+        let exceptions: Vec<_> = verdict.exceptions.iter().map(|it| it.name()).collect();
+        let mut record = Record {
+            crawler: caller.map_or("", |it| &it.crawler).into(),
+            client: Cow::from(&self.client.address_text),
+            agent: caller.and_then(|it| it.agent.as_deref()).unwrap_or_default().into(),
+            method: self.method.as_ref().map_or("", Method::as_str).into(),
+            url: tunnel.filter(|_| self.url.is_empty()).unwrap_or(&self.url).into(),
+            decision,
+            reason,
+            rule: verdict.citation.as_ref().map_or("", |it| &it.rule).into(),
+            line: verdict.citation.as_ref().map(|it| it.line),
+            group: verdict.group.as_deref().unwrap_or_default().into(),
+            robots_sha256: verdict
+                .copy
+                .as_ref()
+                .filter(|it| it.has_file())
+                .map_or("", |it| &it.answer.sha256)
+                .into(),
+            status: self.status.map(u16::from),
+            waited_ms: was_queued.then(|| millis(waited)),
+            sent_at: self.sent_at.map(Time),
+            delay_ms: verdict.pace.filter(|_| was_queued).map(|pace| millis(pace.longest())),
+            duration_ms: Some(millis(now - self.began)),
+            bytes: (was_sent || self.bytes > 0).then_some(self.bytes),
+            exception: exceptions.join(",").into(),
+            detail: detail.into(),
+            ..Record::default()
+        };
+        self.client.worker.lane.append(&mut record);
+        self.publish(&record, waited);
+        record
+    }
+
+    /// Tells the counters and the log.
+    fn publish(&self, record: &Record, waited: Duration) {
+        let entrance = &self.client.entrance;
+        match &self.identity {
+            Some(identity) => identity.counts.add(record.decision, record.reason),
+            None => entrance.gate.counts.of("", true).add(record.decision, record.reason),
+        }
+        if entrance.grant.is_some() {
+            entrance.counts.add(record.decision, record.reason);
+        }
+        match (record.reason, &self.identity) {
+            (Some(Reason::Abandoned), Some(identity))
+                if self.waiting_since.is_some() && !self.client.closing.is_cancelled() =>
+            {
+                entrance.hint(format!("impatient {}", record.host()), || {
+                    format!(
+                        "a client gave up on {} after waiting {}. The host's delay is {}, and a request can be held for {}: \
+                         set the client's timeout above that, or send fewer requests at once",
+                        record.host(),
+                        span(waited),
+                        span(Duration::from_millis(record.delay_ms.unwrap_or_default())),
+                        span(identity.caller.max_wait),
+                    )
+                });
+            }
+            (None | Some(Reason::Abandoned), _) => {}
+            (Some(reason), _) => tracing::info!(
+                "{} {} {} {}: {}",
+                record.decision.name(),
+                reason.name(),
+                record.method,
+                printable(&record.url),
+                printable(&record.why())
+            ),
+        }
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        if !self.is_recorded {
+            self.record();
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! Each origin's robots.txt in memory, with one fetch for any number of waiters.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hyper::header::HeaderValue;
+use jiff::Timestamp;
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OnceCell};
+
+use super::copy::Freshness;
+use super::fetch::fetch;
+use super::schedule::Schedule;
+use super::{RobotsCopy, Unreachable};
+use crate::config::Settings;
+use crate::store::Store;
+use crate::target::{Host, Origin};
+use crate::text::printable;
+use crate::upstream::{Pool, Route};
+
+/// A copy that is evicted comes back from the database, not from the site.
+const MAX_BYTES_HELD: u64 = 512 << 20;
+const LIFE: Duration = Duration::from_hours(24);
+/// How long a request that would not be held still waits for a retry that is under way.
+const GRACE: Duration = Duration::from_secs(1);
+
+pub struct RobotsCache {
+    entries: Cache<Origin, Arc<Entry>, foldhash::fast::RandomState>,
+    store: Store,
+}
+
+#[derive(Default)]
+struct Entry {
+    schedule: Mutex<Schedule>,
+    restored: OnceCell<()>,
+    fetch_ended: Notify,
+}
+
+pub type PauseLeft = Box<dyn Fn(&Origin) -> Option<Duration> + Send + Sync>;
+
+/// The request on whose behalf a fetch is made. None of its other headers are used.
+pub struct Asker {
+    pub agent: Option<Arc<str>>,
+    pub user_agent: Option<HeaderValue>,
+    pub route: Route,
+    pub pool: Arc<Pool>,
+    pub settings: Arc<Settings>,
+    pub pause_left: PauseLeft,
+}
+
+pub enum Lookup {
+    Copy(Arc<RobotsCopy>),
+    /// A fetch is needed, and the host has asked to be left alone for this long.
+    Paused(Duration),
+    Unreachable {
+        cause: Arc<Unreachable>,
+        retry_in: Duration,
+        expired: Option<Arc<RobotsCopy>>,
+    },
+}
+
+impl RobotsCache {
+    pub fn new(store: Store) -> Self {
+        let entries = Cache::builder()
+            .max_capacity(MAX_BYTES_HELD)
+            .weigher(|_, entry: &Arc<Entry>| entry.schedule.lock().weight() as u32)
+            .time_to_live(LIFE)
+            // The default policy would turn newcomers away when full.
+            .eviction_policy(EvictionPolicy::lru())
+            .build_with_hasher(Default::default());
+        Self { entries, store }
+    }
+
+    /// The copy, if nothing needs doing about it. Otherwise, call `obtain`.
+    pub fn fresh(
+        &self,
+        origin: &Origin,
+        agent: Option<&str>,
+        ttl: Duration,
+        now: Timestamp,
+    ) -> Option<Arc<RobotsCopy>> {
+        match self.entries.get(origin)?.schedule.lock().copy_for(agent, ttl, now)? {
+            (copy, Freshness::Fresh) => Some(copy.clone()),
+            _ => None,
+        }
+    }
+
+    /// Waits for a first fetch, and once that has failed, for retries for up to `hold`.
+    pub async fn obtain(self: &Arc<Self>, origin: &Origin, asker: Asker, hold: Duration) -> Lookup {
+        let entry = self.entries.get_with_by_ref(origin, Arc::default);
+        entry.restored.get_or_init(|| self.restore(origin, &entry)).await;
+        let (asker, mut failing_since) = (Arc::new(asker), None);
+        let (route, robots) = (asker.route.key(), &asker.settings.robots);
+        loop {
+            let fetch_ended = entry.fetch_ended.notified();
+            let look_again_at = {
+                let (mut schedule, now) = (entry.schedule.lock(), Instant::now());
+                let best =
+                    schedule.copy_for(asker.agent.as_deref(), robots.ttl.0, Timestamp::now());
+                let (copy, freshness) =
+                    best.map_or((None, Freshness::Expired), |(it, is)| (Some(it.clone()), is));
+                let mut pause = None;
+                if freshness != Freshness::Fresh && schedule.may_fetch(route, now) {
+                    pause = (asker.pause_left)(origin);
+                    if pause.is_none() {
+                        schedule.is_fetching = true;
+                        // Its own task, so that it carries on when its waiters hang up.
+                        tokio::spawn(self.clone().refresh(
+                            origin.clone(),
+                            entry.clone(),
+                            asker.clone(),
+                            copy.clone(),
+                        ));
+                    }
+                }
+                match (copy, pause, schedule.outage(route, now)) {
+                    (Some(copy), ..) if freshness != Freshness::Expired => {
+                        return Lookup::Copy(copy);
+                    }
+                    (_, Some(left), _) => return Lookup::Paused(left),
+                    (_, None, None) => None,
+                    (expired, None, Some(outage)) => {
+                        let goes_on = expired.is_some()
+                            && robots.when_unreachable == crate::config::WhenUnreachable::LastCopy;
+                        let hold =
+                            if outage.cause.may_pass() && !goes_on { hold } else { Duration::ZERO };
+                        let patience =
+                            if schedule.is_fetching && !goes_on { hold.max(GRACE) } else { hold };
+                        let gives_up = *failing_since.get_or_insert(now) + patience;
+                        if now >= gives_up {
+                            let retry_in = outage.retry_at.saturating_duration_since(now);
+                            return Lookup::Unreachable {
+                                cause: outage.cause.clone(),
+                                retry_in,
+                                expired,
+                            };
+                        }
+                        Some(if schedule.is_fetching {
+                            gives_up
+                        } else {
+                            gives_up.min(outage.retry_at)
+                        })
+                    }
+                }
+            };
+            match look_again_at {
+                Some(at) => drop(tokio::time::timeout_at(at.into(), fetch_ended).await),
+                None => fetch_ended.await,
+            }
+        }
+    }
+
+    /// Makes the next request to any of a host's origins fetch its robots.txt.
+    pub async fn expire(&self, host: &Host) -> Result<(), crate::store::StoreError> {
+        self.store.expire_robots_copies(host.to_string()).await?;
+        for (origin, _) in self.entries.iter().filter(|(origin, _)| origin.host() == host) {
+            self.entries.invalidate(&*origin);
+        }
+        Ok(())
+    }
+
+    async fn restore(&self, origin: &Origin, entry: &Arc<Entry>) {
+        match self.store.robots_copies(origin.clone()).await {
+            Ok(copies) if copies.is_empty() => {}
+            Ok(copies) => {
+                copies
+                    .into_iter()
+                    .for_each(|copy| entry.schedule.lock().succeed(RobotsCopy::new(copy).into()));
+                self.reweigh(origin, entry);
+            }
+            Err(error) => tracing::warn!("cannot read the stored robots.txt of {origin}: {error}"),
+        }
+    }
+
+    async fn refresh(
+        self: Arc<Self>,
+        origin: Origin,
+        entry: Arc<Entry>,
+        asker: Arc<Asker>,
+        known: Option<Arc<RobotsCopy>>,
+    ) {
+        let fetched = fetch(&origin, &asker, known.as_ref().map(|copy| &copy.answer)).await;
+        match &fetched {
+            // Stored before it is used, so that every file which the journal names is kept.
+            Ok(copy) => {
+                if let Err(error) = self.store.save_robots_copy(origin.clone(), copy.clone()).await
+                {
+                    tracing::error!("cannot store the robots.txt of {origin}: {error}");
+                }
+            }
+            Err(cause) if cause.failure.is_guard() => {}
+            Err(cause) => tracing::warn!(
+                "cannot fetch {origin}/robots.txt: {}",
+                printable(&cause.failure.to_string())
+            ),
+        }
+        let fetched = fetched.map(RobotsCopy::new);
+        let mut schedule = entry.schedule.lock();
+        match fetched {
+            Ok(copy) => schedule.succeed(copy.into()),
+            Err(cause) => schedule.fail(
+                asker.route.key(),
+                cause,
+                asker.settings.robots.retry.0,
+                Instant::now(),
+            ),
+        }
+        schedule.is_fetching = false;
+        drop(schedule);
+        self.reweigh(&origin, &entry);
+        entry.fetch_ended.notify_waiters();
+    }
+
+    /// moka weighs an entry, and starts its life, only when it is inserted.
+    fn reweigh(&self, origin: &Origin, entry: &Arc<Entry>) {
+        self.entries.insert(origin.clone(), entry.clone());
+    }
+}

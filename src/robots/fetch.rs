@@ -1,0 +1,162 @@
+//! Fetches a robots.txt, and says what the answer means (RFC 9309 2.3.1).
+
+use std::time::{Duration, SystemTime};
+
+use hyper::header::{self, HeaderValue};
+use hyper::{Request, Response, StatusCode};
+use jiff::Timestamp;
+
+use super::schedule::agent_key;
+use super::{Asker, MAX_BYTES};
+use crate::headers;
+use crate::store::StoredCopy;
+use crate::target::{Origin, Target};
+use crate::text::span;
+use crate::tls::sha256_hex;
+use crate::upstream::{Download, Failure, Fault, Upload, read_decoded};
+
+const MAX_REDIRECTS: usize = 10;
+const SHORTEST_MAX_AGE: Duration = Duration::from_mins(5);
+
+/// Why nothing is known of what a site allows.
+#[derive(Debug)]
+pub struct Unreachable {
+    pub failure: Failure,
+    /// The site's own answer, if it gave one.
+    pub status: Option<StatusCode>,
+    pub retry_after: Option<Duration>,
+}
+
+impl Unreachable {
+    /// Whether a retry within seconds stands a chance.
+    pub fn may_pass(&self) -> bool {
+        !self.failure.is_guard()
+            && !matches!(self.failure.fault, Fault::UnknownName | Fault::Certificate)
+    }
+}
+
+impl From<Failure> for Unreachable {
+    fn from(failure: Failure) -> Self {
+        Self { failure, status: None, retry_after: None }
+    }
+}
+
+fn failure(message: String) -> Unreachable {
+    Failure::new(Fault::Other, message).into()
+}
+
+pub async fn fetch(
+    origin: &Origin,
+    asker: &Asker,
+    known: Option<&StoredCopy>,
+) -> Result<StoredCopy, Unreachable> {
+    let limit = asker.settings.robots.timeout.0;
+    let late = |_| failure(format!("it did not arrive within {} (robots.timeout)", span(limit)));
+    tokio::time::timeout(limit, follow(origin, asker, known)).await.map_err(late)?
+}
+
+async fn follow(
+    origin: &Origin,
+    asker: &Asker,
+    known: Option<&StoredCopy>,
+) -> Result<StoredCopy, Unreachable> {
+    let mut target = Target::robots_txt(origin.clone());
+    let (mut address, mut redirects) = (None, 0);
+    loop {
+        let final_url = (redirects > 0).then(|| target.masked());
+        let known = known.filter(|known| {
+            known.final_url == final_url
+                && known.etag.as_ref().or(known.last_modified.as_ref()).is_some()
+        });
+        if let Some(left) = (asker.pause_left)(&target.origin).filter(|_| redirects > 0) {
+            let cause =
+                failure(format!("it redirects to {}, which has asked for a pause", target.origin));
+            return Err(Unreachable { retry_after: Some(left), ..cause });
+        }
+        let (response, peer) =
+            get(&target, asker, known).await.map_err(|cause| match &final_url {
+                Some(url) if cause.is_guard() => {
+                    failure(format!("it redirects to {url}, and {cause}"))
+                }
+                _ => cause.into(),
+            })?;
+        if redirects == 0 {
+            address = peer;
+        }
+
+        let (status, headers) = (response.status(), response.headers());
+        let text = |name| headers::text(headers, name).map(String::from);
+        let mut copy = StoredCopy {
+            status: status.as_u16(),
+            max_age: headers::seconds_in(headers, header::CACHE_CONTROL, "max-age")
+                .map(|it| it.max(SHORTEST_MAX_AGE)),
+            final_url,
+            address,
+            ..StoredCopy::default()
+        };
+        match (copy.status, known, headers.get(header::LOCATION)) {
+            (200..300, ..) => {
+                (copy.etag, copy.last_modified) = (text(header::ETAG), text(header::LAST_MODIFIED));
+                copy.content_type = text(header::CONTENT_TYPE);
+                copy.body = read_decoded(response, MAX_BYTES + 1).await?;
+            }
+            (304, Some(known), _) => {
+                let max_age = copy.max_age.or(known.max_age.filter(|it| !it.is_zero()));
+                copy = StoredCopy { max_age, address, ..known.clone() };
+            }
+            (300..400, _, Some(location)) if redirects < MAX_REDIRECTS => {
+                let next = target.join(&String::from_utf8_lossy(location.as_bytes()));
+                target = next.map_err(|why| {
+                    failure(format!("it redirects to a URL that cannot be used: {why}"))
+                })?;
+                redirects += 1;
+                continue;
+            }
+            // A loop, or as good as one.
+            (300..400, _, Some(_)) => {}
+            (401 | 403, ..) => {
+                copy.only_for = Some(agent_key(asker.agent.as_deref()).to_ascii_lowercase())
+            }
+            (400..500, ..) if !matches!(copy.status, 407 | 408 | 429) => {}
+            _ => {
+                let retry_after = headers::retry_after(headers, SystemTime::now());
+                let cause = failure(format!("the site answered {status}"));
+                return Err(Unreachable { status: Some(status), retry_after, ..cause });
+            }
+        }
+        return Ok(StoredCopy {
+            fetched_at: Timestamp::now(),
+            sha256: sha256_hex(&copy.body),
+            ..copy
+        });
+    }
+}
+
+async fn get(
+    target: &Target,
+    asker: &Asker,
+    known: Option<&StoredCopy>,
+) -> Result<(Response<Download>, Option<std::net::IpAddr>), Failure> {
+    let value = |text: &str| HeaderValue::from_str(text).ok();
+    let fields = [
+        (header::HOST, value(target.origin.authority())),
+        (header::USER_AGENT, asker.user_agent.clone()),
+        (header::ACCEPT, value("text/plain, */*")),
+        (header::ACCEPT_ENCODING, value("gzip")),
+        (header::IF_NONE_MATCH, known.and_then(|it| value(it.etag.as_ref()?))),
+        (header::IF_MODIFIED_SINCE, known.and_then(|it| value(it.last_modified.as_ref()?))),
+    ];
+    let mut reuse = true;
+    loop {
+        let mut request = Request::new(Upload::empty());
+        request
+            .headers_mut()
+            .extend(fields.iter().cloned().filter_map(|(name, value)| Some((name, value?))));
+        let link = asker.pool.link(&asker.route, &target.origin, reuse).await?;
+        let address = link.address;
+        match link.exchange(&asker.pool, target, request, || ()).await {
+            Err(failure) if failure.fault == Fault::Stale => reuse = false,
+            answer => return Ok((answer?, address)),
+        }
+    }
+}

@@ -1,0 +1,316 @@
+//! A parsed robots.txt (RFC 9309), and its verdict on a path.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::index::{Index, Rule, part};
+use super::lines::{self, Key, Line};
+use crate::target::Spelling;
+
+/// How much of a file is read. Give `parse` one byte more, so that it can tell a cut line.
+pub const MAX_BYTES: usize = 1 << 20;
+
+#[derive(Debug, Default)]
+pub struct RobotsTxt {
+    text: Bytes,
+    rules: Box<[Rule]>,
+    /// Sorted by name, ignoring case.
+    agents: Box<[Agent]>,
+    /// A delay that stands before any group.
+    fallback_delay: Option<Duration>,
+    sitemaps: Box<[Range<u32>]>,
+    was_cut: bool,
+}
+
+/// All that the file says to one name, its groups merged.
+#[derive(Debug)]
+struct Agent {
+    name: Range<u32>,
+    rules: Box<[Range<u32>]>,
+    delay: Option<Duration>,
+    /// The first name, in sorted order, of the block of User-agent lines that the delay is for.
+    delay_owner: Range<u32>,
+    /// Built on first use: most of a file's groups are for other people's crawlers.
+    index: OnceLock<Box<Index>>,
+}
+
+/// One User-agent line and what applies to it.
+struct Mention {
+    name: Range<u32>,
+    group: usize,
+    block: usize,
+}
+
+/// Consecutive User-agent lines.
+#[derive(Default)]
+struct Block {
+    first_name: Option<Range<u32>>,
+    delay: Option<Duration>,
+}
+
+/// The pace that a file asks of an agent.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct CrawlDelay<'a> {
+    pub delay: Option<Duration>,
+    /// Agents with the same owner share one delay between them.
+    pub owner: &'a [u8],
+}
+
+pub struct Judgement<'a> {
+    file: &'a RobotsTxt,
+    agent: Option<&'a Agent>,
+    rule: Option<&'a Rule>,
+}
+
+/// The line of a robots.txt that decided.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Citation {
+    pub rule: String,
+    pub line: u32,
+}
+
+/// A line that does less than its author may think.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Note {
+    pub line: u32,
+    pub text: String,
+    pub why: String,
+}
+
+fn caseless(name: &[u8]) -> impl Iterator<Item = u8> {
+    name.iter().map(u8::to_ascii_lowercase)
+}
+
+fn is_pattern(value: &[u8]) -> bool {
+    matches!(value.first(), Some(b'/' | b'*'))
+}
+
+fn delay_on(line: &Line) -> Option<Duration> {
+    match line.key {
+        Key::CrawlDelay => lines::crawl_delay(line.value),
+        _ => lines::request_rate(line.value),
+    }
+}
+
+impl RobotsTxt {
+    pub fn parse(body: Bytes) -> Self {
+        let was_cut = body.len() > MAX_BYTES;
+        let mut text = body.slice(..body.len().min(MAX_BYTES));
+        if let Some((encoding, 2)) = encoding_rs::Encoding::for_bom(&text) {
+            text = encoding.decode(&text).0.into_owned().into();
+        }
+        if was_cut {
+            text.truncate(memchr::memrchr2(b'\r', b'\n', &text).map_or(0, |at| at + 1));
+        }
+        let place = |piece: &[u8]| {
+            let start = (piece.as_ptr().addr() - text.as_ptr().addr()) as u32;
+            start..start + piece.len() as u32
+        };
+
+        let (mut rules, mut sitemaps, mut mentions) = (Vec::new(), Vec::new(), Vec::new());
+        let mut groups: Vec<Range<u32>> = Vec::new();
+        let mut blocks = vec![Block::default()];
+        let (mut group_open, mut block_open) = (false, false);
+        for line in lines::read(&text) {
+            match line.key {
+                Key::UserAgent => {
+                    if !std::mem::replace(&mut group_open, true) {
+                        groups.push(rules.len() as u32..rules.len() as u32);
+                    }
+                    if !std::mem::replace(&mut block_open, true) {
+                        blocks.push(Block::default());
+                    }
+                    let Some(name) = lines::agent_name(line.value).map(str::as_bytes) else {
+                        continue;
+                    };
+                    let block = blocks.len() - 1;
+                    let first = &mut blocks[block].first_name;
+                    if first.as_ref().is_none_or(|it| caseless(name).lt(caseless(part(&text, it))))
+                    {
+                        *first = Some(place(name));
+                    }
+                    mentions.push(Mention { name: place(name), group: groups.len() - 1, block });
+                }
+                // Only a rule ends a group's list of names (RFC 9309 2.2.4).
+                Key::Allow | Key::Disallow => {
+                    (group_open, block_open) = (false, false);
+                    if let Some(group) = groups.last_mut().filter(|_| is_pattern(line.value)) {
+                        let allow = line.key == Key::Allow;
+                        rules.push(Rule { allow, line: line.number, value: place(line.value) });
+                        group.end += 1;
+                    }
+                }
+                Key::CrawlDelay | Key::RequestRate => {
+                    block_open = false;
+                    let last = blocks.len() - 1;
+                    blocks[last].delay = blocks[last].delay.max(delay_on(&line));
+                }
+                Key::Sitemap if !line.value.is_empty() => sitemaps.push(place(line.value)),
+                Key::Sitemap | Key::Unenforced => {}
+            }
+        }
+        Self {
+            agents: merge(&text, mentions, &groups, &blocks),
+            rules: rules.into(),
+            fallback_delay: blocks[0].delay,
+            sitemaps: sitemaps.into(),
+            was_cut,
+            text,
+        }
+    }
+
+    fn named(&self, name: &str) -> Option<&Agent> {
+        let order =
+            |agent: &Agent| caseless(part(&self.text, &agent.name)).cmp(caseless(name.as_bytes()));
+        self.agents.binary_search_by(order).ok().map(|at| &self.agents[at])
+    }
+
+    /// Judges a path whose dot segments are resolved, for an agent's name or for one with none.
+    pub fn judge(&self, name: Option<&str>, path_and_query: &str) -> Judgement<'_> {
+        let agent = name.and_then(|name| self.named(name)).or_else(|| self.named("*"));
+        let rule = agent.and_then(|agent| {
+            let as_sent = self.winner(agent, path_and_query);
+            let denies = |rule: &&Rule| !rule.allow;
+            // Most servers read `//cart` as `/cart`.
+            let merged =
+                || self.winner(agent, &with_slashes_merged(path_and_query)?).filter(denies);
+            as_sent.filter(denies).or_else(merged).or(as_sent)
+        });
+        Judgement { file: self, agent, rule }
+    }
+
+    fn winner(&self, agent: &Agent, path_and_query: &str) -> Option<&Rule> {
+        let path = Spelling::of(path_and_query.as_bytes());
+        if path.exact() == b"/robots.txt" {
+            return None;
+        }
+        let chosen = agent.rules.iter().cloned().flatten();
+        let index = agent.index.get_or_init(|| Index::new(&self.text, &self.rules, chosen).into());
+        index.winner(&path).map(|position| &self.rules[position as usize])
+    }
+
+    pub(super) fn text(&self) -> &Bytes {
+        &self.text
+    }
+
+    pub fn sitemaps(&self) -> impl Iterator<Item = String> {
+        self.sitemaps.iter().map(|range| self.quote(range))
+    }
+
+    /// Every line, for showing to a person.
+    pub fn lines(&self) -> impl Iterator<Item = String> {
+        lines::split(&self.text).map(|line| String::from_utf8_lossy(line).into_owned())
+    }
+
+    pub fn notes(&self) -> Vec<Note> {
+        let mut in_group = false;
+        let note = |line: Line| {
+            in_group |= line.key == Key::UserAgent;
+            let why = match line.key {
+                Key::Allow | Key::Disallow if line.value.is_empty() => return None,
+                Key::Allow | Key::Disallow if !in_group => {
+                    "ignored: no User-agent line comes before it"
+                }
+                Key::Allow | Key::Disallow if is_pattern(line.value) => return None,
+                Key::Allow | Key::Disallow if line.value.windows(3).any(|it| it == b"://") => {
+                    "ignored: a rule takes a path, not a whole URL"
+                }
+                Key::Allow | Key::Disallow => "ignored: a rule starts with / or *",
+                Key::UserAgent if lines::agent_name(line.value).is_none() => {
+                    "ignored: it names no agent"
+                }
+                Key::CrawlDelay | Key::RequestRate if delay_on(&line).is_none() => {
+                    "ignored: not a delay"
+                }
+                Key::Unenforced => "not enforced: it is no part of RFC 9309",
+                _ => return None,
+            };
+            Some(Note {
+                line: line.number,
+                text: String::from_utf8_lossy(line.text).into(),
+                why: why.into(),
+            })
+        };
+        let cut = self.was_cut.then(|| Note {
+            line: lines::split(&self.text).count() as u32 + 1,
+            text: String::new(),
+            why: "ignored from here on: only the first MiB is read".into(),
+        });
+        lines::read(&self.text).filter_map(note).chain(cut).collect()
+    }
+
+    /// Roughly the memory held, with one index built.
+    pub fn weight(&self) -> usize {
+        2 * self.text.len() + 80 * (self.rules.len() + self.agents.len())
+    }
+
+    fn quote(&self, range: &Range<u32>) -> String {
+        String::from_utf8_lossy(part(&self.text, range)).into_owned()
+    }
+}
+
+fn merge(
+    text: &[u8],
+    mut mentions: Vec<Mention>,
+    groups: &[Range<u32>],
+    blocks: &[Block],
+) -> Box<[Agent]> {
+    let name = |mention: &Mention| caseless(part(text, &mention.name));
+    mentions.sort_by(|a, b| name(a).cmp(name(b)));
+    let agent = |same: &[Mention]| {
+        let slowest = same.iter().map(|it| &blocks[it.block]).filter(|block| block.delay.is_some());
+        let slowest = slowest.max_by_key(|block| block.delay);
+        let each_group = same.chunk_by(|a, b| a.group == b.group);
+        Agent {
+            name: same[0].name.clone(),
+            rules: each_group.map(|mentions| groups[mentions[0].group].clone()).collect(),
+            delay: slowest.and_then(|block| block.delay),
+            delay_owner: slowest
+                .and_then(|it| it.first_name.clone())
+                .unwrap_or(same[0].name.clone()),
+            index: OnceLock::new(),
+        }
+    };
+    mentions.chunk_by(|a, b| name(a).eq(name(b))).map(agent).collect()
+}
+
+fn with_slashes_merged(path_and_query: &str) -> Option<String> {
+    let query_at = memchr::memchr(b'?', path_and_query.as_bytes()).unwrap_or(path_and_query.len());
+    let (path, query) = path_and_query.split_at(query_at);
+    path.contains("//").then(|| {
+        let mut merged: Vec<char> = path.chars().collect();
+        merged.dedup_by(|a, b| (*a, *b) == ('/', '/'));
+        merged.into_iter().chain(query.chars()).collect()
+    })
+}
+
+impl<'a> Judgement<'a> {
+    pub fn allowed(&self) -> bool {
+        self.rule.is_none_or(|rule| rule.allow)
+    }
+
+    /// The name of the group that applied, as the file spells it.
+    pub fn group(&self) -> Option<String> {
+        self.agent.map(|agent| self.file.quote(&agent.name))
+    }
+
+    pub fn citation(&self) -> Option<Citation> {
+        let rule = self.rule?;
+        let key = if rule.allow { "Allow: " } else { "Disallow: " };
+        let text = [key, &self.file.quote(&rule.value)].concat();
+        Some(Citation { rule: text, line: rule.line })
+    }
+
+    pub fn crawl_delay(&self) -> CrawlDelay<'a> {
+        match self.agent {
+            Some(agent) if agent.delay.is_some() || self.file.fallback_delay.is_none() => {
+                CrawlDelay { delay: agent.delay, owner: part(&self.file.text, &agent.delay_owner) }
+            }
+            _ => CrawlDelay { delay: self.file.fallback_delay, owner: b"*" },
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Splits a robots.txt into keys and values, as forgivingly as real files need.
+
+use std::time::Duration;
+
+use crate::config::is_name_byte;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Key {
+    UserAgent,
+    Allow,
+    Disallow,
+    CrawlDelay,
+    RequestRate,
+    Sitemap,
+    /// Known to some crawlers, and not enforced here.
+    Unenforced,
+}
+
+const SPELLINGS: &[(&str, Key)] = &[
+    ("disallow", Key::Disallow),
+    ("allow", Key::Allow),
+    ("user-agent", Key::UserAgent),
+    ("sitemap", Key::Sitemap),
+    ("crawl-delay", Key::CrawlDelay),
+    ("request-rate", Key::RequestRate),
+    ("useragent", Key::UserAgent),
+    ("user agent", Key::UserAgent),
+    ("user-agents", Key::UserAgent),
+    ("crawldelay", Key::CrawlDelay),
+    ("crawl delay", Key::CrawlDelay),
+    ("dissallow", Key::Disallow),
+    ("dissalow", Key::Disallow),
+    ("disalow", Key::Disallow),
+    ("diasllow", Key::Disallow),
+    ("disallaw", Key::Disallow),
+    ("clean-param", Key::Unenforced),
+    ("host", Key::Unenforced),
+    ("visit-time", Key::Unenforced),
+];
+
+pub struct Line<'a> {
+    /// From 1, as an editor counts.
+    pub number: u32,
+    pub key: Key,
+    pub value: &'a [u8],
+    /// The line without its comment and the space around it.
+    pub text: &'a [u8],
+}
+
+/// Every line of the file. CR, LF and CRLF each end one.
+pub fn split(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    // Skipping whatever is not ASCII covers a byte order mark, also a damaged one.
+    let mut rest = &text[text.iter().take_while(|byte| !byte.is_ascii()).count()..];
+    std::iter::from_fn(move || {
+        let end = memchr::memchr2(b'\r', b'\n', rest).unwrap_or(rest.len());
+        let (line, after) = (!rest.is_empty()).then(|| rest.split_at(end))?;
+        rest = after.strip_prefix(b"\r\n").or(after.get(1..)).unwrap_or_default();
+        Some(line)
+    })
+}
+
+/// The lines that say something we know.
+pub fn read(text: &[u8]) -> impl Iterator<Item = Line<'_>> {
+    split(text).zip(1..).filter_map(|(line, number)| {
+        let text = line[..memchr::memchr(b'#', line).unwrap_or(line.len())].trim_ascii();
+        let (key, value) = with_colon(text).or_else(|| as_two_words(text))?;
+        Some(Line { number, key, value, text })
+    })
+}
+
+fn key(word: &[u8]) -> Option<Key> {
+    let known =
+        SPELLINGS.iter().find(|(spelling, _)| word.eq_ignore_ascii_case(spelling.as_bytes()));
+    known.map(|&(_, key)| key)
+}
+
+fn with_colon(text: &[u8]) -> Option<(Key, &[u8])> {
+    let colon = text.iter().position(|&byte| byte == b':')?;
+    Some((key(text[..colon].trim_ascii_end())?, text[colon + 1..].trim_ascii_start()))
+}
+
+fn as_two_words(text: &[u8]) -> Option<(Key, &[u8])> {
+    let mut words = text.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+    let pair = (key(words.next()?)?, words.next()?);
+    words.next().is_none().then_some(pair)
+}
+
+/// The name on a User-agent line: `*`, a product token, or nothing.
+pub fn agent_name(value: &[u8]) -> Option<&str> {
+    let name = match value {
+        [b'*'] => value,
+        [b'*', next, ..] if next.is_ascii_whitespace() => &value[..1],
+        _ => &value[..value.iter().take_while(|&&byte| is_name_byte(byte)).count()],
+    };
+    str::from_utf8(name).ok().filter(|name| !name.is_empty())
+}
+
+/// The delay on a Crawl-delay line.
+pub fn crawl_delay(value: &[u8]) -> Option<Duration> {
+    leading_number(value).map(|(seconds, _)| saturating(seconds))
+}
+
+/// The delay on a Request-rate line, such as `3/1m`.
+pub fn request_rate(value: &[u8]) -> Option<Duration> {
+    let (requests, rest) = leading_number(value).filter(|&(requests, _)| requests > 0.0)?;
+    let (period, unit) = leading_number(rest.trim_ascii().strip_prefix(b"/")?.trim_ascii())?;
+    let unit = match unit.trim_ascii().first().map(u8::to_ascii_lowercase) {
+        Some(b'm') => 60.0,
+        Some(b'h') => 3600.0,
+        Some(b'd') => 86_400.0,
+        _ => 1.0,
+    };
+    Some(saturating(period * unit / requests))
+}
+
+fn leading_number(value: &[u8]) -> Option<(f64, &[u8])> {
+    let value = value.strip_prefix(b"+").unwrap_or(value);
+    let digits =
+        |from: usize| from + value[from..].iter().take_while(|b| b.is_ascii_digit()).count();
+    let whole = digits(0);
+    let end = if matches!(value.get(whole), Some(b'.' | b',')) { digits(whole + 1) } else { whole };
+    let number = str::from_utf8(&value[..end]).ok()?.replace(',', ".").parse().ok()?;
+    Some((number, &value[end..]))
+}
+
+/// Capped at 136 years, which can be added to any instant.
+fn saturating(seconds: f64) -> Duration {
+    Duration::from_secs_f64(seconds.min(u32::MAX.into()))
+}

@@ -1,0 +1,17 @@
+//! robots.txt: reading a file, judging by it, and keeping each origin's copy fresh.
+
+mod cache;
+mod copy;
+mod fetch;
+mod file;
+mod index;
+mod lines;
+mod schedule;
+
+pub use cache::{Asker, Lookup, RobotsCache};
+pub use copy::RobotsCopy;
+pub use fetch::Unreachable;
+pub use file::{Citation, CrawlDelay, Judgement, MAX_BYTES, Note, RobotsTxt};
+
+#[cfg(test)]
+mod tests;

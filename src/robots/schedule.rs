@@ -1,0 +1,174 @@
+//! When one origin's robots.txt is used, fetched and retried. Pure.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+use super::copy::Freshness;
+use super::{RobotsCopy, Unreachable};
+use crate::upstream::RouteKey;
+
+const LONGEST_RETRY: Duration = Duration::from_mins(5);
+/// How many agents' own 401 or 403 are remembered for one origin.
+const MOST_REFUSED_AGENTS: usize = 64;
+
+#[derive(Default)]
+pub struct Schedule {
+    copy: Option<Arc<RobotsCopy>>,
+    /// Sites refuse by User-Agent, so each of these counts for one agent alone.
+    refusals: Vec<Arc<RobotsCopy>>,
+    /// By route, so that one crawler's dead upstream does not shut the site for the others.
+    outages: Vec<(RouteKey, Outage)>,
+    pub is_fetching: bool,
+}
+
+#[derive(Clone)]
+pub struct Outage {
+    pub cause: Arc<Unreachable>,
+    pub retry_at: Instant,
+    interval: Duration,
+}
+
+/// How `only_for` names an agent.
+pub fn agent_key(agent: Option<&str>) -> &str {
+    agent.unwrap_or("*")
+}
+
+impl Schedule {
+    /// The best copy for an agent, expired or not. Rules that anyone was given beat a refusal.
+    pub fn copy_for(
+        &self,
+        agent: Option<&str>,
+        ttl: Duration,
+        now: Timestamp,
+    ) -> Option<(&Arc<RobotsCopy>, Freshness)> {
+        let is_own = |it: &&Arc<RobotsCopy>| {
+            it.answer.only_for.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(agent_key(agent)))
+        };
+        let rated = |copy| (copy, RobotsCopy::freshness(Arc::as_ref(copy), ttl, now));
+        let shared = self.copy.as_ref().map(rated);
+        let own = self.refusals.iter().find(is_own).map(rated);
+        match (shared, own) {
+            (Some((_, Freshness::Expired)) | None, Some(own)) if own.1 != Freshness::Expired => {
+                Some(own)
+            }
+            // The refresh was refused, so there is none to try again until this copy expires.
+            (Some((copy, Freshness::Expiring)), Some((_, Freshness::Fresh))) => {
+                Some((copy, Freshness::Fresh))
+            }
+            (shared, own) => shared.or(own),
+        }
+    }
+
+    /// The last failure on a route, unless it is too old to say anything.
+    pub fn outage(&self, route: RouteKey, now: Instant) -> Option<&Outage> {
+        let outage = self.outages.iter().find(|(key, _)| *key == route).map(|(_, outage)| outage);
+        outage.filter(|outage| now < outage.retry_at + LONGEST_RETRY)
+    }
+
+    pub fn may_fetch(&self, route: RouteKey, now: Instant) -> bool {
+        !self.is_fetching && self.outage(route, now).is_none_or(|outage| outage.retry_at <= now)
+    }
+
+    pub fn succeed(&mut self, copy: Arc<RobotsCopy>) {
+        self.outages.clear();
+        if copy.answer.only_for.is_none() {
+            self.copy = Some(copy);
+            return;
+        }
+        self.refusals.retain(|old| old.answer.only_for != copy.answer.only_for);
+        self.refusals.truncate(MOST_REFUSED_AGENTS - 1);
+        self.refusals.insert(0, copy);
+    }
+
+    pub fn fail(
+        &mut self,
+        route: RouteKey,
+        cause: Unreachable,
+        first_retry: Duration,
+        now: Instant,
+    ) {
+        let doubled =
+            self.outage(route, now).map(|outage| (outage.interval * 2).min(LONGEST_RETRY));
+        let interval = doubled.unwrap_or_default().max(first_retry);
+        let retry_at = now + interval.max(cause.retry_after.unwrap_or_default());
+        self.outages.retain(|(key, outage)| *key != route && now < outage.retry_at + LONGEST_RETRY);
+        self.outages.push((route, Outage { cause: Arc::new(cause), retry_at, interval }));
+    }
+
+    pub fn weight(&self) -> usize {
+        const PER_COPY: usize = 700;
+        PER_COPY
+            + self
+                .copy
+                .iter()
+                .chain(&self.refusals)
+                .map(|copy| PER_COPY + copy.file.weight())
+                .sum::<usize>()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::StoredCopy;
+    use crate::upstream::{Failure, Fault};
+
+    const DAY: Duration = Duration::from_hours(24);
+
+    fn copy(status: u16, only_for: Option<&str>) -> Arc<RobotsCopy> {
+        Arc::new(RobotsCopy::new(StoredCopy {
+            status,
+            only_for: only_for.map(Into::into),
+            ..StoredCopy::default()
+        }))
+    }
+
+    #[test]
+    fn a_copy_is_refreshed_shortly_before_its_day_ends() {
+        let mut schedule = Schedule::default();
+        schedule.succeed(copy(200, None));
+        let at = |minutes: i64| {
+            schedule.copy_for(None, DAY, Timestamp::from_second(minutes * 60).unwrap()).unwrap().1
+        };
+        assert_eq!(
+            [at(0), at(1434), at(1436)],
+            [Freshness::Fresh, Freshness::Fresh, Freshness::Expiring]
+        );
+        assert_eq!([at(1440), at(-1)], [Freshness::Expired, Freshness::Expired]);
+    }
+
+    #[test]
+    fn a_403_counts_for_one_agent_and_yields_to_rules() {
+        let mut schedule = Schedule::default();
+        let status = |it: &Schedule, agent| {
+            it.copy_for(agent, DAY, Timestamp::UNIX_EPOCH).map(|it| it.0.answer.status)
+        };
+        schedule.succeed(copy(403, Some("blocked")));
+        assert_eq!(
+            [Some("Blocked"), Some("other"), None].map(|it| status(&schedule, it)),
+            [Some(403), None, None]
+        );
+        schedule.succeed(copy(200, None));
+        assert_eq!(status(&schedule, Some("Blocked")), Some(200));
+    }
+
+    #[test]
+    fn retries_double_to_five_minutes_and_respect_retry_after() {
+        let (mut schedule, mut now, route) =
+            (Schedule::default(), Instant::now(), RouteKey::default());
+        let mut fail = |retry_after| {
+            let cause = Unreachable { retry_after, ..Failure::new(Fault::Other, "down").into() };
+            schedule.fail(route, cause, Duration::from_secs(1), now);
+            let wait = schedule.outage(route, now).unwrap().retry_at - now;
+            assert!(
+                !schedule.may_fetch(route, now + wait / 2) && schedule.may_fetch(route, now + wait)
+            );
+            now += wait;
+            wait.as_secs()
+        };
+        assert_eq!([None; 11].map(&mut fail), [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300]);
+        assert_eq!(fail(Some(Duration::from_secs(900))), 900);
+    }
+}

@@ -1,0 +1,85 @@
+//! Each origin's current robots.txt, and every version that it has had.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use rusqlite::OptionalExtension;
+use serde::{Deserialize, Serialize};
+
+use super::database::{from_json, to_json};
+use super::{Pending, Store};
+use crate::target::Origin;
+
+/// A site's answer for robots.txt.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct StoredCopy {
+    pub status: u16,
+    pub fetched_at: Timestamp,
+    pub max_age: Option<Duration>,
+    pub etag: Option<String>,
+    pub last_modified: Option<String>,
+    pub content_type: Option<String>,
+    /// Where a redirect led, and so whose validators those are.
+    pub final_url: Option<String>,
+    /// The origin's address at the time, unless an upstream proxy resolved it.
+    pub address: Option<IpAddr>,
+    /// For a 401 or 403, the agent that received it: its name in lower case, or `*` for none.
+    pub only_for: Option<String>,
+    pub sha256: String,
+    #[serde(skip)]
+    pub body: Bytes,
+}
+
+impl Store {
+    pub fn robots_copies(&self, origin: Origin) -> Pending<Vec<StoredCopy>> {
+        self.run(move |database| {
+            let mut select = database.prepare_cached(
+                "SELECT details, body FROM robots_copies JOIN robots_files USING (sha256) WHERE host = ? AND origin = ?",
+            )?;
+            let copies = select.query_map((origin.host().as_str(), origin.as_str()), |row| {
+                Ok(StoredCopy { body: row.get::<_, Vec<u8>>(1)?.into(), ..from_json(row, 0)? })
+            })?;
+            copies.collect()
+        })
+    }
+
+    pub fn save_robots_copy(&self, origin: Origin, copy: StoredCopy) -> Pending<()> {
+        self.run(move |database| {
+            let (host, origin) = (origin.host().as_str(), origin.as_str());
+            let (sha256, seen) = (&copy.sha256, copy.fetched_at.as_microsecond());
+            let only_for = copy.only_for.as_deref().unwrap_or_default();
+            let statement = |sql| database.prepare_cached(sql);
+            statement("INSERT OR IGNORE INTO robots_files VALUES (?, ?)")?
+                .execute((sha256, &copy.body[..]))?;
+            statement("REPLACE INTO robots_copies VALUES (?, ?, ?, ?, ?)")?.execute((
+                host,
+                origin,
+                only_for,
+                sha256,
+                to_json(&copy)?,
+            ))?;
+            let latest: Option<(i64, u16, String)> = statement(
+                "SELECT first_seen, status, sha256 FROM robots_history
+                 WHERE host = ? AND origin = ? ORDER BY first_seen DESC LIMIT 1",
+            )?
+            .query_row((host, origin), |row| row.try_into())
+            .optional()?;
+            let unchanged =
+                latest.filter(|(_, status, known)| *status == copy.status && known == sha256);
+            let first_seen = unchanged.map_or(seen, |(first_seen, ..)| first_seen);
+            statement("REPLACE INTO robots_history VALUES (?, ?, ?, ?, ?, ?)")?
+                .execute((host, origin, first_seen, seen, copy.status, sha256))
+                .map(drop)
+        })
+    }
+
+    /// Marks every copy from a host as expired.
+    pub fn expire_robots_copies(&self, host: String) -> Pending<()> {
+        self.run(move |database| {
+            let expire = "UPDATE robots_copies SET details = json_set(details, '$.max_age', json(?)) WHERE host = ?";
+            database.execute(expire, (to_json(&Duration::ZERO)?, host)).map(drop)
+        })
+    }
+}

@@ -1,0 +1,89 @@
+//! Keeps credentials in a URL out of the journal and the log.
+
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode_str;
+
+const SECRET_NAMES: &[&str] = &["key", "sig", "pwd", "pass", "auth", "jwt", "otp"];
+const SECRET_ENDINGS: &[&str] = &[
+    "token",
+    "secret",
+    "password",
+    "passwd",
+    "passphrase",
+    "signature",
+    "credential",
+    "credentials",
+    "authorization",
+    "apikey",
+    "accesskey",
+    "accesskeyid",
+    "secretkey",
+    "privatekey",
+    "authkey",
+    "appkey",
+    "subscriptionkey",
+];
+const SESSION_ENDINGS: &[&str] = &["sessionid", "sessid", "session"];
+/// A shorter value is a page's own counter, which a reviewer wants to see.
+const SHORTEST_SESSION: usize = 8;
+
+pub fn credentials(path_and_query: &str) -> Cow<'_, str> {
+    let mut masked = String::new();
+    let mut copied = 0;
+    let mut searched = 0;
+    for equals in memchr::memchr_iter(b'=', path_and_query.as_bytes()) {
+        if equals < copied {
+            continue;
+        }
+        let before = &path_and_query[searched..equals];
+        searched = equals;
+        let Some(key) = before.rfind(['?', '&', ';']).map(|at| &before[at + 1..]) else {
+            continue;
+        };
+        let rest = &path_and_query[equals + 1..];
+        let value = &rest[..rest.find('&').unwrap_or(rest.len())];
+        if is_secret(key, value) {
+            masked.push_str(&path_and_query[copied..=equals]);
+            masked.push_str("***");
+            copied = equals + 1 + value.len();
+        }
+    }
+    if copied == 0 { path_and_query.into() } else { (masked + &path_and_query[copied..]).into() }
+}
+
+fn is_secret(key: &str, value: &str) -> bool {
+    if key.len() < 3 || value.is_empty() {
+        return false;
+    }
+    // `X-Api-Key`, `api_key` and `user%5Bpassword%5D` differ only in what this drops.
+    let letters: String = percent_decode_str(key)
+        .filter(u8::is_ascii_alphabetic)
+        .map(|byte| char::from(byte.to_ascii_lowercase()))
+        .collect();
+    let ends_in = |endings: &[&str]| endings.iter().any(|ending| letters.ends_with(ending));
+    SECRET_NAMES.contains(&letters.as_str())
+        || ends_in(SECRET_ENDINGS)
+        || value.len() >= SHORTEST_SESSION && ends_in(SESSION_ENDINGS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::credentials;
+
+    #[test]
+    fn secret_values_are_masked_and_the_rest_is_kept() {
+        for (sent, written) in [
+            ("/a?api_key=s3&q=1&Access-Token=a=b", "/a?api_key=***&q=1&Access-Token=***"),
+            (
+                "/a?user%5Bpassword%5D=x&X-Amz-Signature=y",
+                "/a?user%5Bpassword%5D=***&X-Amz-Signature=***",
+            ),
+            ("/a?next=/b?token=s3&page=2", "/a?next=/b?token=***&page=2"),
+            ("/a;jsessionid=0123456789AB", "/a;jsessionid=***"),
+            ("/key=1?keyword=x&author=y&sessionid=2", "/key=1?keyword=x&author=y&sessionid=2"),
+        ] {
+            assert_eq!(credentials(sent), written);
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Path patterns as robots.txt writes them (RFC 9309 2.2.2 and 2.2.3).
+//!
+//! A pattern and a path are both brought to one spelling, and then compared byte for byte.
+//! In that spelling a bare `*` or `$` is always an operator, as a literal one is encoded.
+
+use std::borrow::Cow;
+
+use memchr::{memchr, memmem};
+
+const fn is_unreserved(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'.' | b'_' | b'~')
+}
+
+/// The bytes that stand for themselves in the common spelling.
+const LITERAL: [bool; 256] = {
+    let mut table = [false; 256];
+    let mut byte = 0;
+    while byte < 128 {
+        table[byte as usize] = is_unreserved(byte)
+            || matches!(
+                byte,
+                b'!' | b'&'..=b')' | b'+' | b',' | b'/' | b':' | b';' | b'=' | b'?' | b'@'
+            );
+        byte += 1;
+    }
+    table
+};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Input {
+    Path,
+    /// A path whose query has `: / ? @` decoded, as clients send those either way.
+    LoosePath,
+    Pattern,
+}
+
+fn spell(text: &[u8], input: Input, out: &mut Vec<u8>) {
+    let hex = |at: usize| char::from(*text.get(at)?).to_digit(16);
+    let loose_from = memchr(b'?', text).filter(|_| input != Input::Path).unwrap_or(usize::MAX);
+    let mut at = 0;
+    loop {
+        let run = text[at..].iter().take_while(|&&byte| LITERAL[usize::from(byte)]).count();
+        out.extend_from_slice(&text[at..at + run]);
+        at += run;
+        let Some(&(mut byte)) = text.get(at) else { return };
+        let bare = match (byte, hex(at + 1), hex(at + 2)) {
+            (b'%', Some(high), Some(low)) => {
+                byte = (high * 16 + low) as u8;
+                at += 2;
+                is_unreserved(byte) || at > loose_from && matches!(byte, b':' | b'/' | b'?' | b'@')
+            }
+            (b'*', ..) => input == Input::Pattern,
+            (b'$', ..) => input == Input::Pattern && at + 1 == text.len(),
+            _ => false,
+        };
+        if bare {
+            out.push(byte);
+        } else {
+            out.extend_from_slice(percent_encoding::percent_encode_byte(byte).as_bytes());
+        }
+        at += 1;
+    }
+}
+
+/// Appends the common spelling of a pattern to `out`.
+pub fn spell_pattern(written: &[u8], out: &mut Vec<u8>) {
+    spell(written, Input::Pattern, out);
+}
+
+/// A path and query in the common spelling.
+pub struct Spelling<'a> {
+    exact: Cow<'a, [u8]>,
+    /// What a pattern with a `?` is compared to, if that differs.
+    loose: Option<Vec<u8>>,
+}
+
+impl<'a> Spelling<'a> {
+    pub fn of(path_and_query: &'a [u8]) -> Self {
+        if path_and_query.iter().all(|&byte| LITERAL[usize::from(byte)]) {
+            return Self { exact: path_and_query.into(), loose: None };
+        }
+        let [exact, loose] = [Input::Path, Input::LoosePath].map(|input| {
+            let mut out = Vec::with_capacity(path_and_query.len() + 8);
+            spell(path_and_query, input, &mut out);
+            out
+        });
+        Self { loose: (loose != exact).then_some(loose), exact: exact.into() }
+    }
+
+    pub fn exact(&self) -> &[u8] {
+        &self.exact
+    }
+
+    pub fn loose(&self) -> Option<&[u8]> {
+        self.loose.as_deref()
+    }
+}
+
+/// Whether a spelled pattern matches a spelled path from its first byte.
+pub fn matches(pattern: &[u8], path: &[u8]) -> bool {
+    let (pattern, to_the_end) = pattern.strip_suffix(b"$").map_or((pattern, false), |p| (p, true));
+    let mut pieces = pattern.split(|&byte| byte == b'*');
+    let Some(mut rest) = pieces.next().and_then(|first| path.strip_prefix(first)) else {
+        return false;
+    };
+    if to_the_end {
+        let Some(last) = pieces.next_back() else { return rest.is_empty() };
+        let Some(before) = rest.strip_suffix(last) else { return false };
+        rest = before;
+    }
+    // The leftmost place for each piece leaves the most room for the others: no backtracking.
+    pieces
+        .all(|piece| memmem::find(rest, piece).map(|at| rest = &rest[at + piece.len()..]).is_some())
+}
+
+/// One pattern by itself, as in the settings.
+#[derive(Debug, Clone)]
+pub struct Pattern(Vec<u8>);
+
+impl Pattern {
+    pub fn new(written: &str) -> Self {
+        let mut spelled = Vec::new();
+        spell_pattern(written.as_bytes(), &mut spelled);
+        Self(spelled)
+    }
+
+    pub fn matches(&self, path: &Spelling) -> bool {
+        let loose = path.loose().filter(|_| self.0.contains(&b'?'));
+        matches(&self.0, loose.unwrap_or(path.exact()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patterns_match_whatever_the_spelling() {
+        for (pattern, path, expected) in [
+            ("/x", "/%78", true),
+            ("/%7ejo", "/~jo", true),
+            ("/grün", "/gr%c3%bcn", true),
+            ("/a b|[", "/a%20b%7c%5B", true),
+            ("/100%", "/100%25", true),
+            ("/a/b", "/a%2Fb", false),
+            ("/a%2A", "/a*", true),
+            ("/a%2A", "/ab", false),
+            ("/a$b", "/a$b", true),
+            ("/a%24", "/a", false),
+            ("/o?u=http://a", "/o?u=http%3A%2F%2Fa", true),
+            ("/o?u=http%3a%2f%2fa", "/o?u=http://a", true),
+            ("/*/private", "/o?u=%2Fprivate", false),
+            ("/*.pdf$", "/a.pdf/b.pdf", true),
+            ("/*.pdf$", "/a.pdf?x", false),
+            ("/ab*ba$", "/aba", false),
+            ("/$", "/", true),
+            ("/X", "/x", false),
+        ] {
+            let found = Pattern::new(pattern).matches(&Spelling::of(path.as_bytes()));
+            assert_eq!(found, expected, "{pattern} against {path}");
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Wording shared by everything that talks to a person.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+/// Escapes whatever could move a terminal's cursor, start a new line or reorder one.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let is_unsafe =
+        |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    if !text.contains(is_unsafe) {
+        return text.into();
+    }
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if is_unsafe(c) {
+            escaped.extend(c.escape_default());
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped.into()
+}
+
+/// One word for a POSIX shell, whatever it holds.
+pub fn shell_word(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+/// A duration to the precision a person wants: `250 ms`, `1.5 s`, `3 h`.
+pub fn span(duration: Duration) -> String {
+    let seconds = duration.as_secs_f64();
+    let (amount, unit) = match duration.as_secs() {
+        0 => return format!("{} ms", duration.as_millis()),
+        1..120 => (seconds, "s"),
+        120..7200 => (seconds / 60.0, "min"),
+        7200..172_800 => (seconds / 3600.0, "h"),
+        _ => (seconds / 86_400.0, "days"),
+    };
+    format!("{} {unit}", (amount * 10.0).round() / 10.0)
+}
+
+/// `1 request`, `2 requests`.
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// An error and its causes on one line.
+pub fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut causes: Vec<_> =
+        std::iter::successors(Some(error), |e| e.source()).map(|e| e.to_string()).collect();
+    causes.dedup();
+    causes.join(": ")
+}
+
+/// The candidate that `word` is most like.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_lowercase();
+    let likeness = |candidate: &str| {
+        let candidate = candidate.to_lowercase();
+        let contained = candidate.contains(&word) || word.contains(&candidate);
+        strsim::normalized_damerau_levenshtein(&word, &candidate) + f64::from(contained) / 2.0
+    };
+    candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_are_escaped_and_letters_kept() {
+        assert_eq!(printable("grün\x1b[2J\n\u{202e}"), r"grün\u{1b}[2J\n\u{202e}");
+    }
+
+    #[test]
+    fn a_quote_cannot_end_a_shell_word() {
+        assert_eq!(shell_word("a';id;'"), r"'a'\'';id;'\'''");
+    }
+
+    #[test]
+    fn spans_use_the_unit_that_fits() {
+        let spans = [250, 1500, 600_000, 10_800_000].map(|ms| span(Duration::from_millis(ms)));
+        assert_eq!(spans, ["250 ms", "1.5 s", "10 min", "3 h"]);
+    }
+}

@@ -1,0 +1,94 @@
+//! The CA that signs the certificates which clients see.
+
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use base64::prelude::*;
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+    PublicKeyData,
+};
+use rustls::pki_types::CertificateDer;
+use rustls::server::ParsedCertificate;
+
+use super::roots::{read_certificates, read_pem};
+use super::sha256_hex;
+use crate::config::Tls;
+use crate::store::write_atomically;
+
+const DAY: Duration = Duration::from_hours(24);
+const CA_DAYS: u32 = 3650;
+
+pub struct Authority {
+    /// The CA first, then any that it is signed by.
+    pub chain: Vec<CertificateDer<'static>>,
+    pub(super) issuer: Issuer<'static, KeyPair>,
+}
+
+impl Authority {
+    /// The team's own CA if the settings name one. Otherwise the one in `folder`, made if need be.
+    pub fn open(settings: &Tls, folder: &Path) -> Result<Self> {
+        if let (Some(certificate), Some(key)) = (&settings.ca_cert, &settings.ca_key) {
+            return Self::read(certificate, key);
+        }
+        let (certificate, key) = (folder.join("ca.pem"), folder.join("ca-key.pem"));
+        if !certificate.exists() {
+            create(&certificate, &key)
+                .with_context(|| format!("cannot make a CA in {}", folder.display()))?;
+        }
+        Self::read(&certificate, &key)
+    }
+
+    fn read(certificate: &Path, key_file: &Path) -> Result<Self> {
+        let chain = read_certificates(certificate)?;
+        let key = KeyPair::from_pem(&read_pem(key_file)?)
+            .with_context(|| format!("{} is not an unencrypted PEM key", key_file.display()))?;
+        let public_key = ParsedCertificate::try_from(&chain[0])?.subject_public_key_info();
+        ensure!(
+            *public_key == key.subject_public_key_info(),
+            "{} is not the key of {}",
+            key_file.display(),
+            certificate.display()
+        );
+        Ok(Self { issuer: Issuer::from_ca_cert_der(&chain[0], key)?, chain })
+    }
+}
+
+/// The SHA-256 of a certificate, in hex.
+pub fn fingerprint(certificate: &CertificateDer) -> String {
+    sha256_hex(certificate)
+}
+
+/// What Chromium's `--ignore-certificate-errors-spki-list` takes.
+pub fn public_key_hash(certificate: &CertificateDer) -> Result<String> {
+    let public_key = ParsedCertificate::try_from(certificate)?.subject_public_key_info();
+    Ok(BASE64_STANDARD.encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &public_key)))
+}
+
+/// Valid from yesterday, for clients whose clocks are behind. rcgen would derive the serial
+/// number from the key, which leaves share.
+pub(super) fn params(names: Vec<String>, days: u32) -> Result<CertificateParams, rcgen::Error> {
+    let mut params = CertificateParams::new(names)?;
+    let mut serial = [0; 16];
+    aws_lc_rs::rand::fill(&mut serial).map_err(|_| rcgen::Error::RingUnspecified)?;
+    params.serial_number = Some(serial.to_vec().into());
+    params.not_before = (SystemTime::now() - DAY).into();
+    params.not_after = (SystemTime::now() + DAY * days).into();
+    params.use_authority_key_identifier_extension = true;
+    params.distinguished_name.push(DnType::OrganizationName, "crawlgate");
+    Ok(params)
+}
+
+fn create(certificate: &Path, key_file: &Path) -> Result<()> {
+    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+    let mut params = params(Vec::new(), CA_DAYS)?;
+    // A name of its own, so that a client can trust several gates.
+    let name = format!("crawlgate CA {}", &sha256_hex(key.public_key_raw())[..8]);
+    params.distinguished_name.push(DnType::CommonName, name);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    // The key first: a certificate on disk means that the CA is whole.
+    write_atomically(key_file, key.serialize_pem().as_bytes(), 0o600)?;
+    Ok(write_atomically(certificate, params.self_signed(&key)?.pem().as_bytes(), 0o644)?)
+}

@@ -1,0 +1,18 @@
+//! The gate's CA toward clients, and its trust toward sites.
+
+mod authority;
+mod client_files;
+mod leaves;
+mod origins;
+mod roots;
+
+pub use authority::{Authority, fingerprint};
+pub use client_files::ClientFiles;
+pub use leaves::Leaves;
+pub use origins::OriginTls;
+pub use roots::read_certificates;
+
+pub fn sha256_hex(bytes: &[u8]) -> String {
+    let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes);
+    digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}

@@ -1,0 +1,151 @@
+//! Verifies sites. There is no way to turn that off, only to trust more.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+};
+use tokio_rustls::TlsConnector;
+
+use super::roots::{SYSTEM, read_certificates};
+use crate::config::Settings;
+use crate::target::Host;
+
+const SESSIONS_KEPT: usize = 16_384;
+
+pub struct OriginTls {
+    http1: TlsConnector,
+    http2: TlsConnector,
+}
+
+impl OriginTls {
+    pub fn new(settings: Arc<Settings>) -> Result<Self> {
+        let mut config = ClientConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions()?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(Verifier::new(settings)?))
+            .with_no_client_auth();
+        config.resumption = Resumption::in_memory_sessions(SESSIONS_KEPT);
+        let offering = |protocols: &[&[u8]]| {
+            let mut config = config.clone();
+            config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
+            TlsConnector::from(Arc::new(config))
+        };
+        Ok(Self { http1: offering(&[b"http/1.1"]), http2: offering(&[b"h2", b"http/1.1"]) })
+    }
+
+    pub fn connector(&self, offer_http2: bool) -> &TlsConnector {
+        if offer_http2 { &self.http2 } else { &self.http1 }
+    }
+}
+
+#[derive(Debug)]
+struct Anchors {
+    roots: RootCertStore,
+    /// What the operator named. These are also trusted as a site's own certificate.
+    named: Vec<CertificateDer<'static>>,
+}
+
+impl Anchors {
+    fn new(system: &[CertificateDer<'static>], files: &[PathBuf]) -> Result<Self> {
+        let named =
+            files.iter().map(|path| read_certificates(path)).collect::<Result<Vec<_>>>()?.concat();
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(system.iter().chain(&named).cloned());
+        Ok(Self { roots, named })
+    }
+}
+
+/// rustls's own checks, against the anchors that apply to the site.
+#[derive(Debug)]
+struct Verifier {
+    settings: Arc<Settings>,
+    for_all: Anchors,
+    by_trust_file: HashMap<PathBuf, Anchors>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl Verifier {
+    fn new(settings: Arc<Settings>) -> Result<Self> {
+        let mut by_trust_file = HashMap::new();
+        for path in settings.sites.iter().filter_map(|site| site.get_ref().trust.as_ref()) {
+            if !by_trust_file.contains_key(path) {
+                by_trust_file.insert(path.clone(), Anchors::new(&[], std::slice::from_ref(path))?);
+            }
+        }
+        let algorithms = default_provider().signature_verification_algorithms;
+        Ok(Self {
+            for_all: Anchors::new(&SYSTEM, &settings.tls.extra_roots)?,
+            by_trust_file,
+            algorithms,
+            settings,
+        })
+    }
+
+    fn for_site(&self, name: &ServerName<'_>) -> Option<&Anchors> {
+        let host: Host = name.to_str().parse().ok()?;
+        self.by_trust_file.get(self.settings.site(host.as_str())?.trust.as_ref()?)
+    }
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let parsed = ParsedCertificate::try_from(leaf)?;
+        let against = |anchors: &Anchors| {
+            match verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                &anchors.roots,
+                chain,
+                now,
+                self.algorithms.all,
+            ) {
+                // A self-signed certificate usually calls itself a CA, which webpki refuses in a
+                // leaf. It checks the dates first, so these errors mean that the dates are good.
+                Err(Error::InvalidCertificate(
+                    CertificateError::Other(_) | CertificateError::UnknownIssuer,
+                )) if anchors.named.contains(leaf) => Ok(()),
+                verdict => verdict,
+            }
+        };
+        against(&self.for_all).or_else(|error| self.for_site(name).map_or(Err(error), against))?;
+        verify_server_name(&parsed, name).map(|()| ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls12_signature(message, leaf, signed, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls13_signature(message, leaf, signed, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,67 @@
+//! Reads a body that the gate itself needs to understand.
+
+use std::io::{self, Read};
+
+use bytes::Bytes;
+use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
+use http_body_util::BodyExt;
+use hyper::header::CONTENT_ENCODING;
+use hyper::{HeaderMap, Response};
+
+use super::{Download, Failure, Fault};
+use crate::headers;
+
+const MOST_CODINGS: usize = 3;
+
+/// Up to `limit` bytes of a body, with its content codings undone.
+pub async fn read_decoded(response: Response<Download>, limit: usize) -> Result<Bytes, Failure> {
+    let (head, mut body) = response.into_parts();
+    // No real coding makes text much larger, so this much gives `limit` bytes if there are that many.
+    let enough = limit + limit / 8;
+    let mut encoded = Vec::new();
+    while encoded.len() < enough
+        && let Some(frame) = body.frame().await
+    {
+        encoded.extend_from_slice(&frame?.into_data().unwrap_or_default());
+    }
+    let mut decoded = Vec::new();
+    if !encoded.is_empty() {
+        decoder(&head.headers, &encoded, enough)
+            .and_then(|decoder| decoder.take(limit as u64).read_to_end(&mut decoded))
+            .map_err(|error| {
+                Failure::new(Fault::Other, format!("the body cannot be decompressed: {error}"))
+            })?;
+    }
+    Ok(decoded.into_boxed_slice().into())
+}
+
+/// No coding is given more than `limit` bytes, so stacking them cannot multiply the work.
+fn decoder<'a>(
+    headers: &HeaderMap,
+    encoded: &'a [u8],
+    limit: usize,
+) -> io::Result<Box<dyn Read + 'a>> {
+    let codings: Vec<_> =
+        headers::list(headers, CONTENT_ENCODING).map(str::to_ascii_lowercase).collect();
+    if codings.len() > MOST_CODINGS {
+        return Err(io::Error::other("it has too many content codings"));
+    }
+    let mut reader: Box<dyn Read> = Box::new(encoded);
+    for coding in codings.iter().rev() {
+        let inner = reader.take(limit as u64);
+        reader = match coding.as_str() {
+            "gzip" | "x-gzip" => Box::new(MultiGzDecoder::new(inner)),
+            // Some servers leave out the zlib wrapper that `deflate` calls for.
+            "deflate" if encoded[0] & 0x0f == 8 => Box::new(ZlibDecoder::new(inner)),
+            "deflate" => Box::new(DeflateDecoder::new(inner)),
+            "br" => Box::new(brotli_decompressor::Decompressor::new(inner, 4096)),
+            "zstd" => Box::new(zstd::Decoder::new(inner)?),
+            "compress" | "x-compress" => {
+                return Err(io::Error::other("`compress` is not supported"));
+            }
+            // Sites put `none`, `identity` and even `utf-8` here.
+            _ => Box::new(inner),
+        };
+    }
+    Ok(reader)
+}

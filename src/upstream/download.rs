@@ -1,0 +1,89 @@
+//! A site's response body. It is read only as fast as it is asked for.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::upgrade::{OnUpgrade, Upgraded};
+use tokio::time::Instant;
+
+use super::{Failure, Fault, Link, Pool};
+use crate::text::with_causes;
+
+pub struct Download {
+    body: Incoming,
+    /// Until the body ends.
+    link: Option<(Box<Link>, Arc<Pool>)>,
+    /// Whether the site, and not the client, is the one being waited for.
+    is_waiting: bool,
+}
+
+impl Download {
+    pub(super) fn new(body: Incoming, link: Box<Link>, pool: &Arc<Pool>) -> Self {
+        Self { body, link: Some((link, pool.clone())), is_waiting: false }
+    }
+
+    /// The connection itself, after a 101.
+    pub async fn upgraded(mut self, mut upgrade: OnUpgrade) -> Result<Upgraded, Failure> {
+        let upgraded = poll_fn(|cx| {
+            self.link.iter_mut().for_each(|(link, _)| link.drive(cx));
+            Pin::new(&mut upgrade).poll(cx)
+        });
+        upgraded.await.map_err(|error| Failure::new(Fault::Other, with_causes(&error)))
+    }
+
+    fn give_back(&mut self) {
+        if let Some((link, pool)) = self.link.take() {
+            pool.put(link);
+        }
+    }
+}
+
+impl Drop for Download {
+    fn drop(&mut self) {
+        if self.body.is_end_stream() {
+            self.give_back();
+        }
+    }
+}
+
+impl Body for Download {
+    type Data = Bytes;
+    type Error = Failure;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
+        let this = self.get_mut();
+        let mut polled = Pin::new(&mut this.body).poll_frame(cx);
+        if let Some((link, _)) = this.link.as_mut().filter(|_| polled.is_pending()) {
+            link.drive(cx);
+            polled = Pin::new(&mut this.body).poll_frame(cx);
+            if polled.is_pending() {
+                if !std::mem::replace(&mut this.is_waiting, true) {
+                    link.last_active = Instant::now();
+                }
+                return link.poll_silence(cx).map(|failure| Some(Err(failure)));
+            }
+        }
+        this.is_waiting = false;
+        if matches!(polled, Poll::Ready(None)) {
+            this.give_back();
+        }
+        polled.map_err(|error| {
+            Failure::new(Fault::Other, format!("the body broke off: {}", with_causes(&error)))
+        })
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,25 @@
+//! The way out: from a target to a guarded, pooled connection, and one exchange on it.
+
+mod decode;
+mod dial;
+mod dns;
+mod download;
+mod failure;
+mod guard;
+mod link;
+mod pool;
+mod proxies;
+mod route;
+mod stream;
+mod upload;
+
+pub use decode::read_decoded;
+pub use download::Download;
+pub use failure::{Failure, Fault};
+pub use guard::OwnAddresses;
+pub use link::Link;
+pub use pool::Pool;
+pub use proxies::Proxies;
+pub use route::{Network, Route, RouteKey};
+pub use stream::Stream;
+pub use upload::Upload;

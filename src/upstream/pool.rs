@@ -1,0 +1,126 @@
+//! Idle connections. Each worker thread has its own pool, so a socket stays on one thread.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::proxies::Proxy;
+use super::{Failure, Link, Route, RouteKey};
+use crate::target::Origin;
+
+const MAX_IDLE: usize = 2048;
+const IDLE_TIME: Duration = Duration::from_secs(60);
+/// In a broad crawl most connections are never used again, so a crowded pool lets go sooner.
+const IDLE_TIME_WHEN_CROWDED: Duration = Duration::from_secs(3);
+const SWEEP_EVERY: Duration = Duration::from_secs(2);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    pub origin: Origin,
+    pub route: RouteKey,
+    proxy: u32,
+    http2: bool,
+}
+
+impl Key {
+    pub fn new(route: &Route, origin: &Origin, proxy: Option<&Proxy>) -> Self {
+        Self {
+            origin: origin.clone(),
+            route: route.key(),
+            proxy: proxy.map_or(0, |it| it.id),
+            http2: route.http2,
+        }
+    }
+}
+
+pub struct Pool(Mutex<Idle>);
+
+#[derive(Default)]
+struct Idle {
+    #[expect(clippy::vec_box, reason = "a link moves in and out on every request")]
+    links: HashMap<Key, Vec<Box<Link>>>,
+    count: usize,
+}
+
+impl Pool {
+    /// Makes a pool, and starts tending it on the current runtime.
+    pub fn start() -> Arc<Self> {
+        let pool = Arc::new(Self(Mutex::default()));
+        let tended = Arc::downgrade(&pool);
+        tokio::spawn(async move {
+            while tended.upgrade().map(|pool| pool.sweep()).is_some() {
+                tokio::time::sleep(SWEEP_EVERY).await;
+            }
+        });
+        pool
+    }
+
+    /// An idle connection if there is one and `reuse` allows it, else a new one.
+    pub async fn link(
+        &self,
+        route: &Route,
+        origin: &Origin,
+        reuse: bool,
+    ) -> Result<Box<Link>, Failure> {
+        let proxy = route.pick_proxy();
+        if reuse && let Some(link) = self.take(&Key::new(route, origin, proxy.map(Arc::as_ref))) {
+            return Ok(link);
+        }
+        // Boxed, so that every request's future does not carry a handshake's worth of state.
+        let link = Box::new(Box::pin(route.dial(origin, proxy)).await?);
+        if let Some(shared) = link.share() {
+            self.keep(shared.into());
+        }
+        Ok(link)
+    }
+
+    fn take(&self, key: &Key) -> Option<Box<Link>> {
+        let Idle { links, count } = &mut *self.0.lock();
+        let links = links.get_mut(key)?;
+        loop {
+            let last = links.last_mut()?;
+            let is_ready = last.is_ready();
+            if is_ready && let Some(shared) = last.share() {
+                last.last_active = Instant::now();
+                return Some(shared.into());
+            }
+            *count -= 1;
+            if let Some(link) = links.pop().filter(|_| is_ready) {
+                return Some(link);
+            }
+        }
+    }
+
+    /// Takes back a link whose exchange has ended.
+    pub(super) fn put(&self, mut link: Box<Link>) {
+        if !link.is_shared() && link.is_ready() {
+            self.keep(link);
+        }
+    }
+
+    fn keep(&self, mut link: Box<Link>) {
+        link.is_reused = true;
+        let idle = &mut *self.0.lock();
+        if idle.count < MAX_IDLE {
+            idle.count += 1;
+            match idle.links.get_mut(&link.key) {
+                Some(links) => links.push(link),
+                None => drop(idle.links.insert(link.key.clone(), vec![link])),
+            }
+        }
+    }
+
+    fn sweep(&self) {
+        let idle = &mut *self.0.lock();
+        let limit = if idle.count > MAX_IDLE * 3 / 4 { IDLE_TIME_WHEN_CROWDED } else { IDLE_TIME };
+        let now = Instant::now();
+        idle.links.retain(|_, links| {
+            links.retain_mut(|link| link.last_active + limit > now && link.is_ready());
+            !links.is_empty()
+        });
+        idle.count = idle.links.values().map(Vec::len).sum();
+    }
+}

@@ -1,0 +1,188 @@
+//! Pools of upstream proxies, and how to get through each kind.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use hyper::header::{HOST, HeaderValue, PROXY_AUTHORIZATION};
+use hyper::{Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio_socks::TargetAddr;
+use tokio_socks::tcp::Socks5Stream;
+
+use super::route::unique_id;
+use super::{Failure, Fault, Network, Stream, Upload, stream};
+use crate::config::{ProxyKind, ProxyUrl};
+use crate::headers;
+use crate::target::Origin;
+use crate::text::with_causes;
+
+/// How long a member that failed is passed over.
+const REST: Duration = Duration::from_secs(30);
+
+pub struct Proxies {
+    pub(super) id: u32,
+    members: Vec<Arc<Proxy>>,
+    turn: AtomicUsize,
+}
+
+pub struct Proxy {
+    pub id: u32,
+    pub url: ProxyUrl,
+    pub authorization: Option<HeaderValue>,
+    failed_at: Mutex<Option<Instant>>,
+}
+
+impl Proxies {
+    pub fn new(urls: &[ProxyUrl]) -> Self {
+        let member = |url: &ProxyUrl| {
+            let authorization = url.authorization();
+            Arc::new(Proxy {
+                id: unique_id(),
+                url: url.clone(),
+                authorization,
+                failed_at: Mutex::default(),
+            })
+        };
+        Self {
+            id: unique_id(),
+            members: urls.iter().map(member).collect(),
+            turn: AtomicUsize::new(0),
+        }
+    }
+
+    /// The next member that is not resting, or just the next if all are.
+    pub(super) fn pick(&self) -> &Arc<Proxy> {
+        let next = || &self.members[self.turn.fetch_add(1, Ordering::Relaxed) % self.members.len()];
+        let mut round = std::iter::repeat_with(next).take(self.members.len());
+        round.find(|member| !member.is_resting()).unwrap_or_else(next)
+    }
+
+    /// The members to try after `first`, with those that are resting last.
+    pub(super) fn others(&self, first: &Proxy) -> Vec<&Arc<Proxy>> {
+        let mut others: Vec<_> =
+            self.members.iter().filter(|member| member.id != first.id).collect();
+        others.sort_by_cached_key(|member| member.is_resting());
+        others
+    }
+}
+
+impl Proxy {
+    fn is_resting(&self) -> bool {
+        self.failed_at.lock().is_some_and(|at| at.elapsed() < REST)
+    }
+
+    pub fn mark_up(&self) {
+        *self.failed_at.lock() = None;
+    }
+
+    pub fn down(&self, why: impl std::fmt::Display) -> Failure {
+        let message = format!("the upstream proxy {} failed: {why}", self.url);
+        if !self.is_resting() {
+            tracing::warn!("{message}");
+        }
+        *self.failed_at.lock() = Some(Instant::now());
+        Failure::new(Fault::ProxyDown, message)
+    }
+
+    fn refused(&self, answer: impl std::fmt::Display) -> Failure {
+        Failure::new(
+            Fault::ProxyRefused,
+            format!("the upstream proxy {} answered {answer}", self.url),
+        )
+    }
+
+    fn refused_with(&self, status: StatusCode) -> Failure {
+        if status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+            self.down("it answered 407, so it does not accept the credentials")
+        } else {
+            self.refused(status)
+        }
+    }
+
+    /// Whether the answer to a plain request is marked as the proxy's own.
+    pub fn own_answer<B>(&self, response: &Response<B>) -> Option<Failure> {
+        let (status, headers) = (response.status(), response.headers());
+        // Only the last member of Proxy-Status is this proxy's (RFC 9209 2).
+        let is_marked = || {
+            headers.contains_key("x-squid-error")
+                || headers::list(headers, "proxy-status")
+                    .last()
+                    .is_some_and(|it| it.contains("error="))
+        };
+        let is_own = status == StatusCode::PROXY_AUTHENTICATION_REQUIRED
+            || status.as_u16() >= 400 && is_marked();
+        is_own.then(|| self.refused_with(status))
+    }
+
+    /// Connects to the proxy itself. The operator named it, so the guard has no say.
+    pub async fn connect(&self, network: &Network) -> Result<Stream, Failure> {
+        let connect = async {
+            let addresses = network.resolve(&self.url.host).await?;
+            let addresses: Vec<_> =
+                addresses.into_iter().map(|it| SocketAddr::new(it, self.url.port)).collect();
+            if addresses.iter().any(|&address| network.own.holds(address)) {
+                return Err(Failure::new(Fault::Loop, "it is this gate"));
+            }
+            let stream: Stream = Box::new(stream::connect(addresses).await?.0);
+            match self.url.kind {
+                ProxyKind::Https => {
+                    Ok(stream::secure(network.tls.connector(false), &self.url.host, stream)
+                        .await?
+                        .0)
+                }
+                _ => Ok(stream),
+            }
+        };
+        connect.await.map_err(|failure| self.down(failure))
+    }
+
+    pub async fn http_tunnel(&self, stream: Stream, origin: &Origin) -> Result<Stream, Failure> {
+        let authority = format!("{}:{}", origin.host(), origin.port());
+        let mut request = Request::connect(&authority).header(HOST, &authority);
+        if let Some(authorization) = &self.authorization {
+            request = request.header(PROXY_AUTHORIZATION, authorization);
+        }
+        let request =
+            request.body(Upload::empty()).map_err(|error| Failure::new(Fault::Other, error))?;
+        let broke = |error: hyper::Error| self.down(with_causes(&error));
+        let handshake = super::link::http1().handshake(TokioIo::new(stream));
+        let (mut sender, connection) = handshake.await.map_err(broke)?;
+        let tunnel = async move {
+            let response = sender.send_request(request).await.map_err(broke)?;
+            if !response.status().is_success() {
+                return Err(self.refused_with(response.status()));
+            }
+            Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await.map_err(broke)?)) as Stream)
+        };
+        // The connection's own error reaches the request too.
+        let drive = async { Ok(connection.with_upgrades().await) };
+        Ok(tokio::try_join!(tunnel, drive)?.0)
+    }
+
+    pub async fn socks_tunnel(
+        &self,
+        stream: Stream,
+        target: TargetAddr<'_>,
+    ) -> Result<Stream, Failure> {
+        use tokio_socks::Error::*;
+        let tunnel = match &self.url.credentials {
+            Some((user, password)) => {
+                Socks5Stream::connect_with_password_and_socket(stream, target, user, password).await
+            }
+            None => Socks5Stream::connect_with_socket(stream, target).await,
+        };
+        tunnel.map(Socks5Stream::into_inner).map_err(|error| match error {
+            GeneralSocksServerFailure
+            | ConnectionNotAllowedByRuleset
+            | NetworkUnreachable
+            | HostUnreachable
+            | ConnectionRefused
+            | TtlExpired
+            | AddressTypeNotSupported => self.refused(format!("\"{error}\"")),
+            _ => self.down(error),
+        })
+    }
+}

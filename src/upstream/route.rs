@@ -1,0 +1,144 @@
+//! The network as one set of settings sees it, and one request's way through it.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use foldhash::HashMap;
+
+use super::dns::Dns;
+use super::{Failure, Fault, OwnAddresses, Proxies, guard};
+use crate::config::Settings;
+use crate::target::{Host, Origin};
+use crate::tls::OriginTls;
+
+/// A number above zero that nothing else in this process has.
+pub(super) fn unique_id() -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+pub struct Network {
+    id: u32,
+    pub(super) settings: Arc<Settings>,
+    pub(super) tls: OriginTls,
+    pub own: Arc<OwnAddresses>,
+    dns: OnceLock<Dns>,
+    proxies: HashMap<String, Arc<Proxies>>,
+}
+
+impl Network {
+    pub fn new(settings: Arc<Settings>, own: Arc<OwnAddresses>) -> anyhow::Result<Self> {
+        let pools = settings.upstreams.iter().map(|entry| entry.get_ref());
+        Ok(Self {
+            id: unique_id(),
+            tls: OriginTls::new(settings.clone())?,
+            own,
+            dns: OnceLock::new(),
+            proxies: pools.map(|it| (it.name.clone(), Arc::new(Proxies::new(&it.urls)))).collect(),
+            settings,
+        })
+    }
+
+    pub fn proxies(&self, name: &str) -> Option<&Arc<Proxies>> {
+        self.proxies.get(name)
+    }
+
+    /// The address of a host that needs no DNS.
+    fn known_address(&self, host: &Host) -> Option<IpAddr> {
+        host.address().or_else(|| Some(self.settings.network.resolve.get(host.as_str())?.0))
+    }
+
+    pub(super) async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, Failure> {
+        match self.known_address(host) {
+            Some(address) => Ok(vec![address]),
+            None => {
+                self.dns
+                    .get_or_init(|| Dns::new(&self.settings.network.nameservers))
+                    .lookup(host.as_str())
+                    .await
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Route {
+    pub network: Arc<Network>,
+    pub proxies: Option<Arc<Proxies>>,
+    pub allow_private: bool,
+    /// Whether the site is offered HTTP/2. It is when the client chose it.
+    pub http2: bool,
+}
+
+/// Equal for routes that are guarded alike and leave by the same way.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct RouteKey {
+    network: u32,
+    proxies: u32,
+    allow_private: bool,
+}
+
+impl Route {
+    pub fn key(&self) -> RouteKey {
+        let proxies = self.proxies.as_ref().map_or(0, |proxies| proxies.id);
+        RouteKey { network: self.network.id, proxies, allow_private: self.allow_private }
+    }
+
+    fn objection(&self, address: IpAddr) -> Option<&'static str> {
+        let settings = &self.network.settings;
+        let allow_all = self.allow_private || settings.allow_all_private;
+        if allow_all { None } else { guard::objection(address, &settings.network.allow_private) }
+    }
+
+    pub fn may_reach(&self, address: IpAddr) -> bool {
+        self.objection(address).is_none()
+    }
+
+    fn check(&self, origin: &Origin, address: IpAddr) -> Result<SocketAddr, Failure> {
+        let target = SocketAddr::new(address, origin.port());
+        if self.network.own.holds(target) {
+            return Err(Failure::new(
+                Fault::Loop,
+                format!("{} is the gate's own address", origin.authority()),
+            ));
+        }
+        let Some(kind) = self.objection(address) else { return Ok(target) };
+        let name = origin
+            .host()
+            .address()
+            .map_or(format!("{} is at {address}, which", origin.host()), |it| it.to_string());
+        Err(Failure::new(Fault::Private, format!("{name} is {kind} address")))
+    }
+
+    /// The addresses of an origin that the guard lets through. Only these are ever dialled.
+    pub(super) async fn guarded_addresses(
+        &self,
+        origin: &Origin,
+    ) -> Result<Vec<SocketAddr>, Failure> {
+        let mut failure =
+            Failure::new(Fault::UnknownName, format!("DNS has no address for {}", origin.host()));
+        let found = self.network.resolve(origin.host()).await?.into_iter();
+        let passed: Vec<_> =
+            found.filter_map(|it| self.check(origin, it).map_err(|it| failure = it).ok()).collect();
+        if passed.is_empty() { Err(failure) } else { Ok(passed) }
+    }
+
+    /// All that the guard can check when an upstream proxy is going to resolve the name.
+    pub(super) fn guard_name(&self, origin: &Origin) -> Result<(), Failure> {
+        let is_localhost = origin.host().as_str().rsplit('.').next() == Some("localhost");
+        let address = self
+            .network
+            .known_address(origin.host())
+            .or(is_localhost.then_some(Ipv4Addr::LOCALHOST.into()));
+        address.map_or(Ok(()), |address| self.check(origin, address).map(drop))
+    }
+
+    /// Asks the guard, without dialling.
+    pub async fn vet(&self, origin: &Origin) -> Result<(), Failure> {
+        match self.proxies {
+            Some(_) => self.guard_name(origin),
+            None => self.guarded_addresses(origin).await.map(drop),
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Byte streams toward a site.
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use super::{Failure, Fault};
+use crate::target::Host;
+
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+pub type Stream = Box<dyn Io>;
+
+/// How long one address has before the next is tried beside it (RFC 8305).
+const HEAD_START: Duration = Duration::from_millis(250);
+/// rustls reads 4 KiB at a time, which is four system calls for one full record.
+const TLS_READ_BUFFER: usize = 32 << 10;
+
+pub async fn connect(addresses: Vec<SocketAddr>) -> Result<(TcpStream, SocketAddr), Failure> {
+    let attempt = |address| async move {
+        let connected = TcpStream::connect(address)
+            .await
+            .and_then(|it| it.set_nodelay(true).map(|()| (it, address)));
+        connected.map_err(|error| {
+            Failure::new(Fault::Other, format!("cannot connect to {address}: {error}"))
+        })
+    };
+    let mut untried = addresses.into_iter();
+    let mut attempts = FuturesUnordered::new();
+    let mut first_failure = None;
+    loop {
+        attempts.extend(untried.next().map(attempt));
+        tokio::select! {
+            ended = attempts.next() => match ended {
+                Some(Ok(connected)) => return Ok(connected),
+                Some(Err(failure)) => first_failure = first_failure.or(Some(failure)),
+                None => return Err(first_failure.unwrap_or(Failure::new(Fault::UnknownName, "no address"))),
+            },
+            () = tokio::time::sleep(HEAD_START), if untried.len() > 0 => {}
+        }
+    }
+}
+
+/// Returns the stream, and whether the peer chose HTTP/2.
+pub async fn secure(
+    tls: &TlsConnector,
+    host: &Host,
+    stream: Stream,
+) -> Result<(Stream, bool), Failure> {
+    let name = host
+        .unbracketed()
+        .to_owned()
+        .try_into()
+        .map_err(|error| Failure::new(Fault::Certificate, error))?;
+    let stream = tls
+        .connect(name, BufReader::with_capacity(TLS_READ_BUFFER, stream))
+        .await
+        .map_err(|error| match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            Some(rustls::Error::InvalidCertificate(why)) => Failure::new(
+                Fault::Certificate,
+                format!("the certificate of {host} is not trusted: {why}"),
+            ),
+            _ => {
+                Failure::new(Fault::Other, format!("the TLS handshake with {host} failed: {error}"))
+            }
+        })?;
+    let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+    Ok((Box::new(AbruptEnd(stream)), http2))
+}
+
+/// Takes a close with no `close_notify` for an end, as browsers do, since many servers send none.
+/// HTTP's own framing still shows a body with a length or with chunks to be cut short.
+struct AbruptEnd(TlsStream<BufReader<Stream>>);
+
+impl AsyncRead for AbruptEnd {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        match Pin::new(&mut self.0).poll_read(cx, buf) {
+            Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                Poll::Ready(Ok(()))
+            }
+            other => other,
+        }
+    }
+}
+
+impl AsyncWrite for AbruptEnd {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(cx, buf)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(cx)
+    }
+}
