@@ -1,0 +1,17 @@
+//! The real binary against real sockets. Each file is named for the behaviour it pins down.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod commands;
+mod crawlers;
+mod forwarding;
+mod guard;
+mod journal;
+mod pacing;
+mod protocols;
+mod reload;
+mod robots;
+mod running;
+mod sites;
+mod upstreams;

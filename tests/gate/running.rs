@@ -1,0 +1,180 @@
+//! `crawlgate run`, and the gate that it starts.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::pacing::HOURLY;
+use crate::support::*;
+
+/// A run whose command prints its proxy and waits, so that the test can be the scraper.
+pub struct Run {
+    child: Child,
+    pub client: Client,
+}
+
+impl Run {
+    pub fn start(home: &Home, flags: &[&str]) -> Self {
+        Self::of(home, home.command(&[&["run"], flags].concat()))
+    }
+
+    pub fn of(home: &Home, mut command: Command) -> Self {
+        command.args([
+            "--",
+            "sh",
+            "-c",
+            "trap 'exit 7' TERM; echo $https_proxy; read line; exit 0",
+        ]);
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let url = BufReader::new(child.stdout.take().unwrap())
+            .lines()
+            .next()
+            .expect("the run did not start")
+            .unwrap();
+        let proxy = url.rsplit(['/', '@']).next().unwrap().parse().unwrap();
+        Self {
+            child,
+            client: Client {
+                proxy,
+                ca: home.path("state/ca.pem"),
+                to_proxy: String::new(),
+                to_site: String::new(),
+            },
+        }
+    }
+
+    /// What it said on stderr.
+    pub fn end(self) -> String {
+        String::from_utf8(self.child.wait_with_output().unwrap().stderr).unwrap()
+    }
+}
+
+#[test]
+fn runs_share_one_gate_and_each_has_its_own_port_flags_and_summary() {
+    let home = Home::new("pacing.max_wait = '0s'\nnetwork.allow_private = []");
+    let site = Site::with_robots("https", &format!("{HOURLY}\nDisallow: /x"));
+    let start = |flags| {
+        std::thread::spawn({
+            let home = home.clone();
+            move || Run::start(&home, flags)
+        })
+    };
+    let starting = [
+        start(&["--allow-private", "--crawler", "one"][..]),
+        start(&["--allow-private"]),
+        start(&[]),
+    ];
+    let [one, two, guarded] = starting.map(|thread| thread.join().unwrap());
+
+    assert_eq!(["/a", "/x"].map(|path| one.client.get(&site.url(path)).status()), [200, 403]);
+    assert_eq!(two.client.get(&site.url("/b")).outcome(), "429 wait_exceeded");
+    assert_eq!(guarded.client.get(&site.url("/b")).outcome(), "403 private_address");
+    let port = one.client.proxy;
+    assert!(one.end().contains("1 request allowed, 1 refused (1 robots_disallow)"));
+    assert!(std::net::TcpStream::connect(port).is_err());
+    assert!(two.end().contains("0 requests allowed, 1 refused (1 wait_exceeded)"));
+    guarded.end();
+    assert_eq!(home.records(4)[0]["crawler"], "one");
+}
+
+#[test]
+fn run_passes_on_exit_codes_and_signals_and_notices_silence() {
+    let home = Home::new("");
+    let ran = home.run(&["run", "--", "sh", "-c", "exit 42"]);
+    assert!(ran.code == Some(42) && ran.err.contains("nothing came through the gate"), "{ran:?}");
+    assert_eq!(home.run(&["run", "--", "sh", "-c", "kill -9 $$"]).code, Some(137));
+    assert_eq!(home.run(&["run", "--", "no-such-command"]).code, Some(127));
+    let mut run = Run::start(&home, &[]);
+    let _keep_it_reading = run.child.stdin.take();
+    kill_process(Pid::from_child(&run.child), Signal::TERM).unwrap();
+    assert_eq!(run.child.wait().unwrap().code(), Some(7));
+}
+
+#[test]
+fn no_proxy_cannot_lead_around_the_gate() {
+    let home = Home::new("");
+    let ran = Ran::of(
+        home.command(&["run", "sh", "-c", "echo [$no_proxy$NO_PROXY]"]).env("NO_PROXY", "*"),
+    )
+    .success();
+    assert!(ran.out == "[]\n" && ran.err.contains("NO_PROXY is cleared"));
+}
+
+#[test]
+fn an_idle_gate_gives_way_and_a_busy_one_names_both_settings() {
+    let home = Home::new("");
+    std::fs::copy(home.path("gate.toml"), home.path("other.toml")).unwrap();
+    let with_other = || home.run(&["run", "--config", "other.toml", "true"]);
+    let busy = Run::start(&home, &[]);
+    let (first, refused) = (home.gate_process(), with_other());
+    assert!(
+        refused.code == Some(2)
+            && refused.err.contains("gate.toml")
+            && refused.err.contains("other.toml"),
+        "{refused:?}"
+    );
+    assert!(home.run(&["serve"]).err.contains("in use by `crawlgate run`"));
+    busy.end();
+
+    eventually("the first gate to give way", || (with_other().code == Some(0)).then_some(()));
+    assert_ne!(home.gate_process(), first);
+    let gate = home.serve();
+    home.run(&["run", "true"]).success();
+    assert_eq!(home.gate_process(), Some(gate.process.id() as i32));
+}
+
+#[test]
+fn a_gate_that_cannot_start_says_why() {
+    let ran = Home::new("tls.extra_roots = ['missing.pem']").run(&["run", "true"]);
+    assert!(ran.code == Some(2) && ran.err.contains("missing.pem"), "{ran:?}");
+}
+
+#[test]
+fn a_teammate_joins_with_one_line_and_only_with_the_right_ca_and_password() {
+    let gate = Gate::start("[[crawler]]\nname = 'prices'\npassword = 'p@ss:w/rd#'");
+    let line = gate.home.run(&["ca", "--join", "127.0.0.1", "--crawler", "prices"]).success().out;
+    let url = line.split('\'').nth(1).unwrap();
+    let (teammate, site) = (Home::new(""), Site::with_robots("https", ""));
+
+    let run = Run::start(&teammate, &["--gate", url]);
+    let ca = teammate
+        .path(".cache/crawlgate")
+        .read_dir()
+        .unwrap()
+        .next()
+        .unwrap()
+        .unwrap()
+        .path()
+        .join("clients/ca.pem");
+    assert_eq!(
+        Client { ca, ..run.client.clone() }
+            .as_crawler("prices:p@ss:w/rd#")
+            .get(&site.url("/"))
+            .status(),
+        200
+    );
+    assert!(run.end().contains("1 request allowed"));
+    assert!(
+        teammate
+            .run(&["env", "--gate", url])
+            .success()
+            .out
+            .contains("http://prices:p%40ss%3Aw%2Frd%23@127.0.0.1")
+    );
+    assert!(!teammate.path("state").exists());
+
+    for (wrong, why) in [
+        (url.replace("sha256=", "sha256=00"), "is not trusted"),
+        (url.split('#').next().unwrap().into(), "must end in #sha256="),
+        (url.replace("prices:", "prices:x"), "password is wrong"),
+    ] {
+        let ran = teammate.run(&["run", "--gate", &wrong, "true"]);
+        assert!(ran.code == Some(2) && ran.err.contains(why), "{ran:?}");
+    }
+}

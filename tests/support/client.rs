@@ -1,0 +1,116 @@
+//! A proxy client that sends just what it is told to.
+
+use std::net::{SocketAddr, TcpStream};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use base64::prelude::*;
+use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+
+use super::{Message, PATIENCE, Wire};
+
+#[derive(Clone)]
+pub struct Client {
+    pub proxy: SocketAddr,
+    pub ca: PathBuf,
+    /// Header lines for the proxy, and for the site.
+    pub to_proxy: String,
+    pub to_site: String,
+}
+
+impl Client {
+    /// Adds a header line.
+    pub fn with(mut self, line: &str) -> Self {
+        self.to_site += &format!("{line}\r\n");
+        self
+    }
+
+    pub fn as_agent(self, user_agent: &str) -> Self {
+        self.with(&format!("User-Agent: {user_agent}"))
+    }
+
+    pub fn as_crawler(self, name_and_password: &str) -> Self {
+        Self {
+            to_proxy: format!(
+                "Proxy-Authorization: Basic {}\r\n",
+                BASE64_STANDARD.encode(name_and_password)
+            ),
+            ..self
+        }
+    }
+
+    pub fn socket(&self) -> TcpStream {
+        let stream = TcpStream::connect(self.proxy).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).and(stream.set_nodelay(true)).unwrap();
+        stream
+    }
+
+    pub fn connect(&self) -> Wire {
+        Wire::new(self.socket())
+    }
+
+    /// The tunnel, or the answer that refused it.
+    pub fn tunnel(&self, authority: &str) -> Result<TcpStream, Message> {
+        let socket = self.socket();
+        let mut wire = Wire::new(socket.try_clone().unwrap());
+        let answer = wire
+            .send(format!("CONNECT {authority} HTTP/1.1\r\n{}\r\n", self.to_proxy))
+            .read_head()
+            .unwrap();
+        if answer.status() == 200 { Ok(socket) } else { Err(answer) }
+    }
+
+    pub fn tls(&self) -> ClientConfig {
+        let mut roots = RootCertStore::empty();
+        roots.add(CertificateDer::from_pem_file(&self.ca).unwrap()).unwrap();
+        let builder = ClientConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions();
+        builder.unwrap().with_root_certificates(roots).with_no_client_auth()
+    }
+
+    pub fn tls_tunnel(&self, authority: &str) -> Result<Wire, Message> {
+        let host = authority.rsplit_once(':').unwrap().0.trim_matches(['[', ']']).to_owned();
+        let tls = ClientConnection::new(Arc::new(self.tls()), host.try_into().unwrap()).unwrap();
+        Ok(Wire::new(StreamOwned::new(tls, self.tunnel(authority)?)))
+    }
+
+    /// Sends a request's head, as a client would for this scheme. The URL must have a port and a path.
+    pub fn start(&self, method: &str, url: &str) -> Result<Wire, Message> {
+        let (scheme, rest) = url.split_once("://").unwrap();
+        let (authority, path) = rest.split_at(rest.find('/').unwrap());
+        let (mut wire, target, to_proxy) = match scheme {
+            "https" => (self.tls_tunnel(authority)?, path, ""),
+            _ => (self.connect(), url, self.to_proxy.as_str()),
+        };
+        wire.send(format!(
+            "{method} {target} HTTP/1.1\r\nHost: {authority}\r\n{to_proxy}{}\r\n",
+            self.to_site
+        ));
+        Ok(wire)
+    }
+
+    pub fn request(&self, method: &str, url: &str, body: &[u8]) -> Message {
+        let client = if body.is_empty() {
+            self.clone()
+        } else {
+            self.clone().with(&format!("Content-Length: {}", body.len()))
+        };
+        client.start(method, url).map_or_else(|refusal| refusal, |mut wire| wire.ask(body))
+    }
+
+    pub fn get(&self, url: &str) -> Message {
+        self.request("GET", url, b"")
+    }
+
+    /// All at once, each on its own connection.
+    pub fn get_all(&self, urls: impl IntoIterator<Item = String>) -> Vec<Message> {
+        std::thread::scope(|scope| {
+            let asking: Vec<_> =
+                urls.into_iter().map(|url| scope.spawn(move || self.get(&url))).collect();
+            asking.into_iter().map(|thread| thread.join().unwrap()).collect()
+        })
+    }
+}

@@ -1,0 +1,41 @@
+//! Real parts for tests and benchmarks: the binary, sites and clients, all on loopback.
+#![allow(dead_code, unused_imports, reason = "each test program uses its own share of this")]
+
+mod client;
+mod gate;
+mod site;
+mod wire;
+
+use std::time::{Duration, Instant};
+
+pub use client::Client;
+pub use gate::{Gate, Home, Ran};
+pub use site::{Seen, Site, TestCa, ok, respond};
+pub use wire::{Message, Wire};
+
+/// Only a broken test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Waits for something that is sure to happen.
+pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Checks a pace in a way that a slow machine can only help: counted from a moment before the
+/// first was sent, the nth request cannot arrive in less than n delays.
+#[track_caller]
+pub fn assert_paced(began: Instant, seen: &[Seen], delay: Duration) {
+    assert!(seen.len() > 1, "too few requests to show a pace");
+    let mut arrivals: Vec<_> = seen.iter().map(|request| request.at - began).collect();
+    arrivals.sort();
+    for (earlier, &arrival) in arrivals.iter().enumerate() {
+        assert!(arrival >= delay * earlier as u32, "closer than {delay:?}: {arrivals:?}");
+    }
+}
