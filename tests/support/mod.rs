@@ -1,5 +1,9 @@
 //! Real parts for tests and benchmarks: the binary, sites and clients, all on loopback.
 #![allow(dead_code, unused_imports, reason = "each test program uses its own share of this")]
+#![allow(
+    clippy::wrong_self_convention,
+    reason = "`as_agent` reads as English, and converts nothing"
+)]
 
 mod client;
 mod gate;
@@ -38,4 +42,11 @@ pub fn assert_paced(began: Instant, seen: &[Seen], delay: Duration) {
     for (earlier, &arrival) in arrivals.iter().enumerate() {
         assert!(arrival >= delay * earlier as u32, "closer than {delay:?}: {arrivals:?}");
     }
+}
+
+/// A figure such as `VmRSS` or `VmHWM` for a process. Linux only.
+pub fn memory_kib(process: u32, figure: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+    let line = status.lines().find(|line| line.starts_with(figure)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }

@@ -1,0 +1,114 @@
+//! CPU time per request beside Squid, Traffic Server and bare hyper. docs/speed.md has the method.
+
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+mod bare;
+mod load;
+mod rows;
+mod servers;
+
+use std::time::Duration;
+
+use clap::Parser;
+
+use rows::{ROWS, Row, Transport};
+use servers::{Bench, Proxy, Server};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+#[derive(Parser)]
+struct Args {
+    /// Only the rows with these names
+    rows: Vec<String>,
+    #[arg(long, default_value_t = 5)]
+    rounds: usize,
+    /// For each proxy in each round
+    #[arg(long, default_value_t = 1.0)]
+    seconds: f64,
+    /// Only these proxies
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Proxy>,
+    /// Be the bare hyper proxy, on this port
+    #[arg(long, hide = true, num_args = 2)]
+    bare: Vec<u16>,
+    /// Cargo passes this.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+struct Round {
+    cpu_micros: f64,
+    p50_ms: f64,
+    p99_ms: f64,
+}
+
+fn main() {
+    let args = Args::parse();
+    if let [port, origin] = args.bare[..] {
+        return bare::serve(port, origin);
+    }
+    let bench = Bench::start();
+    println!(
+        "| Row | Proxy | CPU µs per request | Against crawlgate | p50 ms | p99 ms | Peak MiB |\n|---|---|--:|--:|--:|--:|--:|"
+    );
+    for row in ROWS
+        .iter()
+        .filter(|row| args.rows.is_empty() || args.rows.iter().any(|name| name == row.name))
+    {
+        let wanted =
+            row.proxies.iter().filter(|proxy| args.only.is_empty() || args.only.contains(proxy));
+        let mut runs: Vec<_> =
+            wanted.map(|&proxy| (proxy, bench.proxy(proxy, row), Vec::new())).collect();
+        // The first round warms up.
+        for round in 0..=args.rounds {
+            for (proxy, server, rounds) in &mut runs {
+                let is_plain_http2 = *proxy == Proxy::Plain && row.transport == Transport::Http2;
+                let transport = if is_plain_http2 { Transport::Https } else { row.transport };
+                let measured =
+                    measure(&bench, server, row, transport, Duration::from_secs_f64(args.seconds));
+                rounds.extend((round > 0).then_some(measured));
+            }
+        }
+        let ours = median(&runs[0].2, |round| round.cpu_micros);
+        for (proxy, server, rounds) in &runs {
+            let cpu = median(rounds, |round| round.cpu_micros);
+            let (p50, p99) =
+                (median(rounds, |round| round.p50_ms), median(rounds, |round| round.p99_ms));
+            println!(
+                "| {} | {proxy:?} | {cpu:.1} | {:.2}x | {p50:.1} | {p99:.1} | {} |",
+                row.name,
+                cpu / ours,
+                server.peak_mib()
+            );
+        }
+    }
+}
+
+fn measure(
+    bench: &Bench,
+    server: &Server,
+    row: &'static Row,
+    transport: Transport,
+    time: Duration,
+) -> Round {
+    let before = server.cpu_time();
+    let mut latencies = load::apply(bench, server.port, row, transport, time);
+    // Long enough for a log that is written in batches.
+    std::thread::sleep(Duration::from_millis(100));
+    let cpu = server.cpu_time() - before;
+    latencies.sort();
+    let percentile = |share: usize| latencies[latencies.len() * share / 100].as_secs_f64() * 1e3;
+    Round {
+        cpu_micros: cpu.as_secs_f64() * 1e6 / latencies.len() as f64,
+        p50_ms: percentile(50),
+        p99_ms: percentile(99),
+    }
+}
+
+fn median(rounds: &[Round], of: impl Fn(&Round) -> f64) -> f64 {
+    let mut values: Vec<_> = rounds.iter().map(of).collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}

@@ -1,0 +1,100 @@
+//! The workloads.
+
+use crate::servers::Proxy::{self, *};
+
+pub const MANY_HOSTS: usize = 1000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Transport {
+    Http,
+    Https,
+    Http2,
+}
+
+/// What crawlgate's settings have beyond the defaults.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extra {
+    Nothing,
+    Password,
+    Upstream,
+    ManySites,
+}
+
+pub struct Row {
+    pub name: &'static str,
+    pub proxies: &'static [Proxy],
+    pub transport: Transport,
+    /// A number that never repeats is added to it.
+    pub path: &'static str,
+    pub status: u16,
+    pub hosts: usize,
+    pub connections: usize,
+    /// Requests at once on each connection.
+    pub streams: usize,
+    pub keeps_alive: bool,
+    pub extra: Extra,
+}
+
+const HTTP: Row = Row {
+    name: "http-1k",
+    proxies: &[Crawlgate, Squid, TrafficServer, Hyper],
+    transport: Transport::Http,
+    path: "/small/products/item-",
+    status: 200,
+    hosts: 1,
+    connections: 64,
+    streams: 1,
+    keeps_alive: true,
+    extra: Extra::Nothing,
+};
+const HTTPS: Row =
+    Row { name: "https-1k", proxies: &[Crawlgate, Squid], transport: Transport::Https, ..HTTP };
+const LARGE: &str = "/large/products/item-";
+
+pub const ROWS: &[Row] = &[
+    HTTP,
+    Row { name: "http-1k-hosts", hosts: MANY_HOSTS, ..HTTP },
+    Row { name: "http-100k", path: LARGE, ..HTTP },
+    Row { name: "http-connect", keeps_alive: false, ..HTTP },
+    Row {
+        name: "refused",
+        proxies: &[Crawlgate, Squid],
+        path: "/section-7/item-",
+        status: 403,
+        ..HTTP
+    },
+    HTTPS,
+    Row { name: "https-100k", path: LARGE, ..HTTPS },
+    Row { name: "https-handshake", connections: 16, keeps_alive: false, ..HTTPS },
+    Row { name: "password", proxies: &[Crawlgate, Plain], extra: Extra::Password, ..HTTP },
+    Row { name: "upstream", proxies: &[Crawlgate, Plain], extra: Extra::Upstream, ..HTTP },
+    Row {
+        name: "sites-10k",
+        proxies: &[Crawlgate, Plain],
+        extra: Extra::ManySites,
+        hosts: MANY_HOSTS,
+        ..HTTP
+    },
+    Row {
+        name: "http2",
+        proxies: &[Crawlgate, Plain],
+        transport: Transport::Http2,
+        connections: 8,
+        streams: 8,
+        ..HTTP
+    },
+];
+
+pub fn host(number: usize) -> String {
+    if number == 0 { "site.test".into() } else { format!("host-{number}.site.test") }
+}
+
+/// 100 rules, half of them with wildcards.
+pub fn robots_txt() -> String {
+    let rule = |number: usize| match number % 4 {
+        0 => format!("Disallow: /*?filter{number}=\n"),
+        2 => format!("Disallow: /*/draft-{number}/*.pdf$\n"),
+        _ => format!("Disallow: /section-{number}/\n"),
+    };
+    format!("User-agent: *\n{}", (0..100).map(rule).collect::<String>())
+}
