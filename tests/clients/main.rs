@@ -1,0 +1,10 @@
+//! Real clients and real upstream proxies. `tests/clients/run` installs them and runs this.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod browser;
+mod recipes;
+mod scrapy;
+mod tools;
+mod upstreams;

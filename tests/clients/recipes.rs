@@ -1,0 +1,153 @@
+//! The recipes of docs/clients.md. Each script prints the body of every URL that it is given.
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
+use crate::support::*;
+use crate::tools::*;
+
+const ROBOTS: &str = "User-agent: *\nCrawl-delay: 0.2\nDisallow: /cart/\n";
+const DELAY: Duration = Duration::from_millis(200);
+const ALLOWED: [&str; 3] = ["/a", "/b?q=%C3%A9", "/c"];
+const DISALLOWED: &str = "/cart/1";
+
+/// Several TLS records long, and not ASCII.
+fn page(url: &str) -> String {
+    let lines: String = (0..3000).map(|line| format!("<p>{line} Grüße, 世界</p>\n")).collect();
+    format!("<h1>{url}</h1>\n{lines}<p>the end</p>")
+}
+
+fn site(scheme: &'static str) -> Site {
+    Site::answering(scheme, move |seen| {
+        if seen.path() == "/robots.txt" {
+            return ok(ROBOTS);
+        }
+        let page = page(&format!("{scheme} {}", seen.path()));
+        if !seen.request.header("accept-encoding").is_some_and(|it| it.contains("gzip")) {
+            return html(page);
+        }
+        let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
+        gzip.write_all(page.as_bytes()).unwrap();
+        respond(
+            "200 OK\r\nContent-Type: text/html; charset=utf-8\r\nContent-Encoding: gzip",
+            gzip.finish().unwrap(),
+        )
+    })
+}
+
+/// Runs the script in `user`'s home, against the gate whose journal is in `gate`.
+fn check(script: &str, user: &Home, flags: &[&str], gate: &Home) {
+    let sites = ["http", "https"].map(|scheme| (scheme, site(scheme)));
+    // A refusal in the middle shows that the client can go on after one.
+    let paths = [ALLOWED[0], DISALLOWED, ALLOWED[1], ALLOWED[2]];
+    let urls = sites.iter().flat_map(|(_, site)| paths.map(|path| site.url(path)));
+    let began = Instant::now();
+    let ran = Ran::of(run_script(user, flags, script).args(urls));
+    let lines = ran.out.lines().filter(|line| !line.starts_with("<p>"));
+    let said = format!("{}\n{}", lines.collect::<Vec<_>>().join("\n"), ran.err);
+    assert_eq!(ran.code, Some(0), "{said}");
+
+    for (scheme, site) in &sites {
+        for path in ALLOWED {
+            let page = page(&format!("{scheme} {path}"));
+            assert!(ran.out.contains(&page), "{} did not arrive intact:\n{said}", site.url(path));
+        }
+        assert!(said.contains(&site.url(DISALLOWED)), "no refusal on {scheme}:\n{said}");
+        // A browser may ask for an icon to go with the refusal.
+        let mut pages = site.pages();
+        pages.retain(|seen| seen.path() != "/favicon.ico");
+        assert_eq!(sorted_paths(&pages), ALLOWED, "{said}");
+        assert_eq!(site.robots_fetches(), 1);
+        assert!(site.log().iter().all(|seen| seen.request.header("proxy-authorization").is_none()));
+        assert_paced(began, &site.pages(), DELAY);
+        assert_gaps(&sent_to(gate, site), DELAY);
+    }
+    let reasons = ran.out.lines().filter(|line| line.contains("Disallow: /cart/"));
+    assert!(reasons.count() >= sites.len(), "a refusal did not show its rule:\n{said}");
+}
+
+fn check_own_gate(script: &str) {
+    let home = Home::new(ONLY_THE_TEST_SITE);
+    check(script, &home, &[], &home);
+}
+
+fn check_team_gate(script: &str) {
+    // A client has to undo the URL's escaping to get this password right.
+    let gate = Gate::start(&format!(
+        "crawler = [{{ name = 'prices', password = 'p@ss:w/rd#+%41' }}]{ONLY_THE_TEST_SITE}"
+    ));
+    let line = gate.home.run(&["ca", "--join", "127.0.0.1", "--crawler", "prices"]).success().out;
+    let (teammate, flags) = (Home::new(""), ["--gate", line.split('\'').nth(1).unwrap()]);
+    check(script, &teammate, &flags, &gate.home);
+
+    // Code that answers the gate's 407 must not give a site's 401 the same answer.
+    let site = Site::with_pages("https", |_| {
+        respond("401 Unauthorized\r\nWWW-Authenticate: Basic realm=\"site\"", "log in")
+    });
+    let ran = Ran::of(run_script(&teammate, &flags, script).arg(site.url("/")));
+    assert!(!site.pages().is_empty(), "{ran:?}");
+    for seen in site.log() {
+        assert_eq!(seen.request.header("authorization"), None, "the site got the gate's password");
+    }
+}
+
+/// A recipe that turned checking off would pass the other tests. Here the gate passes the
+/// connection through, so that the client itself meets a certificate from an unknown CA.
+fn check_distrust(script: &str) {
+    let site = Site::start("127.0.0.1:0", Some(TestCa::new().server()), |_, wire| {
+        wire.send(html("trusted"));
+        true
+    });
+    let home = Home::new(ONLY_THE_TEST_SITE);
+    let ran = Ran::of(run_script(&home, &[], script).arg(site.url_at("other.test", "/")));
+    assert!(site.log().is_empty(), "{ran:?}");
+    let said = format!("{}{}", ran.out, ran.err).to_lowercase();
+    let complaints = ["certificate", "certification path", "err_cert_authority_invalid"];
+    assert!(complaints.iter().any(|it| said.contains(it)), "{ran:?}");
+    eventually("the tunnel's record", || {
+        home.run(&["log"]).out.contains("other.test").then_some(())
+    });
+}
+
+macro_rules! clients {
+    ($($name:ident $script:literal,)*) => {$(
+        mod $name {
+            #[test]
+            #[ignore = "needs real clients: tests/clients/run"]
+            fn under_run() {
+                super::check_own_gate($script);
+            }
+
+            #[test]
+            #[ignore = "needs real clients: tests/clients/run"]
+            fn at_a_team_gate_with_a_password() {
+                super::check_team_gate($script);
+            }
+
+            #[test]
+            #[ignore = "needs real clients: tests/clients/run"]
+            fn still_checks_certificates() {
+                super::check_distrust($script);
+            }
+        }
+    )*};
+}
+
+clients! {
+    curl "shell/curl.sh",
+    wget "shell/wget.sh",
+    urllib "python/with_urllib.py",
+    requests "python/with_requests.py",
+    httpx "python/with_httpx.py",
+    aiohttp "python/with_aiohttp.py",
+    scrapy "python/with_scrapy.py",
+    fetch "node/fetch.js",
+    axios "node/axios.js",
+    crawlee "node/crawlee.js",
+    playwright "node/playwright.js",
+    go "go/fetch.go",
+    java "java/Fetch.java",
+}

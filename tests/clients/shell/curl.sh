@@ -1,0 +1,2 @@
+#!/bin/sh
+exec curl --silent --show-error --compressed "$@"
