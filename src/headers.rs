@@ -2,8 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
+use base64::prelude::*;
 use hyper::HeaderMap;
-use hyper::header::{AsHeaderName, DATE, HeaderName, RETRY_AFTER};
+use hyper::header::{AsHeaderName, DATE, HeaderName, HeaderValue, RETRY_AFTER};
 
 const LONGEST_BELIEVED: Duration = Duration::from_hours(24);
 
@@ -54,6 +55,20 @@ fn seconds(text: &str) -> Option<Duration> {
     let number: f64 =
         text.parse().ok().filter(|_| text.starts_with(|c: char| c.is_ascii_digit()))?;
     Some(Duration::from_secs_f64(number.min(u32::MAX.into())))
+}
+
+/// The user name and password in an `Authorization` or `Proxy-Authorization`.
+pub fn basic_credentials(field: &HeaderValue) -> Option<(String, Vec<u8>)> {
+    let (scheme, encoded) = field.to_str().ok()?.trim().split_once(' ')?;
+    let decoded = BASE64_STANDARD
+        .decode(encoded.trim())
+        .ok()
+        .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+    let mut parts = decoded.splitn(2, |&byte| byte == b':');
+    Some((
+        String::from_utf8_lossy(parts.next()?).into_owned(),
+        parts.next().unwrap_or_default().into(),
+    ))
 }
 
 pub fn date(headers: &HeaderMap, name: impl AsHeaderName) -> Option<SystemTime> {

@@ -3,15 +3,18 @@
 //! This library exists for the `crawlgate` binary, its tests and its benchmarks, and its API may
 //! change in any release. ARCHITECTURE.md is the map.
 
+pub mod admin;
 pub mod app;
 pub mod cli;
 pub mod config;
 pub mod headers;
 pub mod journal;
+pub mod meters;
 pub mod pacing;
 pub mod policy;
 pub mod proxy;
 pub mod refusal;
+pub mod review;
 pub mod robots;
 pub mod store;
 pub mod target;

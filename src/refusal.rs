@@ -65,6 +65,18 @@ impl Reason {
     }
 }
 
+impl std::str::FromStr for Reason {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        Self::ALL
+            .iter()
+            .copied()
+            .find(|reason| reason.name() == name)
+            .ok_or_else(|| format!("`{name}` is not a reason"))
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct Refusal {
     pub reason: Reason,

@@ -15,11 +15,8 @@ use tokio::net::UnixStream;
 use super::protocol::{Attached, Options, PortClosed, Request, Status, VERSION};
 use super::{App, Channel, Role};
 use crate::config::{ProxyUrl, Source};
-use crate::journal::Record;
 use crate::policy::{Checked, Grant, Policy};
 use crate::proxy::Entrance;
-use crate::target::Host;
-use crate::text::span;
 use crate::upstream::Proxies;
 
 /// The run has ended, so only its stragglers can still be using the port.
@@ -85,7 +82,9 @@ impl Session {
             Request::Check { options, agent, urls } => {
                 reply(channel, self.check(options, agent, urls).await).await
             }
-            Request::Resume { host } => reply(channel, app.resume(&host).await).await,
+            Request::Resume { host } => {
+                reply(channel, async { app.gate.resume(&host.parse()?).await }.await).await
+            }
         }
     }
 
@@ -174,39 +173,4 @@ fn grant(policy: &Policy, options: Options) -> Result<Grant> {
     let (http, https) = (http?, https?);
     let proxies = http.clone().or(https.clone()).zip(https.or(http)).map(Into::into);
     Ok(Grant { crawler: options.crawler, allow_private: options.allow_private, proxies })
-}
-
-impl App {
-    /// Ends a host's pause and drops its robots.txt copies. Returns how much of the pause was left.
-    pub async fn resume(&self, host: &str) -> Result<Option<Duration>> {
-        let (host, policy): (Host, _) = (host.parse()?, self.gate.policy());
-        policy.robots.expire(&host).await?;
-        let left = policy.pacer.resume(policy.settings.pace_key(host.as_str()));
-        // The same settings as a new policy, so that requests which are being held look again.
-        let policy = self.gate.policy();
-        self.gate.replace_policy(Policy::new(
-            policy.settings.clone(),
-            policy.network.clone(),
-            policy.robots.clone(),
-            policy.pacer.clone(),
-        ));
-
-        let detail = left.map_or("there was no pause".into(), |left| {
-            format!("ended a pause with {} left", span(left))
-        });
-        tracing::info!("resumed {host}: {detail}");
-        let (method, url, exception) = ("RESUME".into(), host.as_str().into(), "resume".into());
-        self.lane.append(&mut Record {
-            method,
-            url,
-            exception,
-            detail: detail.into(),
-            ..Record::default()
-        });
-        self.gate
-            .journal
-            .flush()
-            .context("the host is resumed, but the journal cannot be written")?;
-        Ok(left)
-    }
 }

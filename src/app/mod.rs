@@ -6,6 +6,7 @@ pub mod protocol;
 mod reload;
 mod running;
 mod socket;
+mod upkeep;
 
 pub use running::{App, Role};
 pub use socket::{Channel, connect};

@@ -8,7 +8,6 @@ use anyhow::Result;
 
 use super::App;
 use crate::config::{Settings, Source};
-use crate::policy::Policy;
 use crate::tls::ClientFiles;
 use crate::upstream::Network;
 
@@ -68,7 +67,10 @@ impl App {
     pub fn reload(&self) {
         let mut watch = self.watch.lock();
         watch.loaded = watch.marks();
-        match self.apply_settings() {
+        let applied = self.apply_settings();
+        *self.gate.settings_mistake.lock() =
+            applied.as_ref().err().map(|error| format!("{error:#}"));
+        match applied {
             Ok(settings) => {
                 let renewed = Watch::new(&self.source, &settings);
                 if renewed.files != watch.files {
@@ -87,16 +89,12 @@ impl App {
             tracing::warn!("the new {key} takes effect only after a restart");
         }
         let settings = Arc::new(settings);
-        let network = Network::new(settings.clone(), old.network.own.clone())?;
+        let network = Arc::new(Network::new(settings.clone(), old.network.own.clone())?);
         ClientFiles::in_folder(self.state.path())
             .write(&self.gate.leaves.authority.chain, &settings.tls.extra_roots)?;
         old.pacer.regroup(&settings);
-        self.gate.replace_policy(Policy::new(
-            settings.clone(),
-            network.into(),
-            old.robots.clone(),
-            old.pacer.clone(),
-        ));
+        self.gate.journal.set_retention((&settings.journal).into());
+        self.gate.replace_policy(|old| old.with(settings.clone(), network.clone()));
         Ok(settings)
     }
 }

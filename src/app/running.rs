@@ -7,14 +7,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use tokio::net::UnixListener;
+use tokio::net::{TcpListener, UnixListener};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::reload::Watch;
+use super::upkeep::Upkeep;
 use super::{control, socket};
-use crate::config::{Settings, Source};
-use crate::journal::{Journal, Lane};
+use crate::admin::Admin;
+use crate::config::{self, Listen, Settings, Source};
+use crate::journal::Journal;
 use crate::pacing::Pacer;
 use crate::policy::Policy;
 use crate::proxy::{Entrance, Gate, Workers};
@@ -24,7 +26,6 @@ use crate::tls::{Authority, ClientFiles, Leaves};
 use crate::upstream::{Network, Pool};
 
 const TICK: Duration = Duration::from_millis(250);
-const SWEEP_EVERY: Duration = Duration::from_secs(60);
 /// How long a gate that was started on demand outlives its last user.
 const LINGER: Duration = Duration::from_secs(60);
 /// How long a stop waits for transfers.
@@ -45,9 +46,9 @@ pub struct App {
     pub(super) gate: Arc<Gate>,
     pub(super) workers: Workers,
     main: Option<Arc<Entrance>>,
+    pub admin_address: Option<SocketAddr>,
     /// For what commands ask of the gate itself.
     pub(super) pool: Arc<Pool>,
-    pub(super) lane: Arc<Lane>,
     pub(super) watch: Mutex<Watch>,
     pub(super) users: Mutex<Users>,
     pub stop: CancellationToken,
@@ -73,8 +74,12 @@ impl App {
         let network = Arc::new(Network::new(settings.clone(), Arc::default())?);
         let authority = Authority::open(&settings.tls, state.path())?;
         ClientFiles::in_folder(state.path()).write(&authority.chain, &settings.tls.extra_roots)?;
-        let journal = Journal::start(state.journal())
-            .with_context(|| format!("cannot use {}", state.journal().display()))?;
+        let journal = Journal::start(
+            state.journal(),
+            (&settings.journal).into(),
+            settings.journal.stdout && role == Role::Serving,
+        )
+        .with_context(|| format!("cannot use {}", state.journal().display()))?;
         let store = Store::open(&state.database())
             .with_context(|| format!("cannot open {}", state.database().display()))?;
         let pacer = Arc::new(
@@ -83,9 +88,13 @@ impl App {
                 .context("cannot read the state database")?,
         );
 
-        let policy =
-            Policy::new(settings.clone(), network, Arc::new(RobotsCache::new(store)), pacer);
-        let gate = Arc::new(Gate::new(policy, Leaves::new(authority)?, journal.clone()));
+        let policy = Policy::new(
+            settings.clone(),
+            network,
+            Arc::new(RobotsCache::new(store.clone())),
+            pacer,
+        );
+        let gate = Arc::new(Gate::new(policy, Leaves::new(authority)?, journal.clone(), store));
         let workers = Workers::start(&journal)?;
         let control = socket::listen(&state)?;
         let listen = settings.listen.0;
@@ -95,6 +104,15 @@ impl App {
         let main = main.with_context(|| {
             format!("cannot listen on {listen} (another address can be given with --listen)")
         })?;
+        let (pool, mut admin_address) = (Pool::start(), None);
+        if let Some(entrance) = main.clone().filter(|_| settings.admin.enabled) {
+            let listener = admin_listener(settings.admin.listen).await?;
+            gate.policy().network.own.add(*admin_address.insert(listener.local_addr()?));
+            tokio::spawn(
+                Admin { gate: gate.clone(), state: state.clone(), entrance, pool: pool.clone() }
+                    .serve(listener),
+            );
+        }
         Ok(Arc::new(Self {
             role,
             watch: Mutex::new(Watch::new(&source, &settings)),
@@ -103,8 +121,8 @@ impl App {
             gate,
             workers,
             main,
-            pool: Pool::start(),
-            lane: journal.lane(),
+            pool,
+            admin_address,
             users: Mutex::new(Users { count: 0, last_seen: Instant::now() }),
             stop: CancellationToken::new(),
             control,
@@ -119,14 +137,12 @@ impl App {
     /// Runs until `stop` is cancelled, and then stops.
     pub async fn run(self: &Arc<Self>) -> Result<()> {
         let mut sessions = JoinSet::new();
-        let (mut tick, mut sweep) =
-            (tokio::time::interval(TICK), tokio::time::interval(SWEEP_EVERY));
+        let (mut tick, upkeep) = (tokio::time::interval(TICK), Upkeep::start(self.gate.clone())?);
         loop {
             tokio::select! {
                 () = self.stop.cancelled() => break,
                 Ok((stream, _)) = self.control.accept() => drop(sessions.spawn(control::serve(self.clone(), stream))),
                 Some(_) = sessions.join_next() => {}
-                _ = sweep.tick() => self.gate.policy().pacer.sweep(),
                 _ = tick.tick() => {
                     self.reload_if_settled();
                     self.leave_if_idle_for(LINGER);
@@ -140,9 +156,11 @@ impl App {
         }
         sessions.join_all().await;
         self.workers.stop();
+        upkeep.stop();
+        self.gate.store_traffic();
         let stored =
             self.gate.policy().pacer.close().await.context("cannot store the hosts' clocks");
-        self.gate.journal.flush().context("cannot write the journal").and(stored)
+        self.gate.journal.close().context("cannot write the journal").and(stored)
     }
 
     /// Returns whether the gate is leaving.
@@ -153,6 +171,17 @@ impl App {
         }
         self.stop.is_cancelled()
     }
+}
+
+/// A second gate on one machine should not need a setting just to start.
+async fn admin_listener(wanted: Listen) -> Result<TcpListener> {
+    let bound = match TcpListener::bind(wanted.0).await {
+        Err(_) if wanted == config::Admin::default().listen => {
+            TcpListener::bind((wanted.0.ip(), 0)).await
+        }
+        bound => bound,
+    };
+    bound.with_context(|| format!("cannot listen on {wanted} (admin.listen)"))
 }
 
 /// Every waiting request holds a socket, and the usual soft limit is 1,024 or less.

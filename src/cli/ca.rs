@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 
-use super::remote::FINGERPRINT_MARK;
 use super::{Place, local, output};
 use crate::config::{ProxyKind, ProxyUrl};
+use crate::proxy::FINGERPRINT_MARK;
 use crate::target::Host;
 use crate::text::shell_word;
 use crate::tls::{ClientFiles, fingerprint, read_certificates};

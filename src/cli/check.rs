@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -16,7 +15,7 @@ use crate::app::protocol::{Options, Request};
 use crate::policy::Checked;
 use crate::refusal::Reason;
 use crate::robots::{MAX_BYTES, Note, RobotsTxt};
-use crate::text::{printable, span};
+use crate::text::printable;
 
 const BATCH: usize = 1024;
 
@@ -163,31 +162,5 @@ fn describe(out: &mut impl Write, verdict: &Checked) -> io::Result<()> {
         Some(_) => paint(Colour::Red, "denied "),
     };
     writeln!(out, "{word}  {}", printable(&verdict.url))?;
-    let mut say = |text: String| writeln!(out, "         {}", printable(&text));
-    let agent = verdict.agent.as_deref().unwrap_or("an agent with no name");
-    match (&verdict.rule, verdict.line, &verdict.group) {
-        (Some(rule), Some(line), Some(group)) => {
-            say(format!("line {line}, in the group for {group}: {rule}"))?
-        }
-        (.., Some(group)) => say(format!("no rule in the group for {group} matches"))?,
-        _ if verdict.detail.is_none() => say(format!("no group applies to {agent}"))?,
-        _ => {}
-    }
-    if let Some(detail) = &verdict.detail {
-        say(verdict
-            .reason
-            .map_or(detail.clone(), |reason| format!("{}: {detail}", reason.name())))?;
-    }
-    if verdict.reason == Some(Reason::PrivateAddress) {
-        say("to check it all the same, pass --allow-private".into())?;
-    }
-    if let Some(delay) = verdict.delay.filter(|_| verdict.allowed) {
-        say(format!(
-            "the site asks for {} between requests",
-            span(Duration::from_secs_f64(delay))
-        ))?;
-    }
-    verdict.notes.iter().try_for_each(|note| {
-        say(format!("note: line {} is {} ({})", note.line, note.why, note.text))
-    })
+    verdict.in_words().iter().try_for_each(|line| writeln!(out, "         {line}"))
 }

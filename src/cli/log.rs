@@ -3,23 +3,26 @@
 use std::io::{self, BufWriter, Write};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime};
 
 use super::Place;
-use super::output::{Colour, paint, tell};
+use super::output::{Colour, paint, print, tell};
 use crate::config::HostName;
-use crate::journal::{Decision, Filter, Reader, Record, parse_time};
+use crate::journal::{Decision, Filter, Id, Reader, Record, parse_time};
 use crate::refusal::Reason;
-use crate::store::StateDir;
+use crate::review::Explained;
 use crate::text::{counted, printable};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Show this one record, with the robots.txt that was in force then
+    #[arg(conflicts_with_all = ["denied", "reason", "Scope", "follow"])]
+    id: Option<Id>,
     /// Only refusals, and what report mode would have refused
     #[arg(long)]
     denied: bool,
@@ -58,9 +61,8 @@ fn time(text: &str) -> Result<Timestamp, String> {
 }
 
 fn reason() -> impl TypedValueParser<Value = Reason> {
-    PossibleValuesParser::new(Reason::ALL.iter().map(|reason| reason.name())).try_map(|name| {
-        Reason::ALL.iter().copied().find(|reason| reason.name() == name).ok_or("unknown reason")
-    })
+    PossibleValuesParser::new(Reason::ALL.iter().map(|reason| reason.name()))
+        .try_map(|name| name.parse())
 }
 
 impl Scope {
@@ -77,8 +79,17 @@ impl Scope {
 }
 
 pub fn execute(args: Args, place: &Place) -> Result<()> {
-    let state = StateDir::new(&place.source()?.state_dir()?);
-    state.check_format()?;
+    let state = place.state_to_read()?;
+    if let Some(id) = args.id {
+        let found = Explained::find(&state, id)?.with_context(|| {
+            format!("no record in {} has the id {id}", state.journal().display())
+        })?;
+        return Ok(print(if args.json {
+            serde_json::to_string(&found)?
+        } else {
+            found.to_string().trim_end().into()
+        })?);
+    }
     let filter = Filter { denied: args.denied, reason: args.reason, ..args.scope.filter()? };
     let mut reader = Reader::new(&state.journal(), filter);
     let (mut out, zone) =
@@ -105,16 +116,20 @@ pub fn execute(args: Args, place: &Place) -> Result<()> {
         }
         std::thread::sleep(FOLLOW_EVERY);
     }
-    if reader.damaged > 0 {
-        tell(format_args!(
-            "passed over {} that could not be read",
-            counted(reader.damaged, "line")
-        ));
-    }
+    tell_of_damage(&reader);
     if count == 0 && !args.json {
         tell(format_args!("no records match in {}", state.journal().display()));
     }
     Ok(())
+}
+
+pub fn tell_of_damage(reader: &Reader) {
+    if reader.damaged > 0 {
+        tell(format_args!(
+            "passed over {} in the journal",
+            counted(reader.damaged, "damaged place")
+        ));
+    }
 }
 
 fn write_row(out: &mut impl Write, record: &Record, zone: &TimeZone) -> io::Result<()> {

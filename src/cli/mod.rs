@@ -8,6 +8,7 @@ mod local;
 mod log;
 mod output;
 mod remote;
+mod report;
 mod resume;
 mod run;
 mod serve;
@@ -20,6 +21,7 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
 use crate::config::Source;
+use crate::store::StateDir;
 use crate::text::printable;
 
 /// The exit code for a mistake or a failure. `check` keeps 1 for a denial.
@@ -49,6 +51,8 @@ enum Command {
     Check(check::Args),
     /// Read the journal
     Log(log::Args),
+    /// Sum the journal up, or with --host, gather the evidence for one site
+    Report(report::Args),
     /// End a host's pause, and fetch its robots.txt afresh
     Resume(resume::Args),
     /// Show or export the CA that clients must trust for https
@@ -78,6 +82,11 @@ struct Place {
 }
 
 impl Place {
+    fn state_to_read(&self) -> Result<StateDir> {
+        let state = StateDir::new(&self.source()?.state_dir()?);
+        state.check_format().map(|()| state)
+    }
+
     fn source(&self) -> Result<Source> {
         let state_dir = self.state_dir.as_ref().map(std::path::absolute).transpose()?;
         Ok(Source { state_dir, ..Source::discover(self.config.clone())? })
@@ -108,6 +117,7 @@ impl Command {
             Self::OnDemand => serve::on_demand().await,
             Self::Env(args) => env::execute(args, place).await,
             Self::Log(args) => log::execute(args, place),
+            Self::Report(args) => report::execute(args, place),
             Self::Resume(args) => resume::execute(args, place).await,
             Self::Ca(args) => ca::execute(args, place).await,
             Self::Config(args) => config::execute(args, place),

@@ -15,12 +15,11 @@ use tokio::net::TcpStream;
 
 use crate::config::{ProxyKind, ProxyUrl};
 use crate::journal::Summary;
-use crate::proxy::{CA_PATH, COUNTS_PATH};
+use crate::proxy::{CA_PATH, COUNTS_PATH, FINGERPRINT_MARK};
 use crate::tls::{ClientFiles, fingerprint};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_ANSWER: usize = 1 << 20;
-pub const FINGERPRINT_MARK: &str = "#sha256=";
 
 pub struct Remote {
     pub url: ProxyUrl,

@@ -29,6 +29,7 @@ pub async fn execute(args: Args, place: &Place) -> Result<()> {
     let source =
         Source { listen: args.listen, allow_private: args.allow_private, ..place.source()? };
     let settings = source.load()?;
+    let is_stdout_for_records = settings.journal.stdout;
     let lock = take_over(&StateDir::new(&settings.state_dir)).await?;
     let _log = logging::start(LevelFilter::INFO);
     let app = App::start(source, settings, Role::Serving, lock).await?;
@@ -39,14 +40,22 @@ pub async fn execute(args: Args, place: &Place) -> Result<()> {
         path.map(|path| format!(" --{flag} {}", shell_word(&path.to_string_lossy())))
             .unwrap_or_default()
     });
-    // Nobody reading this is no reason to stop.
-    _ = output::print(format_args!(
-        "crawlgate is listening on http://{}\nIts journal and CA are in {}\n\n\
+    let greeting = format!(
+        "crawlgate is listening on http://{}\n{}Its journal and CA are in {}\n\n\
          To point a scraper at it, run this in the scraper's shell:\n  eval \"$(crawlgate env{})\"\n",
         app.address().context("a serving gate has a port")?,
+        app.admin_address
+            .map(|address| format!("Its admin page is at http://{address}\n"))
+            .unwrap_or_default(),
         app.state.path().display(),
         flags.concat(),
-    ));
+    );
+    // Nobody reading this is no reason to stop.
+    _ = if is_stdout_for_records {
+        writeln!(std::io::stderr(), "{greeting}")
+    } else {
+        output::print(greeting)
+    };
     app.run().await
 }
 

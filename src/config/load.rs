@@ -58,8 +58,10 @@ impl Source {
     }
 
     fn policy_variables(&self) -> impl Iterator<Item = (&String, &String)> {
-        let places = ["CRAWLGATE_LISTEN", "CRAWLGATE_STATE_DIR"];
-        self.variables.iter().filter(move |(name, _)| !places.contains(&name.as_str()))
+        let places = ["CRAWLGATE_LISTEN", "CRAWLGATE_STATE_DIR", "CRAWLGATE_ADMIN_"];
+        self.variables
+            .iter()
+            .filter(move |(name, _)| !places.iter().any(|place| name.starts_with(place)))
     }
 
     pub fn load(&self) -> Result<Settings, Mistake> {
@@ -163,6 +165,7 @@ fn anchor_paths(settings: &mut Settings, folder: &Path) -> Vec<PathBuf> {
     }
     let tls = &mut settings.tls;
     let files = (tls.extra_roots.iter_mut().chain(&mut tls.ca_cert).chain(&mut tls.ca_key))
+        .chain(&mut settings.admin.token_file)
         .chain(settings.sites.iter_mut().flat_map(|site| &mut site.get_mut().trust))
         .chain(settings.crawlers.iter_mut().flat_map(|it| &mut it.get_mut().password_file))
         .chain(settings.upstreams.iter_mut().flat_map(|it| &mut it.get_mut().urls_file));
@@ -174,15 +177,19 @@ fn anchor_paths(settings: &mut Settings, folder: &Path) -> Vec<PathBuf> {
 }
 
 fn read_secrets(settings: &mut Settings) -> Result<(), Problem> {
+    let admin = &mut settings.admin;
+    read_password("token", &mut admin.token, &admin.token_file, &admin.token_env)
+        .map_err(|it| Problem(Place::Key("admin"), it))?;
     for entry in &mut settings.crawlers {
         let problem = Problem::of(entry);
         let crawler = entry.get_mut();
-        let inline = crawler.password.is_some();
-        let text = secret("password", inline, &crawler.password_file, &crawler.password_env);
-        if let Some(text) = text.map_err(&problem)? {
-            let password = text.trim_end_matches(['\r', '\n']).parse::<Secret>();
-            crawler.password = Some(password.map_err(|error| problem(error.into()))?);
-        }
+        read_password(
+            "password",
+            &mut crawler.password,
+            &crawler.password_file,
+            &crawler.password_env,
+        )
+        .map_err(problem)?;
     }
     for entry in &mut settings.upstreams {
         let problem = Problem::of(entry);
@@ -195,6 +202,18 @@ fn read_secrets(settings: &mut Settings) -> Result<(), Problem> {
                 upstream.urls.push(url.parse().map_err(wrong)?);
             }
         }
+    }
+    Ok(())
+}
+
+fn read_password(
+    key: &str,
+    password: &mut Option<Secret>,
+    file: &Option<PathBuf>,
+    variable: &Option<String>,
+) -> Result<(), String> {
+    if let Some(text) = secret(key, password.is_some(), file, variable)? {
+        *password = Some(text.trim_end_matches(['\r', '\n']).parse()?);
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use toml::Spanned;
 
 use super::ProxyUrl;
 use super::sites::{Site, SiteIndex};
-use super::values::{Address, AgentName, Range, Secret, Span, UserAgent};
+use super::values::{Address, AgentName, Range, Secret, Size, Span, UserAgent};
 pub use super::values::{HostName, Listen};
 
 /// Declares a table of settings, each with its default.
@@ -42,6 +42,8 @@ table!(Settings {
     pacing: Pacing = Pacing::default(),
     network: Network = Network::default(),
     tls: Tls = Tls::default(),
+    journal: Journal = Journal::default(),
+    admin: Admin = Admin::default(),
     #[serde(rename = "crawler", skip_serializing_if = "Vec::is_empty")]
     crawlers: Vec<Spanned<Crawler>> = Vec::new(),
     #[serde(rename = "site", skip_serializing_if = "Vec::is_empty")]
@@ -94,6 +96,23 @@ table!(Tls {
     extra_roots: Vec<PathBuf> = Vec::new(),
     ca_cert: Option<PathBuf> = None,
     ca_key: Option<PathBuf> = None,
+});
+
+table!(Journal {
+    max_age: Span = Span::seconds(90 * 24 * 3600),
+    max_size: Size = Size(10 << 30),
+    stdout: bool = false,
+});
+
+table!(Admin {
+    enabled: bool = true,
+    listen: Listen = Listen(([127, 0, 0, 1], 3129).into()),
+    hosts: Vec<HostName> = Vec::new(),
+    token: Option<Secret> = None,
+    #[serde(skip_serializing)]
+    token_file: Option<PathBuf> = None,
+    #[serde(skip_serializing)]
+    token_env: Option<String> = None,
 });
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize, Serialize)]
@@ -178,6 +197,9 @@ impl Settings {
             ("state_dir", keep(&mut self.state_dir, &old.state_dir)),
             ("tls.ca_cert", keep(&mut self.tls.ca_cert, &old.tls.ca_cert)),
             ("tls.ca_key", keep(&mut self.tls.ca_key, &old.tls.ca_key)),
+            ("journal.stdout", keep(&mut self.journal.stdout, &old.journal.stdout)),
+            ("admin.enabled", keep(&mut self.admin.enabled, &old.admin.enabled)),
+            ("admin.listen", keep(&mut self.admin.listen, &old.admin.listen)),
         ];
         // The new settings may be safe only on the address that they ask for.
         super::validate::check_not_open(self).map_err(|problem| anyhow::anyhow!(problem.1))?;

@@ -61,6 +61,7 @@ fn check_limits(settings: &Settings) -> Result<(), Problem> {
         ("robots.ttl", robots.ttl),
         ("robots.timeout", robots.timeout),
         ("robots.retry", robots.retry),
+        ("journal.max_age", settings.journal.max_age),
         ("network.connect_timeout", network.connect_timeout),
         ("network.read_timeout", network.read_timeout),
     ] {
@@ -71,6 +72,9 @@ fn check_limits(settings: &Settings) -> Result<(), Problem> {
     if robots.ttl.0 > Duration::from_hours(24) {
         return wrong("robots.ttl", "can be \"24h\" at most, as RFC 9309 asks");
     }
+    if settings.journal.max_size.0 < 64 << 10 {
+        return wrong("journal.max_size", "must be at least \"64KiB\"");
+    }
     match (&tls.ca_cert, &tls.ca_key) {
         (Some(_), None) => wrong("tls.ca_cert", "needs tls.ca_key too"),
         (None, Some(_)) => wrong("tls.ca_key", "needs tls.ca_cert too"),
@@ -79,6 +83,13 @@ fn check_limits(settings: &Settings) -> Result<(), Problem> {
 }
 
 pub fn check_not_open(settings: &Settings) -> Result<(), Problem> {
+    let admin = &settings.admin;
+    if admin.enabled && admin.token.is_none() && !admin.listen.0.ip().to_canonical().is_loopback() {
+        return Err(Problem(
+            Place::Key("admin.listen"),
+            format!("the admin page on {} needs admin.token", admin.listen),
+        ));
+    }
     let listen = settings.listen.0;
     if listen.ip().to_canonical().is_loopback() {
         return Ok(());

@@ -66,7 +66,7 @@ impl<'de, T: FromStr<Err: fmt::Display>> Visitor<'de> for Parsed<T> {
 }
 
 written_as_text!(Span, Listen, Range, Address, HostName, HostPattern, PathPattern);
-written_as_text!(Day, UserAgent, AgentName, Secret);
+written_as_text!(Size, Day, UserAgent, AgentName, Secret);
 
 /// Prints a wrapper as its first field.
 macro_rules! shown_as_inner {
@@ -127,7 +127,35 @@ impl FromStr for Span {
 
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.as_secs() > 86_400 && self.0.as_nanos().is_multiple_of(86_400_000_000_000) {
+            return write!(f, "{}d", self.0.as_secs() / 86_400);
+        }
         write!(f, "{:#}", jiff::SignedDuration::try_from(self.0).map_err(|_| fmt::Error)?)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Size(pub u64);
+
+impl FromStr for Size {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let size = text
+            .trim()
+            .parse::<bytesize::ByteSize>()
+            .ok()
+            .filter(|_| text.contains(char::is_alphabetic));
+        size.map(|it| Self(it.0)).ok_or_else(|| {
+            format!("`{text}` is not a size with a unit: write it like \"500MiB\" or \"10GiB\"")
+        })
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let steps = (self.0.trailing_zeros() / 10).min(4);
+        write!(f, "{}{}", self.0 >> (10 * steps), ["B", "KiB", "MiB", "GiB", "TiB"][steps as usize])
     }
 }
 

@@ -58,6 +58,10 @@ impl Summary {
 pub struct CrawlerCounts(RwLock<BTreeMap<String, Arc<Counts>>>);
 
 impl CrawlerCounts {
+    pub fn summaries(&self) -> BTreeMap<String, Summary> {
+        self.0.read().iter().map(|(name, counts)| (name.clone(), counts.summary())).collect()
+    }
+
     /// A crawler that the settings name always gets its own.
     pub fn of(&self, crawler: &str, is_configured: bool) -> Arc<Counts> {
         if let Some(counts) = self.0.read().get(crawler) {

@@ -5,12 +5,15 @@ mod files;
 mod filter;
 mod reader;
 mod record;
+mod retention;
+mod sink;
 mod writer;
 
 pub use counts::{Counts, CrawlerCounts, Summary};
 pub use filter::{Filter, parse_time};
-pub use reader::Reader;
+pub use reader::{Reader, latest_refusals};
 pub use record::{Decision, Id, Record, Time};
+pub use retention::Retention;
 pub use writer::{Journal, Lane};
 
 #[cfg(test)]

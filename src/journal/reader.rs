@@ -1,55 +1,50 @@
 //! Reads records in order of time across files, whether or not a gate is writing them.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
+use std::io::{self, BufRead, Seek};
 use std::path::{Path, PathBuf};
 
-use jiff::Timestamp;
-
-use super::files::{Segment, Stream, time_text};
+use super::files::{Opened, Segment, Start, Stream, time_text};
 use super::{Filter, Record, Time};
 
-const READ_BUFFER: usize = 128 << 10;
-
-/// The lines of a block, each with its newline.
-pub(super) fn lines(block: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let mut start = 0;
-    memchr::memchr_iter(b'\n', block)
-        .map(move |end| &block[std::mem::replace(&mut start, end + 1)..=end])
-}
+const LINES_PER_PROGRESS: u64 = 1 << 15;
+/// How much of the journal `latest_refusals` looks through.
+const LOOK_BACK_BYTES: u64 = 16 << 20;
 
 pub struct Reader {
     folder: PathBuf,
     filter: Filter,
-    seen: BTreeSet<(Stream, Timestamp)>,
+    seen: BTreeSet<(Stream, jiff::Timestamp)>,
     /// Each is opened only when the others have reached its first record.
     unopened: VecDeque<Segment>,
     open: Vec<Cursor>,
     /// For each stream, the newest file read to its end, which may yet grow.
     tails: [Option<Cursor>; 2],
-    /// Lines that are not records, which are passed over.
+    /// Lines that are not records, and sealed files that break off. Both are passed over.
     pub damaged: u64,
+    /// Told now and then how many bytes are left to read.
+    pub on_progress: Option<Box<dyn FnMut(u64)>>,
 }
 
 struct Cursor {
     segment: Segment,
-    file: BufReader<File>,
+    opened: Opened,
     /// The next line, or as much of it as has been written.
     line: Vec<u8>,
 }
 
 impl Reader {
     pub fn new(folder: &Path, filter: Filter) -> Self {
-        let folder = folder.into();
+        let (folder, seen, unopened) = (folder.into(), BTreeSet::new(), VecDeque::new());
         Self {
             folder,
             filter,
-            seen: BTreeSet::new(),
-            unopened: VecDeque::new(),
+            seen,
+            unopened,
             open: Vec::new(),
             tails: [None, None],
             damaged: 0,
+            on_progress: None,
         }
     }
 
@@ -59,21 +54,28 @@ impl Reader {
         mut each: impl FnMut(&Record, &[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
         self.look_for_more()?;
-        let until = self.filter.until.map(|until| Time(until).text());
-        while let Some(at) = self.earliest()? {
+        let [since, until] = [self.filter.since, self.filter.until]
+            .map(|time| time.map(|it| Time(it).text().into_bytes()));
+        for number in 0.. {
+            let Some(at) = self.earliest()? else { break };
+            if number % LINES_PER_PROGRESS == 0 {
+                self.report_progress();
+            }
             let line = &self.open[at].line;
-            if until.as_ref().is_some_and(|until| time_text(line) > until.as_bytes()) {
+            if until.as_ref().is_some_and(|until| time_text(line) > until.as_slice()) {
                 break;
             }
-            if self.filter.may_match(line) {
-                match str::from_utf8(line).ok().and_then(|line| serde_json::from_str(line).ok()) {
+            if since.as_ref().is_none_or(|since| time_text(line) >= since.as_slice())
+                && self.filter.may_match(line)
+            {
+                match Record::parse(line) {
                     Some(record) if self.filter.matches(&record) => each(&record, line)?,
                     Some(_) => {}
                     None => self.damaged += 1,
                 }
             }
             self.open[at].line.clear();
-            if !self.open[at].fill()? {
+            if !self.open[at].fill(&mut self.damaged)? {
                 let ended = self.open.swap_remove(at);
                 self.keep_tail(ended);
             }
@@ -87,10 +89,16 @@ impl Reader {
         for tail in std::mem::take(&mut self.tails).into_iter().flatten() {
             self.take_up(tail)?;
         }
+        let Filter { since, until, .. } = self.filter;
+        let is_in_time = |it: &Segment| {
+            it.last.is_none_or(|last| Some(last) >= since)
+                && until.is_none_or(|until| it.first <= until)
+        };
         let wanted = segments
             .into_iter()
             .filter(|it| it.stream == Stream::Refused || !self.filter.only_refusals());
-        self.unopened.extend(wanted.filter(|it| self.seen.insert((it.stream, it.first))));
+        self.unopened
+            .extend(wanted.filter(is_in_time).filter(|it| self.seen.insert((it.stream, it.first))));
         Ok(())
     }
 
@@ -103,16 +111,16 @@ impl Reader {
                     .is_none_or(|at| next.first_text.as_bytes() <= time_text(&self.open[at].line))
             };
             let Some(segment) = self.unopened.pop_front_if(is_reached) else { return Ok(earliest) };
-            let mut file = BufReader::with_capacity(READ_BUFFER, File::open(&segment.path)?);
-            if let Some(since) = self.filter.since.filter(|&since| since > segment.first) {
-                seek_to(&mut file, Time(since).text().as_bytes())?;
+            if let Some(opened) =
+                segment.open(self.filter.since.map_or(Start::Beginning, Start::Time))?
+            {
+                self.take_up(Cursor { segment, opened, line: Vec::new() })?;
             }
-            self.take_up(Cursor { segment, file, line: Vec::new() })?;
         }
     }
 
     fn take_up(&mut self, mut cursor: Cursor) -> io::Result<()> {
-        if cursor.fill()? {
+        if cursor.fill(&mut self.damaged)? {
             self.open.push(cursor);
         } else {
             self.keep_tail(cursor);
@@ -122,37 +130,92 @@ impl Reader {
 
     fn keep_tail(&mut self, cursor: Cursor) {
         let tail = &mut self.tails[cursor.segment.stream as usize];
-        let written =
-            |cursor: &Cursor| cursor.file.get_ref().metadata().and_then(|it| it.modified()).ok();
-        if tail.as_ref().is_none_or(|tail| {
-            (written(tail), tail.segment.first) < (written(&cursor), cursor.segment.first)
-        }) {
+        // By when it was written, which still finds the open file after the clock has been set back.
+        let age = |it: &Cursor| {
+            (it.opened.file.metadata().and_then(|it| it.modified()).ok(), it.segment.first)
+        };
+        if cursor.segment.last.is_none()
+            && tail.as_ref().is_none_or(|tail| age(tail) < age(&cursor))
+        {
             *tail = Some(cursor);
         }
+    }
+
+    fn report_progress(&mut self) {
+        let Some(report) = &mut self.on_progress else { return };
+        let unopened = self.unopened.iter().filter_map(|it| Some(it.path.metadata().ok()?.len()));
+        let rest = |it: &Cursor| {
+            it.opened
+                .file
+                .metadata()
+                .ok()?
+                .len()
+                .checked_sub((&it.opened.file).stream_position().ok()?)
+        };
+        report(unopened.chain(self.open.iter().filter_map(rest)).sum());
     }
 }
 
 impl Cursor {
     /// Whether a whole line is now at hand.
-    fn fill(&mut self) -> io::Result<bool> {
-        self.file.read_until(b'\n', &mut self.line)?;
+    fn fill(&mut self, damaged: &mut u64) -> io::Result<bool> {
+        match self.opened.lines.read_until(b'\n', &mut self.line) {
+            Err(error) if self.segment.last.is_some() && error.raw_os_error().is_none() => {
+                *damaged += 1
+            }
+            read => drop(read?),
+        }
         Ok(self.line.ends_with(b"\n"))
     }
 }
 
-/// Moves to the start of a line shortly before the first at `time`, by bisection.
-fn seek_to(file: &mut BufReader<File>, time: &[u8]) -> io::Result<()> {
-    let (mut low, mut high) = (0, file.get_ref().metadata()?.len());
-    let mut line = Vec::new();
-    while high > low + READ_BUFFER as u64 {
-        let middle = file.seek(SeekFrom::Start(low.midpoint(high)))?;
-        let line_start = middle + file.skip_until(b'\n')? as u64;
-        line.clear();
-        file.read_until(b'\n', &mut line)?;
-        match time_text(&line) {
-            found if !found.is_empty() && found < time => low = line_start,
-            _ => high = middle,
+/// The lines of the newest matching records that were not plainly allowed, newest first,
+/// and whether the search stopped short of the journal's beginning.
+pub fn latest_refusals(
+    folder: &Path,
+    filter: &Filter,
+    limit: usize,
+) -> io::Result<(Vec<Vec<u8>>, bool)> {
+    let (mut found, mut budget) = (Vec::new(), LOOK_BACK_BYTES);
+    for segment in Segment::list(folder)?.iter().rev().filter(|it| it.stream == Stream::Refused) {
+        if found.len() >= limit || budget == 0 {
+            return Ok((found, true));
+        }
+        // Usually the very end is enough.
+        let (mut newest, mut read) = newest_in(segment, budget / 64, filter, limit - found.len())?;
+        if found.len() + newest.len() < limit
+            && segment.last.is_none()
+            && segment.path.metadata().is_ok_and(|it| it.len() > read)
+        {
+            (newest, read) = newest_in(segment, budget, filter, limit - found.len())?;
+        }
+        found.extend(newest.into_iter().rev());
+        budget = if segment.path.metadata().is_ok_and(|it| it.len() > budget) {
+            0
+        } else {
+            budget.saturating_sub(read)
+        };
+    }
+    let is_partial = found.len() >= limit || budget == 0;
+    Ok((found, is_partial))
+}
+
+fn newest_in(
+    segment: &Segment,
+    tail: u64,
+    filter: &Filter,
+    limit: usize,
+) -> io::Result<(VecDeque<Vec<u8>>, u64)> {
+    let (mut newest, mut read) = (VecDeque::new(), 0);
+    let Some(opened) = segment.open(Start::Tail(tail))? else { return Ok((newest, read)) };
+    for line in opened.lines.split(b'\n').map_while(Result::ok) {
+        read += line.len() as u64 + 1;
+        if filter.may_match(&line)
+            && Record::parse(&line).is_some_and(|record| filter.matches(&record))
+        {
+            newest.push_back(line);
+            newest.drain(..newest.len().saturating_sub(limit));
         }
     }
-    file.seek(SeekFrom::Start(low)).map(drop)
+    Ok((newest, read))
 }

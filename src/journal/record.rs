@@ -65,6 +65,9 @@ pub struct Record<'a> {
     pub sent_at: Option<Time>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub delay_ms: Option<u64>,
+    /// What the site itself asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub crawl_delay_ms: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub duration_ms: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -75,7 +78,26 @@ pub struct Record<'a> {
     pub detail: Cow<'a, str>,
 }
 
-impl Record<'_> {
+impl<'a> Record<'a> {
+    pub fn parse(line: &'a [u8]) -> Option<Self> {
+        serde_json::from_str(str::from_utf8(line).ok()?).ok()
+    }
+
+    /// For something that the operator did, such as `RESUME`.
+    pub fn of_action(action: &'a str, subject: &'a str, detail: String) -> Self {
+        Self {
+            method: action.into(),
+            url: subject.into(),
+            exception: action.to_lowercase().into(),
+            detail: detail.into(),
+            ..Self::default()
+        }
+    }
+
+    pub fn is_request(&self) -> bool {
+        !self.client.is_empty() || self.exception.is_empty()
+    }
+
     /// What stood behind its reason or exception, in one line.
     pub fn why(&self) -> Cow<'_, str> {
         match self.line {

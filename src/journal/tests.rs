@@ -1,8 +1,16 @@
 use std::io::Write;
 use std::path::Path;
 
-use super::files::Segment;
+use super::files::{Segment, Stream};
+use super::retention::Kept;
 use super::*;
+
+const KEEP: Retention =
+    Retention { max_age: std::time::Duration::from_hours(240), max_size: 1 << 30 };
+
+fn start(folder: &Path) -> std::sync::Arc<Journal> {
+    Journal::start(folder.into(), KEEP, false).unwrap()
+}
 
 fn append(lane: &Lane, number: usize, decision: Decision) -> Record<'static> {
     let mut record =
@@ -28,7 +36,7 @@ fn all(folder: &Path, filter: Filter) -> Vec<usize> {
 #[test]
 fn lanes_and_streams_are_read_as_one_in_order_of_time() {
     let folder = tempfile::tempdir().unwrap();
-    let journal = Journal::start(folder.path().into()).unwrap();
+    let journal = start(folder.path());
     let lanes = [journal.lane(), journal.lane()];
     let decision = |number| if number % 7 == 0 { Decision::Deny } else { Decision::Allow };
     let records: Vec<_> = (0..9000).map(|it| append(&lanes[it % 2], it, decision(it))).collect();
@@ -53,7 +61,7 @@ fn lanes_and_streams_are_read_as_one_in_order_of_time() {
 fn a_torn_line_harms_nothing_and_a_follower_carries_on_into_the_next_file() {
     let folder = tempfile::tempdir().unwrap();
     let mut follower = Reader::new(folder.path(), Filter::default());
-    let journal = Journal::start(folder.path().into()).unwrap();
+    let journal = start(folder.path());
     let lane = journal.lane();
     for number in 0..2 {
         append(&lane, number, Decision::Allow);
@@ -68,7 +76,7 @@ fn a_torn_line_harms_nothing_and_a_follower_carries_on_into_the_next_file() {
         .write_all(br#"{"time":"20"#)
         .unwrap();
 
-    let restarted = Journal::start(folder.path().into()).unwrap();
+    let restarted = start(folder.path());
     append(&restarted.lane(), 2, Decision::Allow);
     restarted.flush().unwrap();
     assert_eq!(numbers(&mut follower), [2]);
@@ -79,7 +87,7 @@ fn a_torn_line_harms_nothing_and_a_follower_carries_on_into_the_next_file() {
 fn records_wait_while_the_journal_cannot_be_written() {
     let root = tempfile::tempdir().unwrap();
     let folder = root.path().join("journal");
-    let journal = Journal::start(folder.clone()).unwrap();
+    let journal = start(&folder);
     let lane = journal.lane();
     std::fs::remove_dir(&folder).unwrap();
     std::fs::write(&folder, "in the way").unwrap();
@@ -113,4 +121,61 @@ fn times_as_people_type_them() {
         assert_eq!(parse_time(typed, &now), Ok(meant.parse().unwrap()), "{typed}");
     }
     assert!(parse_time("01/02/2027", &now).is_err() && parse_time("12", &now).is_err());
+}
+
+#[test]
+fn sealing_changes_nothing_that_a_reader_or_a_follower_sees() {
+    let folder = tempfile::tempdir().unwrap();
+    let journal = start(folder.path());
+    journal.set_retention(Retention { max_size: 1 << 20, ..KEEP });
+    let (lane, mut follower, mut followed) =
+        (journal.lane(), Reader::new(folder.path(), Filter::default()), Vec::new());
+    for batch in 0..20 {
+        (0..500).for_each(|number| drop(append(&lane, batch * 500 + number, Decision::Deny)));
+        journal.flush().unwrap();
+        journal.tidy(|| false).unwrap();
+        if batch % 7 == 0 {
+            followed.extend(numbers(&mut follower));
+        }
+    }
+    followed.extend(numbers(&mut follower));
+    let segments = Segment::list(folder.path()).unwrap();
+    assert!(segments.iter().filter(|it| it.last.is_some()).count() > 3);
+    assert_eq!(followed, (0..10_000).collect::<Vec<_>>());
+    assert_eq!(all(folder.path(), Filter::default()), followed);
+
+    let (latest, is_partial) = latest_refusals(folder.path(), &Filter::default(), 3000).unwrap();
+    let urls = [0, 2999].map(|at| Record::parse(&latest[at]).unwrap().url.into_owned());
+    assert_eq!(
+        (urls, is_partial),
+        (["http://a.test/9999".into(), "http://a.test/7000".into()], true)
+    );
+
+    std::fs::write(&segments[1].path, "not zstd").unwrap();
+    let mut reader = Reader::new(folder.path(), Filter::default());
+    assert_eq!((numbers(&mut reader).last(), reader.damaged), (Some(&9999), 1));
+}
+
+#[test]
+fn old_files_go_and_allowed_traffic_never_pushes_a_refusal_out() {
+    let day = |number: i64| jiff::Timestamp::from_second(number * 86_400).unwrap();
+    let file = |(number, stream, bytes): (i64, _, _)| Kept {
+        segment: Segment::new("/".as_ref(), stream, day(number), Some(day(number))),
+        bytes,
+        is_busy: number == 20,
+    };
+    let files = [
+        (1, Stream::Refused, 1),
+        (12, Stream::Refused, 40),
+        (13, Stream::Allowed, 1),
+        (14, Stream::Allowed, 30),
+        (20, Stream::Allowed, 90),
+    ]
+    .map(file);
+    let doomed = Retention { max_size: 100, ..KEEP }.doomed(&files, day(20));
+    let doomed: Vec<_> = doomed.iter().map(|(file, limit)| (file.segment.first, *limit)).collect();
+    assert_eq!(
+        doomed,
+        [(day(1), "journal.max_age"), (day(14), "journal.max_size"), (day(13), "journal.max_size")]
+    );
 }

@@ -1,44 +1,61 @@
 //! Each worker formats records into its own lane. One thread moves the lanes to disk.
 
-use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use super::files::{Segment, Stream, time_of, time_text};
-use super::{Id, Record, Time};
+use super::files::{Segment, Stream, lines, time_text};
+use super::sink::Sink;
+use super::{Id, Record, Retention, Time};
 
 const FLUSH_EVERY: Duration = Duration::from_millis(50);
 /// With this much unwritten, requests are refused.
 const FULL: usize = 32 << 20;
 /// With this much, even the records of those refusals are only counted.
 const OVERFLOWING: usize = 4 * FULL;
-const LARGEST_FILE: u64 = 64 << 20;
 /// Records of one microsecond are told apart by moving them on, but never further than this.
 const MOST_NUDGED_MICROS: i64 = 1000;
+/// How many flushes stdout may fall behind by.
+const STDOUT_BATCHES: usize = 200;
 
 pub struct Journal {
+    folder: PathBuf,
     lanes: Mutex<Vec<Arc<Lane>>>,
-    sinks: Mutex<[Sink; 2]>,
-    backlog: Arc<Backlog>,
+    output: Mutex<Output>,
+    pub health: Arc<Health>,
+}
+
+struct Output {
+    sinks: [Sink; 2],
+    retention: Retention,
+    stdout: Option<(mpsc::SyncSender<Vec<u8>>, std::thread::JoinHandle<()>)>,
+    is_stdout_behind: bool,
 }
 
 #[derive(Default)]
-struct Backlog {
-    bytes: AtomicUsize,
-    unrecorded: AtomicUsize,
+pub struct Health {
+    pub is_failing: AtomicBool,
+    pub backlog_bytes: AtomicUsize,
+    /// Refusals that came while the backlog was overflowing.
+    pub unrecorded: AtomicUsize,
+}
+
+impl Health {
+    /// Whether so much is unwritten that no more requests may be sent.
+    pub fn is_full(&self) -> bool {
+        self.backlog_bytes.load(Relaxed) >= FULL
+    }
 }
 
 pub struct Lane {
     number: u8,
     buffers: Mutex<Buffers>,
-    backlog: Arc<Backlog>,
+    health: Arc<Health>,
 }
 
 #[derive(Default)]
@@ -63,8 +80,8 @@ impl Lane {
         buffers.last_microsecond = microsecond;
         record.id = Id::new(microsecond, self.number);
         record.time = Time(record.id.time());
-        if self.backlog.bytes.load(Ordering::Relaxed) >= OVERFLOWING {
-            self.backlog.unrecorded.fetch_add(1, Ordering::Relaxed);
+        if self.health.backlog_bytes.load(Relaxed) >= OVERFLOWING {
+            self.health.unrecorded.fetch_add(1, Relaxed);
             return;
         }
         let lines = &mut buffers.lines[Stream::of(record.decision) as usize];
@@ -72,20 +89,26 @@ impl Lane {
         lines.push(b'\n');
     }
 
-    /// Whether so much is unwritten that no more requests may be sent.
     pub fn is_full(&self) -> bool {
-        self.backlog.bytes.load(Ordering::Relaxed) >= FULL
+        self.health.is_full()
     }
 }
 
 impl Journal {
-    pub fn start(folder: PathBuf) -> io::Result<Arc<Self>> {
+    pub fn start(folder: PathBuf, retention: Retention, to_stdout: bool) -> io::Result<Arc<Self>> {
         std::fs::create_dir_all(&folder)?;
         let sinks = Stream::ALL.map(|stream| Sink::new(folder.clone(), stream));
+        let output = Output {
+            sinks,
+            retention,
+            stdout: to_stdout.then(copy_to_stdout).transpose()?,
+            is_stdout_behind: false,
+        };
         let journal = Arc::new(Self {
+            folder,
             lanes: Mutex::default(),
-            sinks: Mutex::new(sinks),
-            backlog: Arc::default(),
+            output: Mutex::new(output),
+            health: Arc::default(),
         });
         let flushed = Arc::downgrade(&journal);
         std::thread::Builder::new()
@@ -99,7 +122,7 @@ impl Journal {
         let lane = Arc::new(Lane {
             number: lanes.len() as u8,
             buffers: Mutex::default(),
-            backlog: self.backlog.clone(),
+            health: self.health.clone(),
         });
         lanes.push(lane.clone());
         lane
@@ -107,7 +130,7 @@ impl Journal {
 
     /// Writes all that is queued. What cannot be written is kept for the next try.
     pub fn flush(&self) -> io::Result<()> {
-        let mut sinks = self.sinks.lock();
+        let output = &mut *self.output.lock();
         let lanes = self.lanes.lock().clone();
         // All at once, so that the batch ends at one instant in every lane.
         let mut locked: Vec<_> = lanes.iter().map(|lane| lane.buffers.lock()).collect();
@@ -124,110 +147,95 @@ impl Journal {
         });
         drop(locked);
 
+        if let Some((stdout, _)) =
+            output.stdout.as_ref().filter(|_| batches.iter().any(|it| !it.is_empty()))
+        {
+            let is_behind = stdout.try_send(merged(batches.iter().flatten())).is_err();
+            if is_behind && !output.is_stdout_behind {
+                tracing::warn!(
+                    "stdout is not being read, so for now records go to the journal's files alone"
+                );
+            }
+            output.is_stdout_behind = is_behind;
+        }
         let mut result = Ok(());
-        for (sink, mut batch) in sinks.iter_mut().zip(batches) {
+        for (sink, mut batch) in output.sinks.iter_mut().zip(batches) {
             if batch.len() > 1 || is_unordered {
                 batch = vec![merged(&batch)];
             }
             sink.waiting.extend(batch.into_iter().filter(|lines| !lines.is_empty()));
-            result = result.and(sink.drain());
+            result = result.and(sink.drain(&output.retention));
         }
-        let backlog = sinks.iter().flat_map(|sink| &sink.waiting).map(Vec::len).sum();
-        self.backlog.bytes.store(backlog, Ordering::Relaxed);
+        let backlog = output.sinks.iter().flat_map(|sink| &sink.waiting).map(Vec::len).sum();
+        self.health.backlog_bytes.store(backlog, Relaxed);
         result
+    }
+
+    /// The last flush. It gives stdout a moment to catch up.
+    pub fn close(&self) -> io::Result<()> {
+        let flushed = self.flush();
+        if let Some((batches, thread)) = self.output.lock().stdout.take() {
+            drop(batches);
+            (0..100)
+                .take_while(|_| !thread.is_finished())
+                .for_each(|_| std::thread::sleep(Duration::from_millis(20)));
+        }
+        flushed
+    }
+
+    pub fn set_retention(&self, retention: Retention) {
+        self.output.lock().retention = retention;
+    }
+
+    /// Changes whenever there may be something new for `tidy` to do.
+    pub fn state_of_files(&self) -> (u64, Retention) {
+        let output = self.output.lock();
+        (output.sinks.iter().map(|sink| sink.rotations).sum(), output.retention)
+    }
+
+    /// Compresses and deletes files, which takes a while. Returns the time of the oldest record kept.
+    pub fn tidy(&self, is_stopping: impl Fn() -> bool) -> io::Result<Option<Timestamp>> {
+        let output = self.output.lock();
+        let is_open = |segment: &Segment| {
+            output.sinks.iter().any(|sink| sink.open_segment() == Some(segment))
+        };
+        let ((open, closed), retention) =
+            (Segment::list(&self.folder)?.into_iter().partition(is_open), output.retention);
+        drop(output);
+        retention.enforce(closed, open, is_stopping)?;
+        Ok(Segment::list(&self.folder)?.first().map(|oldest| oldest.first))
     }
 }
 
-fn merged(batches: &[Vec<u8>]) -> Vec<u8> {
-    let mut lines: Vec<_> = batches.iter().flat_map(|batch| super::reader::lines(batch)).collect();
+fn merged<'a>(batches: impl IntoIterator<Item = &'a Vec<u8>>) -> Vec<u8> {
+    let mut lines: Vec<_> = batches.into_iter().flat_map(|batch| lines(batch)).collect();
     lines.sort_by_key(|line| time_text(line));
     lines.concat()
 }
 
+/// On its own thread, so that a stalled reader cannot hold the files up.
+fn copy_to_stdout() -> io::Result<(mpsc::SyncSender<Vec<u8>>, std::thread::JoinHandle<()>)> {
+    let (sender, batches) = mpsc::sync_channel::<Vec<u8>>(STDOUT_BATCHES);
+    let copy = move || drop(batches.iter().try_for_each(|batch| io::stdout().write_all(&batch)));
+    Ok((sender, std::thread::Builder::new().name("stdout".into()).spawn(copy)?))
+}
+
 fn keep_flushing(journal: &Weak<Journal>) {
-    let mut was_failing = false;
     while let Some(journal) = journal.upgrade() {
         let result = journal.flush();
-        match &result {
-            Err(error) if !was_failing => {
+        match (&result, journal.health.is_failing.swap(result.is_err(), Relaxed)) {
+            (Err(error), false) => {
                 tracing::error!("cannot write the journal, so records wait in memory: {error}")
             }
-            Ok(()) if was_failing => match journal.backlog.unrecorded.swap(0, Ordering::Relaxed) {
-                0 => tracing::info!("the journal can be written again, and no record was lost"),
+            (Ok(()), true) => match journal.health.unrecorded.load(Relaxed) {
+                0 => tracing::warn!("the journal can be written again, and no record was lost"),
                 lost => tracing::error!(
-                    "the journal can be written again; {lost} refusals in between have no record"
+                    "the journal can be written again; since the start, {lost} refusals have no record"
                 ),
             },
             _ => {}
         }
-        was_failing = result.is_err();
         drop(journal);
         std::thread::sleep(FLUSH_EVERY);
-    }
-}
-
-/// One stream's way to disk.
-struct Sink {
-    folder: PathBuf,
-    stream: Stream,
-    /// Batches of whole lines, each in order of time.
-    waiting: std::collections::VecDeque<Vec<u8>>,
-    /// How much of the first batch is in the file already.
-    written: usize,
-    open: Option<OpenFile>,
-}
-
-struct OpenFile {
-    file: File,
-    first: Timestamp,
-    last: Timestamp,
-}
-
-impl OpenFile {
-    fn can_take(&self, next: Timestamp) -> bool {
-        let day = |time: Timestamp| time.as_second().div_euclid(86_400);
-        let is_there_and_small =
-            self.file.metadata().is_ok_and(|it| it.nlink() > 0 && it.len() < LARGEST_FILE);
-        next >= self.last && day(next) == day(self.first) && is_there_and_small
-    }
-}
-
-impl Sink {
-    /// A start never appends to an old file, whose last line a crash may have torn.
-    fn new(folder: PathBuf, stream: Stream) -> Self {
-        Self { folder, stream, waiting: Default::default(), written: 0, open: None }
-    }
-
-    fn drain(&mut self) -> io::Result<()> {
-        while let Some(batch) = self.waiting.front() {
-            let first = time_of(batch).unwrap_or_default();
-            let open =
-                match self.open.take().filter(|open| self.written > 0 || open.can_take(first)) {
-                    Some(open) => open,
-                    None => {
-                        std::fs::create_dir_all(&self.folder)?;
-                        let path = Segment::new(&self.folder, self.stream, first).path;
-                        OpenFile {
-                            file: OpenOptions::new()
-                                .create(true)
-                                .append(true)
-                                .mode(0o600)
-                                .open(path)?,
-                            first,
-                            last: first,
-                        }
-                    }
-                };
-            let open = self.open.insert(open);
-            while self.written < batch.len() {
-                self.written += open.file.write(&batch[self.written..])?;
-            }
-            let last_line =
-                memchr::memrchr(b'\n', &batch[..batch.len() - 1]).map_or(0, |at| at + 1);
-            open.last = time_of(&batch[last_line..]).unwrap_or(first);
-            self.written = 0;
-            self.waiting.pop_front();
-        }
-        Ok(())
     }
 }

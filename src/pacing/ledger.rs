@@ -22,7 +22,7 @@ pub struct Ledger {
     pub(super) count: DayCount,
     /// After a crash, the latest that a request can have gone out unrecorded.
     pub(super) crashed_before: Option<Instant>,
-    in_flight: u32,
+    pub(super) in_flight: u32,
 }
 
 #[derive(Debug, Clone)]

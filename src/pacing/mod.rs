@@ -10,10 +10,12 @@ mod pacer;
 mod pause;
 mod queue;
 mod saved;
+mod status;
 mod turn;
 
 pub use pace::{Clock, Pace, Quota};
 pub use pacer::Pacer;
+pub use status::{HostState, Load};
 pub use turn::{Clearing, Progress, Turn};
 
 #[cfg(test)]

@@ -40,7 +40,7 @@ pub(super) struct Host {
 pub(super) struct State {
     pub ledger: Ledger,
     pub queue: Queue<watch::Sender<Signal>>,
-    members: BTreeSet<String>,
+    pub members: BTreeSet<String>,
     /// Whether the database has a row for this host, from which a crash would be noticed.
     pub is_stored: bool,
     /// The count that the database is given, which runs ahead so that a crash never under-counts.
@@ -64,6 +64,11 @@ impl State {
 }
 
 impl Host {
+    /// No host's name holds a space, and the key of a shared pace does.
+    pub fn is_shared(&self) -> bool {
+        self.key.contains(' ')
+    }
+
     /// Called with the state locked, so that rows reach the database in the order they were made.
     pub fn save(&self, state: &mut State) -> Pending<()> {
         let mut saved = state.saved();
@@ -114,11 +119,11 @@ impl Pacer {
         })
     }
 
-    fn known(&self, key: &str) -> Option<Arc<Host>> {
+    pub(super) fn known(&self, key: &str) -> Option<Arc<Host>> {
         self.shard(key).lock().get(key).cloned()
     }
 
-    fn all(&self) -> impl Iterator<Item = Arc<Host>> {
+    pub(super) fn all(&self) -> impl Iterator<Item = Arc<Host>> {
         self.shards.iter().flat_map(|shard| shard.lock().values().cloned().collect::<Vec<_>>())
     }
 
@@ -156,10 +161,9 @@ impl Pacer {
     pub fn regroup(&self, settings: &Settings) {
         for old in self.all().collect::<Vec<_>>() {
             let mut state = old.state.lock();
-            let is_shared = !state.members.is_empty();
-            let hosts: Vec<String> = if is_shared {
+            let hosts: Vec<String> = if old.is_shared() {
                 state.members.extract_if(.., |host| settings.pace_key(host) != &*old.key).collect()
-            } else if settings.pace_key(&old.key) != &*old.key && !old.key.contains(' ') {
+            } else if settings.pace_key(&old.key) != &*old.key {
                 vec![old.key.to_string()]
             } else {
                 continue;

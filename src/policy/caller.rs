@@ -4,11 +4,11 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use base64::prelude::*;
 use hyper::header::HeaderValue;
 
 use super::{Policy, agent_name};
 use crate::config::{Crawler, Mode, Range, Subresources};
+use crate::headers::basic_credentials;
 use crate::refusal::{Reason, Refusal};
 use crate::target::Scheme;
 use crate::text::nearest;
@@ -59,17 +59,6 @@ struct Credentials {
     password: Vec<u8>,
 }
 
-fn credentials(header: &HeaderValue) -> Option<Credentials> {
-    let (scheme, encoded) = header.to_str().ok()?.trim().split_once(' ')?;
-    let decoded = BASE64_STANDARD
-        .decode(encoded.trim())
-        .ok()
-        .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
-    let mut parts = decoded.splitn(2, |&byte| byte == b':');
-    let user = String::from_utf8_lossy(parts.next()?).into_owned();
-    Some(Credentials { user, password: parts.next().unwrap_or_default().into() })
-}
-
 fn auth_required(cause: &str) -> Refusal {
     Refusal::new(Reason::AuthRequired, cause).advise(
         "Put the crawler's name and password in the proxy URL: http://NAME:PASSWORD@HOST:PORT",
@@ -82,7 +71,10 @@ impl Policy {
         claim: &Claim,
         grant: Option<&Grant>,
     ) -> Result<Caller, Refusal> {
-        let credentials = claim.authorization.and_then(credentials);
+        let credentials = claim
+            .authorization
+            .and_then(basic_credentials)
+            .map(|(user, password)| Credentials { user, password });
         let granted_name = grant.and_then(|grant| grant.crawler.as_deref());
         let crawler = match granted_name {
             Some(name) => self.granted(name)?,

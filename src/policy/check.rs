@@ -11,6 +11,7 @@ use crate::config::{Mode, is_name_byte};
 use crate::refusal::{Reason, Refusal};
 use crate::robots::{Citation, Note, RobotsTxt};
 use crate::target::Target;
+use crate::text::{printable, span};
 use crate::upstream::Pool;
 
 /// One line of `check --json`. Scripts rely on these names.
@@ -43,6 +44,40 @@ impl Checked {
         } else {
             agent_name(given)
         }
+    }
+
+    /// The grounds, for a person.
+    pub fn in_words(&self) -> Vec<String> {
+        let rule = match (&self.rule, self.line, &self.group) {
+            (Some(rule), Some(line), Some(group)) => {
+                Some(format!("line {line}, in the group for {group}: {rule}"))
+            }
+            (.., Some(group)) => Some(format!("no rule in the group for {group} matches")),
+            _ if self.detail.is_some() => None,
+            _ => Some(format!(
+                "no group applies to {}",
+                self.agent.as_deref().unwrap_or("an agent with no name")
+            )),
+        };
+        let detail = self
+            .detail
+            .as_ref()
+            .map(|it| self.reason.map_or(it.clone(), |reason| format!("{}: {it}", reason.name())));
+        let flag = (self.reason == Some(Reason::PrivateAddress))
+            .then(|| "--allow-private or network.allow_private would let it in".into());
+        let delay = self.delay.filter(|_| self.allowed).map(|it| {
+            format!("the site asks for {} between requests", span(Duration::from_secs_f64(it)))
+        });
+        let notes = self
+            .notes
+            .iter()
+            .map(|note| format!("note: line {} is {} ({})", note.line, note.why, note.text));
+        [rule, detail, flag, delay]
+            .into_iter()
+            .flatten()
+            .chain(notes)
+            .map(|line| printable(&line).into())
+            .collect()
     }
 
     fn refused(url: String, refusal: Refusal) -> Self {

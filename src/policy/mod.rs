@@ -50,4 +50,9 @@ impl Policy {
             .collect();
         Self { settings, network, robots, pacer, superseded: CancellationToken::new(), crawlers }
     }
+
+    /// The policy that follows this one, with all that it has learned of sites.
+    pub fn with(&self, settings: Arc<Settings>, network: Arc<Network>) -> Self {
+        Self::new(settings, network, self.robots.clone(), self.pacer.clone())
+    }
 }

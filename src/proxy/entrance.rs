@@ -77,6 +77,10 @@ impl Entrance {
         _ = tokio::time::timeout(patience, self.tasks.wait()).await;
     }
 
+    pub fn is_closing(&self) -> bool {
+        self.closing.is_cancelled()
+    }
+
     /// Logs advice, once for each topic.
     pub(super) fn hint(&self, topic: String, advice: impl FnOnce() -> String) {
         let mut hints = self.hints.lock();

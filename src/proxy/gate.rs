@@ -1,30 +1,49 @@
 //! What every connection shares.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
+use jiff::Timestamp;
+use parking_lot::Mutex;
 
-use crate::journal::{CrawlerCounts, Journal};
+use crate::journal::{CrawlerCounts, Decision, Journal, Lane, Record};
+use crate::meters::Meters;
 use crate::policy::{Bursts, Policy};
+use crate::store::{Store, Traffic};
+use crate::target::Host;
+use crate::text::span;
 use crate::tls::Leaves;
 
 pub struct Gate {
     pub(super) policy: ArcSwap<Policy>,
     pub leaves: Leaves,
     pub journal: Arc<Journal>,
+    pub store: Store,
     pub counts: CrawlerCounts,
+    pub meters: Meters,
+    /// Why the last reload failed, if it did.
+    pub settings_mistake: Mutex<Option<String>>,
     pub(super) bursts: Bursts,
+    /// For what the operator does.
+    lane: Arc<Lane>,
+    traffic_stored: Mutex<Traffic>,
 }
 
 impl Gate {
-    pub fn new(policy: Policy, leaves: Leaves, journal: Arc<Journal>) -> Self {
-        let policy = ArcSwap::from_pointee(policy);
+    pub fn new(policy: Policy, leaves: Leaves, journal: Arc<Journal>, store: Store) -> Self {
         Self {
-            policy,
+            policy: ArcSwap::from_pointee(policy),
             leaves,
+            lane: journal.lane(),
             journal,
+            store,
             counts: CrawlerCounts::default(),
+            meters: Meters::default(),
+            settings_mistake: Mutex::default(),
             bursts: Bursts::default(),
+            traffic_stored: Mutex::default(),
         }
     }
 
@@ -33,7 +52,39 @@ impl Gate {
     }
 
     /// Puts a policy in force, also for open tunnels and waiting requests.
-    pub fn replace_policy(&self, policy: Policy) {
-        self.policy.swap(policy.into()).superseded.cancel();
+    pub fn replace_policy(&self, next: impl Fn(&Policy) -> Policy) {
+        self.policy.rcu(|old| next(old)).superseded.cancel();
+    }
+
+    /// Ends a host's pause and drops its robots.txt copies. Returns how much of the pause was left.
+    pub async fn resume(&self, host: &Host) -> Result<Option<Duration>> {
+        let policy = self.policy();
+        policy.robots.expire(host).await?;
+        let left = policy.pacer.resume(policy.settings.pace_key(host.as_str()));
+        // The same settings as a new policy, so that requests which are being held look again.
+        self.replace_policy(|old| old.with(old.settings.clone(), old.network.clone()));
+
+        let detail = left.map_or("there was no pause".into(), |left| {
+            format!("ended a pause with {} left", span(left))
+        });
+        tracing::info!("resumed {host}: {detail}");
+        self.lane.append(&mut Record::of_action("RESUME", host.as_str(), detail));
+        self.journal.flush().context("the host is resumed, but the journal cannot be written")?;
+        Ok(left)
+    }
+
+    /// Adds the requests since the last call to this minute's row in the database.
+    pub fn store_traffic(&self) {
+        let mut stored = self.traffic_stored.lock();
+        let summaries = self.counts.summaries();
+        let [allowed, denied, would_deny, failed] =
+            Decision::ALL.map(|decision| summaries.values().map(|it| it.total(decision)).sum());
+        let totals: Traffic = [allowed, denied + would_deny, failed];
+        if totals != *stored {
+            self.store
+                .add_traffic(Timestamp::now(), std::array::from_fn(|at| totals[at] - stored[at]))
+                .detach();
+            *stored = totals;
+        }
     }
 }

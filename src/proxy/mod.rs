@@ -16,5 +16,5 @@ mod workers;
 
 pub use entrance::Entrance;
 pub use gate::Gate;
-pub use own_pages::{CA_PATH, COUNTS_PATH};
+pub use own_pages::{CA_PATH, COUNTS_PATH, FINGERPRINT_MARK};
 pub use workers::Workers;

@@ -19,6 +19,8 @@ use crate::tls::ClientFiles;
 
 /// The CA certificate, for anyone.
 pub const CA_PATH: &str = "/ca.pem";
+/// What comes between a gate's URL and the fingerprint of its CA.
+pub const FINGERPRINT_MARK: &str = "#sha256=";
 /// The totals of the crawler that asks.
 pub const COUNTS_PATH: &str = "/counts";
 

@@ -18,6 +18,9 @@ use crate::target::Target;
 use crate::text::{printable, span};
 use crate::upstream::Failure;
 
+/// A client that leaves sooner has changed its mind, as browsers do, and has not timed out.
+const SHORTEST_TIMEOUT: Duration = Duration::from_millis(200);
+
 pub struct Visit {
     pub client: Arc<Client>,
     pub began: Instant,
@@ -113,6 +116,9 @@ impl Visit {
     }
 
     pub fn answered<B>(&self, target: &Target, response: &Response<B>) {
+        let latency =
+            self.sent_at.map(|sent_at| sent_at.duration_until(Timestamp::now()).unsigned_abs());
+        self.client.gate().meters.origin_latency.observe(latency.unwrap_or_default());
         let (Some(turn), Some(identity)) = (&self.turn, &self.identity) else { return };
         let (status, url) = (response.status(), (&target.origin, target.path_and_query().as_str()));
         if let Some(pause) = turn.answered(
@@ -212,6 +218,7 @@ impl Visit {
             waited_ms: was_queued.then(|| millis(waited)),
             sent_at: self.sent_at.map(Time),
             delay_ms: verdict.pace.filter(|_| was_queued).map(|pace| millis(pace.longest())),
+            crawl_delay_ms: verdict.site_delay.filter(|_| was_queued).map(millis),
             duration_ms: Some(millis(now - self.began)),
             bytes: (was_sent || self.bytes > 0).then_some(self.bytes),
             exception: exceptions.join(",").into(),
@@ -230,12 +237,17 @@ impl Visit {
             Some(identity) => identity.counts.add(record.decision, record.reason),
             None => entrance.gate.counts.of("", true).add(record.decision, record.reason),
         }
+        if record.waited_ms.is_some() {
+            entrance.gate.meters.wait.observe(waited);
+        }
         if entrance.grant.is_some() {
             entrance.counts.add(record.decision, record.reason);
         }
         match (record.reason, &self.identity) {
             (Some(Reason::Abandoned), Some(identity))
-                if self.waiting_since.is_some() && !self.client.closing.is_cancelled() =>
+                if self.waiting_since.is_some()
+                    && waited >= SHORTEST_TIMEOUT
+                    && !self.client.closing.is_cancelled() =>
             {
                 entrance.hint(format!("impatient {}", record.host()), || {
                     format!(

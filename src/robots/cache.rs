@@ -1,6 +1,7 @@
 //! Each origin's robots.txt in memory, with one fetch for any number of waiters.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use hyper::header::HeaderValue;
@@ -8,6 +9,7 @@ use jiff::Timestamp;
 use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 use parking_lot::Mutex;
+use serde::Serialize;
 use tokio::sync::{Notify, OnceCell};
 
 use super::copy::Freshness;
@@ -26,9 +28,20 @@ const LIFE: Duration = Duration::from_hours(24);
 /// How long a request that would not be held still waits for a retry that is under way.
 const GRACE: Duration = Duration::from_secs(1);
 
+const OUTCOMES: [&str; 3] = ["rules", "none", "unreachable"];
+
 pub struct RobotsCache {
     entries: Cache<Origin, Arc<Entry>, foldhash::fast::RandomState>,
     store: Store,
+    /// In the order of `OUTCOMES`.
+    fetches: [AtomicU64; 3],
+}
+
+#[derive(Serialize)]
+pub struct OriginState {
+    pub origin: String,
+    pub state: &'static str,
+    pub detail: String,
 }
 
 #[derive(Default)]
@@ -70,7 +83,7 @@ impl RobotsCache {
             // The default policy would turn newcomers away when full.
             .eviction_policy(EvictionPolicy::lru())
             .build_with_hasher(Default::default());
-        Self { entries, store }
+        Self { entries, store, fetches: Default::default() }
     }
 
     /// The copy, if nothing needs doing about it. Otherwise, call `obtain`.
@@ -161,6 +174,24 @@ impl RobotsCache {
         Ok(())
     }
 
+    pub fn fetches(&self) -> impl Iterator<Item = (&str, u64)> {
+        OUTCOMES.into_iter().zip(self.fetches.iter().map(|count| count.load(Ordering::Relaxed)))
+    }
+
+    /// Those in memory, each with whether its last fetch failed.
+    pub fn origins(&self) -> Vec<(Origin, bool)> {
+        self.entries
+            .iter()
+            .map(|(origin, entry)| (Origin::clone(&origin), entry.schedule.lock().is_failing()))
+            .collect()
+    }
+
+    pub fn state_of(&self, origin: &Origin, ttl: Duration) -> Option<OriginState> {
+        let (state, detail) =
+            self.entries.get(origin)?.schedule.lock().describe(ttl, Timestamp::now());
+        Some(OriginState { origin: origin.to_string(), state, detail })
+    }
+
     async fn restore(&self, origin: &Origin, entry: &Arc<Entry>) {
         match self.store.robots_copies(origin.clone()).await {
             Ok(copies) if copies.is_empty() => {}
@@ -197,6 +228,11 @@ impl RobotsCache {
             ),
         }
         let fetched = fetched.map(RobotsCopy::new);
+        self.fetches[fetched.as_ref().map_or(2, |copy| usize::from(!copy.has_file()))]
+            .fetch_add(1, Ordering::Relaxed);
+        if let Some(known) = known.filter(|_| fetched.is_err()) {
+            self.store.touch_robots_file(origin.clone(), known.answer.sha256.clone()).detach();
+        }
         let mut schedule = entry.schedule.lock();
         match fetched {
             Ok(copy) => schedule.succeed(copy.into()),

@@ -206,6 +206,19 @@ impl RobotsTxt {
         lines::split(&self.text).map(|line| String::from_utf8_lossy(line).into_owned())
     }
 
+    /// The lines of the User-agent names that head the group of a rule.
+    pub fn names_above(&self, rule_line: u32) -> Vec<u32> {
+        let (mut names, mut has_ended) = (Vec::new(), false);
+        for line in lines::read(&self.text).take_while(|line| line.number < rule_line) {
+            if line.key == Key::UserAgent {
+                names.truncate(if std::mem::take(&mut has_ended) { 0 } else { usize::MAX });
+                names.push(line.number);
+            }
+            has_ended |= matches!(line.key, Key::Allow | Key::Disallow);
+        }
+        names
+    }
+
     pub fn notes(&self) -> Vec<Note> {
         let mut in_group = false;
         let note = |line: Line| {

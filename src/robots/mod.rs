@@ -8,7 +8,7 @@ mod index;
 mod lines;
 mod schedule;
 
-pub use cache::{Asker, Lookup, RobotsCache};
+pub use cache::{Asker, Lookup, OriginState, RobotsCache};
 pub use copy::RobotsCopy;
 pub use fetch::Unreachable;
 pub use file::{Citation, CrawlDelay, Judgement, MAX_BYTES, Note, RobotsTxt};

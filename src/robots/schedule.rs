@@ -97,6 +97,31 @@ impl Schedule {
         self.outages.push((route, Outage { cause: Arc::new(cause), retry_at, interval }));
     }
 
+    pub fn is_failing(&self) -> bool {
+        !self.outages.is_empty()
+    }
+
+    /// One word for its state, and a few on why.
+    pub fn describe(&self, ttl: Duration, now: Timestamp) -> (&'static str, String) {
+        match (self.outages.last(), self.copy.as_ref().or(self.refusals.first())) {
+            (Some((_, outage)), copy)
+                if copy.is_none_or(|it| it.freshness(ttl, now) == Freshness::Expired) =>
+            {
+                ("unreachable", outage.cause.failure.to_string())
+            }
+            (_, Some(copy)) => {
+                let state = match copy.freshness(ttl, now) {
+                    Freshness::Expired => "expired",
+                    _ if copy.has_file() => "rules",
+                    _ => "none",
+                };
+                let age = Duration::from_secs(copy.age(now).unwrap_or_default().as_secs().max(1));
+                (state, format!("answered {}, {} ago", copy.answer.status, crate::text::span(age)))
+            }
+            (_, None) => ("pending", String::new()),
+        }
+    }
+
     pub fn weight(&self) -> usize {
         const PER_COPY: usize = 700;
         PER_COPY

@@ -13,6 +13,7 @@ const SCHEMA: &str = "
     PRAGMA synchronous = NORMAL;
     CREATE TABLE IF NOT EXISTS running (since TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS pacing (host TEXT PRIMARY KEY, state TEXT NOT NULL) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS traffic (minute INTEGER PRIMARY KEY, allowed INTEGER, refused INTEGER, failed INTEGER);
     CREATE TABLE IF NOT EXISTS robots_files (sha256 TEXT PRIMARY KEY, body BLOB NOT NULL);
     CREATE TABLE IF NOT EXISTS robots_copies (
         host TEXT NOT NULL,

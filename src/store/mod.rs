@@ -2,9 +2,11 @@
 
 mod database;
 mod directory;
+mod history;
 mod pacing;
 mod robots;
 
 pub use database::{Pending, Store, StoreError};
 pub use directory::{StateDir, write_atomically};
+pub use history::{History, Traffic, Version};
 pub use robots::StoredCopy;

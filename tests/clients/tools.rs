@@ -70,6 +70,16 @@ pub fn run_script(home: &Home, flags: &[&str], script: &str) -> Command {
     command
 }
 
+/// A Node script by itself, with no proxy.
+pub fn node(home: &Home, name: &str) -> Command {
+    let mut command = Command::new(TIME_LIMIT[0]);
+    command
+        .args(&TIME_LIMIT[1..])
+        .arg(installed("conda/bin/node"))
+        .arg(node_project(home).join(name));
+    command
+}
+
 /// Node looks for packages beside a script, and the checkout has none.
 fn node_project(home: &Home) -> PathBuf {
     let project = home.path("node");

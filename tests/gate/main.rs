@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod admin;
 mod commands;
 mod crawlers;
 mod forwarding;
@@ -11,6 +12,7 @@ mod journal;
 mod pacing;
 mod protocols;
 mod reload;
+mod review;
 mod robots;
 mod running;
 mod sites;

@@ -19,6 +19,7 @@ use super::{Client, TestCa, Wire, eventually};
 const BASE: &str = r#"
 listen = "127.0.0.1:0"
 state_dir = "state"
+admin.listen = "127.0.0.1:0"
 pacing.default_delay = "0s"
 tls.extra_roots = ["test-ca.pem"]
 network = { allow_private = ["127.0.0.0/8", "::1"], nameservers = ["127.0.0.1:9"] }
@@ -207,6 +208,24 @@ impl Gate {
 
     pub fn get(&self, url: &str) -> super::Message {
         self.client().get(url)
+    }
+
+    pub fn admin_address(&self) -> SocketAddr {
+        self.greeting
+            .lines()
+            .find_map(|line| line.split_once("admin page is at http://"))
+            .unwrap()
+            .1
+            .parse()
+            .unwrap()
+    }
+
+    /// Asks the admin listener. `line` is like `GET /`, and each of `fields` has its line end.
+    pub fn admin(&self, line: &str, fields: &str) -> super::Message {
+        let host = if fields.contains("Host:") { "" } else { "Host: localhost\r\n" };
+        Client { proxy: self.admin_address(), ..self.client() }
+            .connect()
+            .ask(format!("{line} HTTP/1.1\r\n{host}{fields}\r\n"))
     }
 
     pub fn log(&self) -> String {

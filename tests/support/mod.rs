@@ -46,7 +46,10 @@ pub fn assert_paced(began: Instant, seen: &[Seen], delay: Duration) {
 
 /// A figure such as `VmRSS` or `VmHWM` for a process. Linux only.
 pub fn memory_kib(process: u32, figure: &str) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
-    let line = status.lines().find(|line| line.starts_with(figure)).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse().unwrap()
+    // A process that has just ended has none.
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
+    status
+        .lines()
+        .find(|line| line.starts_with(figure))
+        .map_or(0, |line| line.split_whitespace().nth(1).unwrap().parse().unwrap())
 }

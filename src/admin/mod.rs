@@ -1,0 +1,62 @@
+//! The admin listener: the web page, its JSON API, metrics and health.
+
+mod guard;
+mod metrics;
+mod routes;
+mod views;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+
+use crate::proxy::{Entrance, Gate};
+use crate::store::StateDir;
+use crate::upstream::Pool;
+
+const MOST_CONNECTIONS: usize = 256;
+const IDLE_TIME: Duration = Duration::from_secs(75);
+
+pub struct Admin {
+    pub gate: Arc<Gate>,
+    pub state: StateDir,
+    /// The proxy's port.
+    pub entrance: Arc<Entrance>,
+    pub pool: Arc<Pool>,
+}
+
+impl Admin {
+    pub async fn serve(self, listener: TcpListener) {
+        let (service, room) = (
+            TowerToHyperService::new(routes::router(self.into())),
+            Arc::new(Semaphore::new(MOST_CONNECTIONS)),
+        );
+        while let Ok(seat) = room.clone().acquire_owned().await {
+            let Ok((stream, _)) = listener.accept().await else {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let mut builder = hyper::server::conn::http1::Builder::new();
+            let connection = builder
+                .timer(TokioTimer::new())
+                .header_read_timeout(IDLE_TIME)
+                .serve_connection(TokioIo::new(stream), service.clone());
+            tokio::spawn(async move { drop((connection.await, seat)) });
+        }
+    }
+
+    /// What keeps the gate from taking requests.
+    fn obstacles(&self) -> Vec<&'static str> {
+        let checks = [
+            (self.entrance.is_closing(), "The gate is stopping."),
+            (
+                self.gate.journal.health.is_full(),
+                "The journal cannot be written, so requests are refused.",
+            ),
+        ];
+        checks.into_iter().filter_map(|(holds, obstacle)| holds.then_some(obstacle)).collect()
+    }
+}

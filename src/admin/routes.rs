@@ -1,0 +1,166 @@
+//! Each view is served twice: as a page, and under `/api` as JSON.
+
+use std::sync::Arc;
+
+use askama::Template;
+use axum::Router;
+use axum::extract::{Path, Request, State};
+use axum::http::header::{self, HeaderMap, HeaderValue};
+use axum::http::{StatusCode, Uri};
+use axum::middleware::{self, Next};
+use axum::response::{Html, IntoResponse, Redirect, Response};
+use axum::routing::{MethodRouter, get, post};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::views::{self, Problem};
+use super::{Admin, guard, metrics};
+use crate::review::STYLE;
+use crate::tls::ClientFiles;
+
+const POLICY: &str =
+    "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'";
+
+type Shared = State<Arc<Admin>>;
+
+fn wants_json(uri: &Uri) -> bool {
+    uri.path().starts_with("/api/")
+}
+
+fn show<V: Template + Serialize>(uri: &Uri, view: Result<V, Problem>) -> Response {
+    fn draw(uri: &Uri, view: &(impl Template + Serialize)) -> Response {
+        if wants_json(uri) {
+            return axum::Json(view).into_response();
+        }
+        view.render()
+            .map(Html)
+            .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
+            .into_response()
+    }
+    match view {
+        Ok(view) => draw(uri, &view),
+        Err(problem) => (problem.status, draw(uri, &problem)).into_response(),
+    }
+}
+
+/// The parameters of a request: its query string, a form, or a JSON object.
+async fn parameters<P: DeserializeOwned>(request: Request) -> Result<P, Problem> {
+    let query = request.uri().query().unwrap_or_default().to_owned();
+    let body = axum::body::to_bytes(request.into_body(), 64 << 10).await.map_err(Problem::bad)?;
+    match body.trim_ascii_start() {
+        [] => serde_urlencoded::from_str(&query).map_err(Problem::bad),
+        [b'{', ..] => serde_json::from_slice(&body).map_err(Problem::bad),
+        form => serde_urlencoded::from_bytes(form).map_err(Problem::bad),
+    }
+}
+
+/// Makes a handler of a function from parameters to a view.
+macro_rules! view {
+    ($make:path) => {
+        async |State(admin): Shared, uri: Uri, request: Request| {
+            show(&uri, async { $make(admin, parameters(request).await?).await }.await)
+        }
+    };
+}
+
+pub fn router(admin: Arc<Admin>) -> Router {
+    let asset = |content_type: &'static str, content: &'static str| {
+        get(async move || ([(header::CONTENT_TYPE, content_type)], content))
+    };
+    let blank_check = get(async |uri: Uri| show(&uri, Ok(views::Check::default())));
+    let views: [(&str, MethodRouter<Arc<Admin>>); 7] = [
+        ("/overview", get(view!(views::overview))),
+        ("/hosts", get(view!(views::hosts))),
+        (
+            "/crawlers",
+            get(async |State(admin): Shared, uri: Uri| show(&uri, Ok(views::crawlers(&admin)))),
+        ),
+        ("/refusals", get(view!(views::refusals))),
+        (
+            "/records/{id}",
+            get(async |State(admin): Shared, uri: Uri, Path(id): Path<String>| {
+                show(&uri, views::record(admin, id).await)
+            }),
+        ),
+        (
+            "/setup",
+            get(async |State(admin): Shared, uri: Uri, fields: HeaderMap| {
+                show(&uri, Ok(views::setup(&admin, &fields)))
+            }),
+        ),
+        ("/resume", post(resume)),
+    ];
+    let both_ways = |router: Router<_>, (path, view): (&str, MethodRouter<_>)| {
+        router.route(path, view.clone()).route(&format!("/api{path}"), view)
+    };
+    (views.into_iter().fold(Router::new(), both_ways))
+        .route("/", get(view!(views::overview)))
+        // POST, since it may make the gate fetch a robots.txt.
+        .route("/check", blank_check.post(view!(views::check)))
+        .route("/api/check", post(view!(views::check)))
+        .route("/ca.pem", get(ca))
+        .route("/metrics", get(metrics))
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(ready))
+        .route("/style.css", asset("text/css", STYLE))
+        .route("/live.js", asset("text/javascript", include_str!("../../templates/admin/live.js")))
+        .route("/icon.svg", asset("image/svg+xml", include_str!("../../templates/admin/icon.svg")))
+        .fallback(async |uri: Uri| {
+            show::<Problem>(&uri, Err(Problem::not_found("There is no such page.")))
+        })
+        .layer(middleware::from_fn_with_state(admin.clone(), guarded))
+        .with_state(admin)
+}
+
+async fn guarded(State(admin): Shared, request: Request, next: Next) -> Response {
+    let checked = guard::check(
+        &admin.gate.policy().settings.admin,
+        request.method(),
+        request.uri().path(),
+        request.headers(),
+    );
+    let mut response = match checked {
+        Ok(()) => next.run(request).await,
+        Err((status, why)) => (status, format!("{why}\n")).into_response(),
+    };
+    let challenge = (response.status() == StatusCode::UNAUTHORIZED)
+        .then_some((header::WWW_AUTHENTICATE, "Basic realm=\"crawlgate admin\""));
+    let always = [
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    response.headers_mut().extend(
+        always
+            .into_iter()
+            .chain(challenge)
+            .map(|(name, value)| (name, HeaderValue::from_static(value))),
+    );
+    response
+}
+
+async fn resume(State(admin): Shared, uri: Uri, request: Request) -> Response {
+    match async { views::resume(&admin, parameters(request).await?).await }.await {
+        Ok(resumed) if wants_json(&uri) => axum::Json(resumed).into_response(),
+        Ok(_) => Redirect::to("/hosts").into_response(),
+        Err(problem) => show::<Problem>(&uri, Err(problem)),
+    }
+}
+
+async fn ca(State(admin): Shared) -> impl IntoResponse {
+    (
+        [(header::CONTENT_TYPE, "application/x-pem-file")],
+        ClientFiles::pem(&admin.gate.leaves.authority.chain[..1]),
+    )
+}
+
+async fn metrics(State(admin): Shared) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], metrics::render(&admin))
+}
+
+async fn ready(State(admin): Shared) -> (StatusCode, String) {
+    match admin.obstacles().join("\n") {
+        none if none.is_empty() => (StatusCode::OK, "ready\n".into()),
+        obstacles => (StatusCode::SERVICE_UNAVAILABLE, obstacles + "\n"),
+    }
+}

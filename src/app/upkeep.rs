@@ -1,0 +1,61 @@
+//! Slow chores, on a thread of their own.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError, TryRecvError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+use crate::proxy::Gate;
+
+const TICK: Duration = Duration::from_secs(1);
+const TIDY_EVERY: Duration = Duration::from_secs(60);
+const FORGET_EVERY: Duration = Duration::from_hours(1);
+
+pub struct Upkeep {
+    running: mpsc::Sender<()>,
+    thread: JoinHandle<()>,
+}
+
+impl Upkeep {
+    pub fn start(gate: Arc<Gate>) -> std::io::Result<Self> {
+        let (running, stop) = mpsc::channel();
+        Ok(Self {
+            running,
+            thread: std::thread::Builder::new()
+                .name("upkeep".into())
+                .spawn(move || work(&gate, &stop))?,
+        })
+    }
+
+    /// Waits for the chore at hand, so that nothing writes once the directory's lock is given up.
+    pub fn stop(self) {
+        drop(self.running);
+        _ = self.thread.join();
+    }
+}
+
+fn work(gate: &Gate, stop: &mpsc::Receiver<()>) {
+    let is_due = |last: Option<Instant>, every| last.is_none_or(|last| last.elapsed() >= every);
+    let (mut tidied_at, mut forgot_at, mut tidied_state) = (None, None, None);
+    while stop.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+        gate.store_traffic();
+        let state = gate.journal.state_of_files();
+        if tidied_state.replace(state) == Some(state)
+            && !is_due(tidied_at, TIDY_EVERY.min(state.1.max_age / 4))
+        {
+            continue;
+        }
+        tidied_at = Some(Instant::now());
+        gate.policy().pacer.sweep();
+        match gate.journal.tidy(|| stop.try_recv() == Err(TryRecvError::Disconnected)) {
+            Ok(oldest_record) if is_due(forgot_at, FORGET_EVERY) => {
+                gate.store.forget_before(oldest_record.unwrap_or_else(Timestamp::now)).detach();
+                forgot_at = Some(Instant::now());
+            }
+            Ok(_) => {}
+            Err(error) => tracing::error!("cannot tidy the journal: {error}"),
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! `crawlgate report`.
+
+use std::io::{self, BufWriter, Write};
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::Place;
+use super::log::{Scope, tell_of_damage};
+use crate::journal::Reader;
+use crate::review::{Format, Report, render};
+use crate::store::History;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "With --host, the report is the evidence for a complaint: who fetched how much and when, \
+    the shortest gap against the delay asked, the 429s received, and each change of robots.txt."
+)]
+pub struct Args {
+    #[command(flatten)]
+    scope: Scope,
+    /// html is one file with nothing outside it
+    #[arg(long, value_enum, default_value_t = Format::Text)]
+    format: Format,
+}
+
+pub fn execute(args: Args, place: &Place) -> Result<()> {
+    let (state, filter) = (place.state_to_read()?, args.scope.filter()?);
+    let mut reader = Reader::new(&state.journal(), filter.clone());
+    // It draws only on a terminal.
+    let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template(
+        "Reading the journal {wide_bar} {percent}%, {eta} left",
+    )?);
+    let shown = bar.clone();
+    reader.on_progress = Some(Box::new(move |left| {
+        let total = shown.length().unwrap_or(left).max(left);
+        shown.set_length(total);
+        shown.set_position(total - left);
+    }));
+    let report = Report::of(&mut reader, &filter, &History::open(&state.database())?);
+    bar.finish_and_clear();
+    tell_of_damage(&reader);
+    let mut out = BufWriter::new(io::stdout().lock());
+    render(&report?, args.format, &mut out)?;
+    Ok(out.flush()?)
+}

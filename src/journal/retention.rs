@@ -1,0 +1,128 @@
+//! Seals files that are no longer written, and deletes those past the limits.
+
+use std::fs::{self, OpenOptions};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::files::{Segment, Stream};
+use crate::config;
+
+const LARGEST_FILE: u64 = 64 << 20;
+/// zstd's quickest ordinary level, since this shares the CPU with requests.
+const COMPRESSION_LEVEL: i32 = 1;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Retention {
+    pub max_age: Duration,
+    pub max_size: u64,
+}
+
+impl From<&config::Journal> for Retention {
+    fn from(settings: &config::Journal) -> Self {
+        Self { max_age: settings.max_age.0, max_size: settings.max_size.0 }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Kept {
+    pub segment: Segment,
+    pub bytes: u64,
+    /// Still being written, or not yet sealed.
+    pub is_busy: bool,
+}
+
+impl Retention {
+    /// Files go whole, so they are kept small beside the limits.
+    pub(super) fn file_size(&self) -> u64 {
+        (self.max_size / 8).min(LARGEST_FILE)
+    }
+
+    pub(super) fn file_age(&self) -> Duration {
+        self.max_age / 4
+    }
+
+    /// The files to delete, each with the limit that it is past. `files` is oldest first.
+    pub(super) fn doomed<'a>(
+        &self,
+        files: &'a [Kept],
+        now: Timestamp,
+    ) -> Vec<(&'a Kept, &'static str)> {
+        let is_old = |it: &&Kept| {
+            let last = it.segment.last.unwrap_or(it.segment.first);
+            !it.is_busy && last.checked_add(self.max_age).is_ok_and(|end| end < now)
+        };
+        let (old, young): (Vec<_>, Vec<_>) = files.iter().partition(is_old);
+        let mut doomed: Vec<_> = old.into_iter().map(|it| (it, "journal.max_age")).collect();
+        let mut size = 0;
+        // Refusals claim their room first, so no amount of allowed traffic can take it.
+        for stream in [Stream::Refused, Stream::Allowed] {
+            let mut is_full = false;
+            for &file in young.iter().rev().filter(|it| it.segment.stream == stream) {
+                is_full |= size + file.bytes > self.max_size;
+                if is_full && !file.is_busy {
+                    doomed.push((file, "journal.max_size"));
+                } else {
+                    size += file.bytes;
+                }
+            }
+        }
+        doomed
+    }
+
+    /// `closed` are the files that will not be written again, and `open` the others.
+    pub(super) fn enforce(
+        &self,
+        closed: Vec<Segment>,
+        open: Vec<Segment>,
+        is_stopping: impl Fn() -> bool,
+    ) -> io::Result<()> {
+        let mut files = Vec::new();
+        for (mut segment, is_busy) in
+            closed.into_iter().map(|it| (it, false)).chain(open.into_iter().map(|it| (it, true)))
+        {
+            if is_stopping() {
+                return Ok(());
+            }
+            if !is_busy && segment.last.is_none() {
+                segment.last = Some(segment.last_time()?);
+                // On a full disk this fails, and deleting matters all the more.
+                match seal(&segment) {
+                    Ok(sealed) => segment = sealed,
+                    Err(error) => {
+                        tracing::warn!("cannot compress {}: {error}", segment.path.display())
+                    }
+                }
+            }
+            files.push(Kept { bytes: segment.path.metadata()?.len(), segment, is_busy });
+        }
+        files.sort_by(|a, b| a.segment.cmp(&b.segment));
+        for (file, limit) in self.doomed(&files, Timestamp::now()) {
+            fs::remove_file(&file.segment.path)?;
+            tracing::warn!("deleted {}, which was past {limit}", file.segment.path.display());
+        }
+        Ok(())
+    }
+}
+
+/// The sealed file is whole and on disk before the plain one goes.
+fn seal(plain: &Segment) -> io::Result<Segment> {
+    let sealed = Segment::new(plain.folder(), plain.stream, plain.first, plain.last);
+    let draft = plain.folder().join("sealing.draft");
+    let compress = || {
+        let file =
+            OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        let mut encoder = zstd::Encoder::new(file, COMPRESSION_LEVEL)?;
+        encoder.include_checksum(true)?;
+        io::copy(
+            &mut io::BufReader::with_capacity(1 << 20, fs::File::open(&plain.path)?),
+            &mut encoder,
+        )?;
+        encoder.finish()?.sync_all()?;
+        fs::rename(&draft, &sealed.path)
+    };
+    compress().inspect_err(|_| drop(fs::remove_file(&draft)))?;
+    fs::remove_file(&plain.path).map(|()| sealed)
+}

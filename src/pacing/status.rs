@@ -1,0 +1,70 @@
+//! What the pacer can show of itself.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::pacer::State;
+use super::{Pacer, now};
+
+/// Times are in seconds.
+#[derive(Debug, Default, Serialize)]
+pub struct HostState {
+    /// The longest that was in force for any of its clocks.
+    pub delay: Option<f64>,
+    pub waiting: u64,
+    pub in_flight: u64,
+    pub paused_for: Option<f64>,
+    pub idle_for: Option<f64>,
+}
+
+/// Over all hosts.
+#[derive(Debug, Default, Serialize)]
+pub struct Load {
+    pub hosts: u64,
+    pub paused: u64,
+    pub waiting: u64,
+    pub in_flight: u64,
+}
+
+impl State {
+    fn status(&self, now: std::time::Instant) -> HostState {
+        let stamps =
+            || self.ledger.clocks.iter().filter_map(|stamp| Some((stamp.at?, stamp.delay)));
+        HostState {
+            delay: stamps().map(|(_, delay)| delay).max().map(|it| it.as_secs_f64()),
+            waiting: self.queue.len() as u64,
+            in_flight: self.ledger.in_flight.into(),
+            paused_for: self.ledger.pause.left(now).map(|it| it.as_secs_f64()),
+            idle_for: stamps().max().map(|(at, _)| now.saturating_duration_since(at).as_secs_f64()),
+        }
+    }
+}
+
+impl Pacer {
+    pub fn state_of(&self, key: &str) -> HostState {
+        self.known(key).map(|host| host.state.lock().status(now())).unwrap_or_default()
+    }
+
+    /// Every host that it remembers, with those that share a pace listed one by one.
+    pub fn hosts(&self) -> Vec<Arc<str>> {
+        let mut names = Vec::new();
+        for host in self.all() {
+            names.extend(host.state.lock().members.iter().map(|name| Arc::from(name.as_str())));
+            names.extend((!host.is_shared()).then(|| host.key.clone()));
+        }
+        names
+    }
+
+    pub fn load(&self) -> Load {
+        let now = now();
+        self.all().map(|host| host.state.lock().status(now)).fold(Load::default(), |sum, host| {
+            Load {
+                hosts: sum.hosts + 1,
+                paused: sum.paused + u64::from(host.paused_for.is_some()),
+                waiting: sum.waiting + host.waiting,
+                in_flight: sum.in_flight + host.in_flight,
+            }
+        })
+    }
+}

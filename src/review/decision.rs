@@ -1,0 +1,110 @@
+//! One record in full, with the robots.txt that was in force then.
+
+use std::fmt;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::journal::{Filter, Id, Reader};
+use crate::robots::RobotsTxt;
+use crate::store::{History, StateDir};
+use crate::text::printable;
+
+/// A longer file is shown only around the lines that matter.
+const SHOWN_WHOLE: usize = 60;
+const CONTEXT: usize = 6;
+
+#[derive(Debug, Serialize)]
+pub struct Explained {
+    #[serde(flatten)]
+    pub record: serde_json::Map<String, Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub robots_txt: Option<Vec<QuotedLine>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct QuotedLine {
+    pub number: usize,
+    pub text: String,
+    pub decided: bool,
+    /// Whether lines before it are left out.
+    pub follows_gap: bool,
+}
+
+impl Explained {
+    pub fn find(state: &StateDir, id: Id) -> anyhow::Result<Option<Self>> {
+        let filter = Filter {
+            id: Some(id),
+            since: Some(id.time()),
+            until: Some(id.time()),
+            ..Filter::default()
+        };
+        let mut found = None;
+        Reader::new(&state.journal(), filter).read(|record, line| {
+            found = Some((
+                serde_json::from_slice(line)?,
+                record.robots_sha256.to_string(),
+                record.line,
+            ));
+            Ok(())
+        })?;
+        let Some((record, sha256, line)) = found else { return Ok(None) };
+        let body = History::open(&state.database())?.robots_file(&sha256)?;
+        Ok(Some(Self {
+            record,
+            robots_txt: body.map(|body| excerpt(&RobotsTxt::parse(body), line)),
+        }))
+    }
+
+    pub fn field(&self, name: &str) -> String {
+        let text = |value: &Value| {
+            value.as_str().map_or_else(|| value.to_string(), |text| printable(text).into())
+        };
+        self.record.get(name).map(text).unwrap_or_default()
+    }
+
+    pub fn fields(&self) -> impl Iterator<Item = (&String, String)> {
+        self.record.keys().map(|name| (name, self.field(name)))
+    }
+}
+
+fn excerpt(file: &RobotsTxt, deciding: Option<u32>) -> Vec<QuotedLine> {
+    let (is_short, heading) = (
+        file.lines().nth(SHOWN_WHOLE).is_none(),
+        deciding.map(|line| file.names_above(line)).unwrap_or_default(),
+    );
+    let is_shown = |number: usize| match deciding {
+        Some(line) => {
+            is_short
+                || number.abs_diff(line as usize) <= CONTEXT
+                || heading.contains(&(number as u32))
+        }
+        None => number <= SHOWN_WHOLE,
+    };
+    let shown = (1..).zip(file.lines()).filter(|&(number, _)| is_shown(number));
+    let quoted = |(number, text): (usize, String)| QuotedLine {
+        number,
+        text: printable(&text.replace('\t', " ")).into(),
+        decided: deciding == Some(number as u32),
+        follows_gap: number > 1 && !is_shown(number - 1),
+    };
+    shown.map(quoted).collect()
+}
+
+impl fmt::Display for Explained {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.fields().try_for_each(|(name, value)| writeln!(f, "{name:15} {value}"))?;
+        let Some(lines) = &self.robots_txt else { return Ok(()) };
+        writeln!(f, "\nrobots.txt as it was then:")?;
+        lines.iter().try_for_each(|line| {
+            let gap = if line.follows_gap { "      ...\n" } else { "" };
+            writeln!(
+                f,
+                "{gap}{} {:>5}  {}",
+                if line.decided { '>' } else { ' ' },
+                line.number,
+                line.text
+            )
+        })
+    }
+}

@@ -1,0 +1,92 @@
+//! Counts records by a key, in bounded memory.
+
+use foldhash::HashMap;
+use serde::Serialize;
+
+use crate::journal::{Record, Time};
+
+const SAMPLES: usize = 3;
+const LONGEST_TEXT: usize = 400;
+/// Past this, records with a new key are counted together.
+const MOST_GROUPS: usize = 30_000;
+pub const OTHERS: &str = "(all others)";
+
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Tally {
+    pub count: u64,
+    pub first: Time,
+    pub last: Time,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub samples: Vec<String>,
+}
+
+fn clipped(text: &str) -> &str {
+    &text[..text.floor_char_boundary(LONGEST_TEXT)]
+}
+
+impl Tally {
+    pub fn add(&mut self, time: Time) {
+        self.first = if self.count == 0 { time } else { self.first.min(time) };
+        (self.count, self.last) = (self.count + 1, self.last.max(time));
+    }
+
+    pub fn add_sample(&mut self, record: &Record) {
+        self.add(record.time);
+        let url = clipped(&record.url);
+        if self.samples.len() < SAMPLES
+            && !url.is_empty()
+            && !self.samples.iter().any(|known| known == url)
+        {
+            self.samples.push(url.into());
+        }
+    }
+}
+
+pub struct Groups<T> {
+    positions: HashMap<Box<str>, u32>,
+    pub rows: Vec<T>,
+    key: String,
+}
+
+impl<T> Default for Groups<T> {
+    fn default() -> Self {
+        Self { positions: HashMap::default(), rows: Vec::new(), key: String::new() }
+    }
+}
+
+impl<T> Groups<T> {
+    /// The position of the row for a key, which `new` makes if there is none.
+    pub fn position<const N: usize>(
+        &mut self,
+        parts: [&str; N],
+        new: impl FnOnce([String; N]) -> T,
+    ) -> usize {
+        self.key.clear();
+        let parts = parts.map(clipped);
+        parts.iter().for_each(|part| self.key.extend([part, "\0"]));
+        if let Some(&at) = self.positions.get(self.key.as_str()) {
+            return at as usize;
+        }
+        let is_full = self.rows.len() >= MOST_GROUPS;
+        if self.rows.len() <= MOST_GROUPS {
+            self.positions
+                .extend((!is_full).then(|| (self.key.as_str().into(), self.rows.len() as u32)));
+            self.rows.push(new(parts.map(|part| if is_full { OTHERS } else { part }.into())));
+        }
+        self.rows.len() - 1
+    }
+
+    pub fn row<const N: usize>(
+        &mut self,
+        parts: [&str; N],
+        new: impl FnOnce([String; N]) -> T,
+    ) -> &mut T {
+        let at = self.position(parts, new);
+        &mut self.rows[at]
+    }
+
+    pub fn largest_first(mut self, size: impl Fn(&T) -> u64) -> Vec<T> {
+        self.rows.sort_by_key(|row| std::cmp::Reverse(size(row)));
+        self.rows
+    }
+}

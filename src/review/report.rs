@@ -1,0 +1,225 @@
+//! The journal summed up, in one pass.
+
+use std::hash::BuildHasher;
+
+use foldhash::HashMap;
+use serde::Serialize;
+
+use super::evidence::{Evidence, Gathering};
+use super::groups::{Groups, Tally};
+use crate::journal::{Decision, Filter, Reader, Record, Time};
+use crate::refusal::Reason;
+use crate::store::History;
+
+/// Past this many, a refused page that is fetched later still counts as lost.
+const MOST_PAGES_WATCHED: usize = 900_000;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Report {
+    /// The first and last record.
+    pub first: Option<Time>,
+    pub last: Option<Time>,
+    pub totals: Volume,
+    pub refusals: Vec<Refused>,
+    pub lost: Vec<Lost>,
+    /// Permissions, and every other exception that was used.
+    pub exceptions: Vec<Excepted>,
+    pub hosts: Vec<Named>,
+    pub crawlers: Vec<Named>,
+    /// For a report on one host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub evidence: Option<Evidence>,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Volume {
+    pub requests: u64,
+    pub allowed: u64,
+    pub denied: u64,
+    pub would_deny: u64,
+    pub errors: u64,
+    /// Those that reached the site.
+    pub sent: u64,
+    pub bytes: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Named {
+    pub name: String,
+    #[serde(flatten)]
+    pub volume: Volume,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Refused {
+    pub host: String,
+    pub crawler: String,
+    pub decision: String,
+    pub reason: String,
+    pub rule: String,
+    /// Where the rule last stood.
+    pub line: Option<u32>,
+    #[serde(flatten)]
+    pub tally: Tally,
+}
+
+/// Pages that nothing forbade, and that a crawler still did not get.
+#[derive(Debug, Serialize)]
+pub struct Lost {
+    pub host: String,
+    pub crawler: String,
+    pub reason: String,
+    /// Distinct URLs that this crawler did not fetch later either.
+    pub pages: u64,
+    #[serde(flatten)]
+    pub tally: Tally,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Excepted {
+    pub host: String,
+    pub crawler: String,
+    pub exception: String,
+    pub detail: String,
+    #[serde(flatten)]
+    pub tally: Tally,
+}
+
+impl Volume {
+    fn add(&mut self, record: &Record) {
+        self.requests += 1;
+        *match record.decision {
+            Decision::Allow => &mut self.allowed,
+            Decision::Deny => &mut self.denied,
+            Decision::WouldDeny => &mut self.would_deny,
+            Decision::Error => &mut self.errors,
+        } += 1;
+        self.sent += u64::from(record.sent_at.is_some());
+        self.bytes += record.bytes.unwrap_or_default();
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Summing {
+    period: Tally,
+    totals: Volume,
+    refusals: Groups<Refused>,
+    lost: Groups<Lost>,
+    /// The hash of each crawler and URL that is still lost, and the row that counts it.
+    lost_pages: HashMap<u64, u32>,
+    exceptions: Groups<Excepted>,
+    hosts: Groups<Named>,
+    crawlers: Groups<Named>,
+}
+
+impl Report {
+    pub fn of(reader: &mut Reader, filter: &Filter, history: &History) -> anyhow::Result<Self> {
+        let mut summing = Summing::default();
+        let mut gathering = filter.host.as_ref().map(Gathering::new);
+        reader.read(|record, _| {
+            summing.add(record);
+            gathering.iter_mut().for_each(|gathering| gathering.add(record));
+            Ok(())
+        })?;
+        Ok(Self {
+            evidence: gathering.map(|it| it.finish(filter, history)).transpose()?,
+            ..summing.finish()
+        })
+    }
+}
+
+impl Summing {
+    pub fn add(&mut self, record: &Record) {
+        let (host, crawler) = (record.host(), &*record.crawler);
+        self.period.add(record.time);
+        if !record.exception.is_empty() && record.decision != Decision::Deny {
+            let detail = if record.reason.is_none() { &*record.detail } else { "" };
+            let new = |[host, crawler, exception, detail]: [String; 4]| Excepted {
+                host,
+                crawler,
+                exception,
+                detail,
+                tally: Tally::default(),
+            };
+            self.exceptions
+                .row([host, crawler, &record.exception, detail], new)
+                .tally
+                .add_sample(record);
+        }
+        if !record.is_request() {
+            return;
+        }
+        self.totals.add(record);
+        let named = |[name]: [String; 1]| Named { name, volume: Volume::default() };
+        self.hosts.row([host], named).volume.add(record);
+        self.crawlers.row([crawler], named).volume.add(record);
+        if let Some(reason) = record.reason.filter(|_| record.decision != Decision::Allow) {
+            let rule = if reason == Reason::RobotsDisallow { &*record.rule } else { "" };
+            let new = |[host, crawler, decision, reason, rule]: [String; 5]| Refused {
+                host,
+                crawler,
+                decision,
+                reason,
+                rule,
+                line: None,
+                tally: Tally::default(),
+            };
+            let row = self
+                .refusals
+                .row([host, crawler, record.decision.name(), reason.name(), rule], new);
+            row.tally.add_sample(record);
+            row.line = record.line.filter(|_| row.rule == rule && !rule.is_empty());
+        }
+        self.watch_for_loss(record, host);
+    }
+
+    fn watch_for_loss(&mut self, record: &Record, host: &str) {
+        use Reason::*;
+        let was_served = matches!(record.decision, Decision::Allow | Decision::WouldDeny);
+        let loss = record.reason.filter(|it| {
+            !was_served
+                && matches!(
+                    it,
+                    WaitExceeded | OutsideHours | DailyLimit | RobotsUnreachable | Abandoned
+                )
+        });
+        if loss.is_none() && (!was_served || self.lost_pages.is_empty()) {
+            return;
+        }
+        let page =
+            foldhash::quality::FixedState::default().hash_one((&*record.crawler, &*record.url));
+        if let Some(at) = self.lost_pages.remove(&page) {
+            self.lost.rows[at as usize].pages -= 1;
+        }
+        if let Some(reason) = loss {
+            let new = |[host, crawler, reason]: [String; 3]| Lost {
+                host,
+                crawler,
+                reason,
+                pages: 0,
+                tally: Tally::default(),
+            };
+            let at = self.lost.position([host, &record.crawler, reason.name()], new);
+            self.lost.rows[at].pages += 1;
+            self.lost.rows[at].tally.add(record.time);
+            if self.lost_pages.len() < MOST_PAGES_WATCHED {
+                self.lost_pages.insert(page, at as u32);
+            }
+        }
+    }
+
+    pub fn finish(self) -> Report {
+        let has_records = self.period.count > 0;
+        Report {
+            first: has_records.then_some(self.period.first),
+            last: has_records.then_some(self.period.last),
+            totals: self.totals,
+            refusals: self.refusals.largest_first(|it| it.tally.count),
+            lost: self.lost.largest_first(|it| it.pages),
+            exceptions: self.exceptions.largest_first(|it| it.tally.count),
+            hosts: self.hosts.largest_first(|it| it.volume.requests),
+            crawlers: self.crawlers.largest_first(|it| it.volume.requests),
+            evidence: None,
+        }
+    }
+}

@@ -1,0 +1,84 @@
+use jiff::Timestamp;
+
+use super::evidence::Gathering;
+use super::report::Summing;
+use super::*;
+use crate::journal::{Decision, Filter, Record, Time};
+use crate::refusal::Reason;
+use crate::store::History;
+
+fn record(url: &str, reason: Option<Reason>) -> Record<'static> {
+    let decision = if reason.is_some() { Decision::Deny } else { Decision::Allow };
+    Record {
+        url: url.to_owned().into(),
+        method: "GET".into(),
+        decision,
+        reason,
+        ..Record::default()
+    }
+}
+
+fn report(records: impl IntoIterator<Item = Record<'static>>) -> Report {
+    let mut summing = Summing::default();
+    records.into_iter().for_each(|record| summing.add(&record));
+    summing.finish()
+}
+
+#[test]
+fn a_page_is_lost_once_however_often_it_is_retried_and_not_if_it_is_fetched_later() {
+    let late = |page| record(&format!("http://a.test/{page}"), Some(Reason::WaitExceeded));
+    let report = report([late(1), late(1), late(1), late(2), record("http://a.test/2", None)]);
+    assert_eq!((report.lost[0].pages, report.lost[0].tally.count), (1, 4));
+}
+
+#[test]
+fn past_the_limit_on_groups_every_record_is_still_counted() {
+    let report = report(
+        (0..31_000).map(|host| record(&format!("http://h{host}.test/"), Some(Reason::SiteDenied))),
+    );
+    assert_eq!(
+        (report.hosts[0].name.as_str(), report.hosts[0].volume.denied),
+        ("(all others)", 1000)
+    );
+    assert_eq!(report.refusals.iter().map(|it| it.tally.count).sum::<u64>(), 31_000);
+}
+
+#[test]
+fn gaps_go_by_when_requests_were_sent_and_by_their_own_group() {
+    let mut gathering = Gathering::new(&"a.test".parse().unwrap());
+    // In the order that they ended.
+    for (millis, group, asked) in
+        [(2100, "*", 2000), (0, "*", 2000), (2200, "Partner", 0), (3600, "*", 2000)]
+    {
+        let sent_at = Some(Time(Timestamp::from_millisecond(millis).unwrap()));
+        gathering.add(&Record {
+            sent_at,
+            group: group.into(),
+            crawl_delay_ms: Some(asked),
+            ..Record::default()
+        });
+    }
+    let evidence = gathering
+        .finish(&Filter::default(), &History::open("/no/database".as_ref()).unwrap())
+        .unwrap();
+    assert_eq!(evidence.shortest_gap_ms, Some(100.0));
+    assert_eq!((evidence.gaps[0].shortest_gap_ms, evidence.gaps[0].too_short), (Some(1500.0), 1));
+}
+
+#[test]
+fn a_strangers_text_stays_text_in_every_format() {
+    let nasty = Record {
+        crawler: "=cmd|a;@b".into(),
+        rule: "Disallow: /<script>\x1b[2J".into(),
+        ..record("http://a.test/", Some(Reason::RobotsDisallow))
+    };
+    let report = report([nasty]);
+    let [text, csv, html] = [Format::Text, Format::Csv, Format::Html].map(|format| {
+        let mut out = Vec::new();
+        render(&report, format, &mut out).unwrap();
+        String::from_utf8(out).unwrap()
+    });
+    assert!(text.contains(r"/<script>\u{1b}[2J") && !csv.contains('\x1b'));
+    assert!(csv.contains(",'=cmd|a;'@b,"), "{csv}");
+    assert!(html.contains("&#60;script&#62;") && !html.contains("<script"));
+}

@@ -1,0 +1,145 @@
+//! What reviewing needs from the past: every robots.txt that a record names, and traffic by the minute.
+
+use std::path::Path;
+use std::time::Duration;
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use rusqlite::{Connection, OpenFlags, OptionalExtension};
+
+use super::{Pending, Store, StoreError};
+use crate::target::Origin;
+
+/// A copy is used for up to a day after the site was last asked, and a Retry-After adds another.
+const IN_USE_AFTER_SEEN: Duration = Duration::from_hours(48);
+
+/// One version of an origin's robots.txt.
+pub struct Version {
+    pub origin: String,
+    pub first_seen: Timestamp,
+    pub status: u16,
+    pub sha256: String,
+}
+
+/// Reads the database, whether or not a gate has it open. With no database, it finds nothing.
+pub struct History(Option<Connection>);
+
+impl History {
+    pub fn open(path: &Path) -> Result<Self, StoreError> {
+        let open = || Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY);
+        Ok(Self(path.exists().then(open).transpose()?))
+    }
+
+    pub fn robots_file(&self, sha256: &str) -> Result<Option<Bytes>, StoreError> {
+        let Some(database) = &self.0 else { return Ok(None) };
+        let body =
+            database.query_row("SELECT body FROM robots_files WHERE sha256 = ?", [sha256], |row| {
+                row.get::<_, Vec<u8>>(0)
+            });
+        Ok(body.optional()?.map(Bytes::from))
+    }
+
+    /// By origin, and then oldest first.
+    pub fn robots_versions(&self, host: &str) -> Result<Vec<Version>, StoreError> {
+        let Some(database) = &self.0 else { return Ok(Vec::new()) };
+        let mut select =
+            database.prepare("SELECT origin, first_seen, status, sha256 FROM robots_history WHERE host = ? ORDER BY origin, first_seen")?;
+        let versions = select.query_map([host], |row| {
+            let first_seen = Timestamp::from_microsecond(row.get(1)?).unwrap_or_default();
+            Ok(Version {
+                origin: row.get(0)?,
+                first_seen,
+                status: row.get(2)?,
+                sha256: row.get(3)?,
+            })
+        })?;
+        Ok(versions.collect::<Result<_, _>>()?)
+    }
+}
+
+/// Requests that were allowed, refused, and neither.
+pub type Traffic = [u64; 3];
+
+impl Store {
+    /// Notes that an expired copy may still be in use, so that it is kept.
+    pub fn touch_robots_file(&self, origin: Origin, sha256: String) -> Pending<()> {
+        self.run(move |database| {
+            let touch = "UPDATE robots_history SET last_seen = ? WHERE host = ? AND origin = ? AND sha256 = ?";
+            let values = (Timestamp::now().as_microsecond(), origin.host().as_str(), origin.as_str(), sha256);
+            database.prepare_cached(touch)?.execute(values).map(drop)
+        })
+    }
+
+    pub fn add_traffic(&self, at: Timestamp, traffic: Traffic) -> Pending<()> {
+        self.run(move |database| {
+            let add = "INSERT INTO traffic VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO
+                UPDATE SET allowed = allowed + ?2, refused = refused + ?3, failed = failed + ?4";
+            let [allowed, refused, failed] = traffic.map(|count| count as i64);
+            database
+                .prepare_cached(add)?
+                .execute((at.as_second() / 60, allowed, refused, failed))
+                .map(drop)
+        })
+    }
+
+    /// The minutes that had any, counted from the epoch.
+    pub fn traffic_since(&self, minute: i64) -> Pending<Vec<(i64, Traffic)>> {
+        self.run(move |database| {
+            let mut select = database.prepare_cached("SELECT * FROM traffic WHERE minute >= ?")?;
+            let counts = |row: &rusqlite::Row| {
+                Ok::<_, rusqlite::Error>(
+                    [row.get(1)?, row.get(2)?, row.get(3)?].map(i64::unsigned_abs),
+                )
+            };
+            select.query_map([minute], |row| Ok((row.get(0)?, counts(row)?)))?.collect()
+        })
+    }
+
+    /// Forgets what no record from `oldest_record` on can refer to.
+    pub fn forget_before(&self, oldest_record: Timestamp) -> Pending<()> {
+        self.run(move |database| {
+            let horizon = oldest_record.checked_sub(IN_USE_AFTER_SEEN).unwrap_or(Timestamp::MIN);
+            database.execute("DELETE FROM traffic WHERE minute < ?", [horizon.as_second() / 60])?;
+            if database.execute("DELETE FROM robots_history WHERE last_seen < ?", [horizon.as_microsecond()])? > 0 {
+                database.execute_batch(
+                    "DELETE FROM robots_copies WHERE (host, origin, sha256) NOT IN (SELECT host, origin, sha256 FROM robots_history);
+                     DELETE FROM robots_files WHERE sha256 NOT IN (SELECT sha256 FROM robots_history);",
+                )?;
+            }
+            Ok(())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::StoredCopy;
+    use crate::target::Target;
+
+    #[tokio::test]
+    async fn a_file_is_kept_for_as_long_as_a_record_can_name_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("state.db");
+        let (store, origin) =
+            (Store::open(&path).unwrap(), Target::parse("http://a.test").unwrap().origin);
+        let day = |number: i64| Timestamp::from_second(number * 86_400).unwrap();
+        for (fetched, sha256) in
+            [(1, "gone"), (2, "still-used"), (3, "named"), (9, "named"), (20, "current")]
+        {
+            let copy = StoredCopy {
+                fetched_at: day(fetched),
+                sha256: sha256.into(),
+                ..StoredCopy::default()
+            };
+            store.save_robots_copy(origin.clone(), copy).await.unwrap();
+        }
+        store.touch_robots_file(origin.clone(), "still-used".into()).await.unwrap();
+        store.forget_before(day(10)).await.unwrap();
+        let history = History::open(&path).unwrap();
+        let kept = ["gone", "still-used", "named", "current"]
+            .map(|it| history.robots_file(it).unwrap().is_some());
+        assert_eq!(kept, [false, true, true, true]);
+        assert_eq!(store.robots_copies(origin).await.unwrap()[0].sha256, "current");
+    }
+}
