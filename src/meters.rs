@@ -40,4 +40,8 @@ pub struct Meters {
     pub wait: Histogram,
     /// From sending a request to the head of its answer.
     pub origin_latency: Histogram,
+    /// By the cache's outcome.
+    pub cache: [AtomicU64; 4],
+    /// Sent to clients from the cache, and so not by a site.
+    pub spared_bytes: AtomicU64,
 }

@@ -53,6 +53,7 @@ reasons! {
     BadRequest "bad_request" 400 "http_request_error" "Bad request to the proxy",
     UpstreamFailed "upstream_failed" 502 "destination_unavailable" "Could not get an answer from the site",
     UpstreamTimeout "upstream_timeout" 504 "http_response_timeout" "The site did not answer in time",
+    NotCached "not_cached" 504 "proxy_internal_response" "Not in the cache",
     Overloaded "overloaded" 503 "proxy_internal_response" "The gate cannot take this request now",
     JournalUnavailable "journal_unavailable" 503 "proxy_internal_error" "The gate cannot write its records",
     Abandoned "abandoned" 400 "http_request_error" "The client hung up",

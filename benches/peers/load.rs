@@ -108,7 +108,7 @@ impl Load {
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
         let (authority, path) = (
             format!("{}:{}", host(number % self.row.hosts), self.origin),
-            format!("{}{number}", self.row.path),
+            format!("{}{}", self.row.path, number % self.row.pages),
         );
         let mut request = match self.transport {
             Transport::Http => {

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use clap::Parser;
 
-use rows::{ROWS, Row, Transport};
+use rows::{Extra, ROWS, Row, Transport};
 use servers::{Bench, Proxy, Server};
 
 #[global_allocator]
@@ -64,10 +64,8 @@ fn main() {
         // The first round warms up.
         for round in 0..=args.rounds {
             for (proxy, server, rounds) in &mut runs {
-                let is_plain_http2 = *proxy == Proxy::Plain && row.transport == Transport::Http2;
-                let transport = if is_plain_http2 { Transport::Https } else { row.transport };
                 let measured =
-                    measure(&bench, server, row, transport, Duration::from_secs_f64(args.seconds));
+                    measure(&bench, *proxy, server, row, Duration::from_secs_f64(args.seconds));
                 rounds.extend((round > 0).then_some(measured));
             }
         }
@@ -88,12 +86,17 @@ fn main() {
 
 fn measure(
     bench: &Bench,
+    proxy: Proxy,
     server: &Server,
     row: &'static Row,
-    transport: Transport,
     time: Duration,
 ) -> Round {
     let before = server.cpu_time();
+    if row.extra == Extra::AdminOpen && proxy == Proxy::Crawlgate {
+        bench.look_at_admin_pages();
+    }
+    let is_plain_http2 = proxy == Proxy::Plain && row.transport == Transport::Http2;
+    let transport = if is_plain_http2 { Transport::Https } else { row.transport };
     let mut latencies = load::apply(bench, server.port, row, transport, time);
     // Long enough for a log that is written in batches.
     std::thread::sleep(Duration::from_millis(100));

@@ -18,14 +18,18 @@ pub enum Extra {
     Password,
     Upstream,
     ManySites,
+    NoCache,
+    /// Three of its pages are asked for in every round.
+    AdminOpen,
 }
 
 pub struct Row {
     pub name: &'static str,
     pub proxies: &'static [Proxy],
     pub transport: Transport,
-    /// A number that never repeats is added to it.
+    /// A number is added to it, which repeats after `pages`.
     pub path: &'static str,
+    pub pages: usize,
     pub status: u16,
     pub hosts: usize,
     pub connections: usize,
@@ -40,6 +44,7 @@ const HTTP: Row = Row {
     proxies: &[Crawlgate, Squid, TrafficServer, Hyper],
     transport: Transport::Http,
     path: "/small/products/item-",
+    pages: usize::MAX,
     status: 200,
     hosts: 1,
     connections: 64,
@@ -63,6 +68,13 @@ pub const ROWS: &[Row] = &[
         status: 403,
         ..HTTP
     },
+    Row {
+        name: "cache-hit",
+        proxies: &[Crawlgate, Squid, TrafficServer],
+        path: "/cached/item-",
+        pages: 100,
+        ..HTTP
+    },
     HTTPS,
     Row { name: "https-100k", path: LARGE, ..HTTPS },
     Row { name: "https-handshake", connections: 16, keeps_alive: false, ..HTTPS },
@@ -72,6 +84,14 @@ pub const ROWS: &[Row] = &[
         name: "sites-10k",
         proxies: &[Crawlgate, Plain],
         extra: Extra::ManySites,
+        hosts: MANY_HOSTS,
+        ..HTTP
+    },
+    Row { name: "cache-off", proxies: &[Crawlgate, Plain], extra: Extra::NoCache, ..HTTP },
+    Row {
+        name: "admin-open",
+        proxies: &[Crawlgate, Plain],
+        extra: Extra::AdminOpen,
         hosts: MANY_HOSTS,
         ..HTTP
     },

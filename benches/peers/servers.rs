@@ -7,7 +7,7 @@ use std::process::{Child, Command};
 use std::time::Duration;
 
 use crate::rows::{Extra, MANY_HOSTS, Row, host, robots_txt};
-use crate::support::{Client, Home, Ran, TestCa, eventually};
+use crate::support::{Client, Home, Ran, TestCa, Wire, eventually};
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Proxy {
@@ -28,6 +28,7 @@ pub struct Server {
 pub struct Bench {
     pub http_port: u16,
     pub https_port: u16,
+    admin_port: u16,
     /// Its home also has the CA that the proxies sign with.
     nginx: Server,
 }
@@ -125,7 +126,12 @@ impl Bench {
         }
         let mut nginx = pinned("1", "nginx");
         nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(home.path(""));
-        Self { http_port, https_port, nginx: Server::start(&mut nginx, http_port, home) }
+        Self {
+            http_port,
+            https_port,
+            admin_port: free_port(),
+            nginx: Server::start(&mut nginx, http_port, home),
+        }
     }
 
     fn shared(&self, name: &str) -> String {
@@ -141,6 +147,16 @@ impl Bench {
             to_site: String::new(),
         }
         .tls()
+    }
+
+    pub fn look_at_admin_pages(&self) {
+        for path in ["/", "/hosts", "/refusals"] {
+            let mut wire = Wire::new(TcpStream::connect(("127.0.0.1", self.admin_port)).unwrap());
+            assert_eq!(
+                wire.ask(format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n")).status(),
+                200
+            );
+        }
     }
 
     pub fn proxy(&self, proxy: Proxy, row: &Row) -> Server {
@@ -165,6 +181,8 @@ impl Bench {
             .collect();
         let extra = match extra {
             Extra::Nothing => String::new(),
+            Extra::NoCache => "cache.enabled = false".into(),
+            Extra::AdminOpen => format!("admin.listen = '127.0.0.1:{}'", self.admin_port),
             Extra::Password => "crawler = [{ name = 'bench', password = 'secret' }]".into(),
             // nginx takes a whole URL as any proxy would.
             Extra::Upstream => format!(

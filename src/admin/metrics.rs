@@ -5,6 +5,7 @@ use std::fmt::{Display, Write};
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Admin;
+use crate::cache::Outcome;
 use crate::meters::{BUCKET_MILLIS, Histogram};
 use crate::text::printable;
 
@@ -87,6 +88,24 @@ pub fn render(admin: &Admin) -> String {
     out.family("counter", "robots_fetches_total", "Fetches of robots.txt.");
     for (outcome, count) in policy.robots.fetches() {
         out.sample("", &[("outcome", outcome)], count);
+    }
+
+    out.family(
+        "counter",
+        "cache_requests_total",
+        "Requests by what the response cache did for them.",
+    );
+    for (outcome, count) in Outcome::ALL.iter().zip(&gate.meters.cache) {
+        out.sample("", &[("outcome", outcome.name())], count.load(Relaxed));
+    }
+    out.family("counter", "cache_spared_bytes_total", "Bodies served from the cache.").sample(
+        "",
+        &[],
+        gate.meters.spared_bytes.load(Relaxed),
+    );
+    out.family("gauge", "cache_size_bytes", "What the response cache holds.");
+    for (tier, bytes) in ["memory", "disk"].into_iter().zip(gate.cache.sizes()) {
+        out.sample("", &[("tier", tier)], bytes);
     }
 
     let health = &gate.journal.health;

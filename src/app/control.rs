@@ -12,11 +12,14 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::net::UnixStream;
 
-use super::protocol::{Attached, Options, PortClosed, Request, Status, VERSION};
+use super::protocol::{Attached, CacheStatus, Options, PortClosed, Request, Status, VERSION};
 use super::{App, Channel, Role};
+use crate::cache::{Purge, Usage};
 use crate::config::{ProxyUrl, Source};
 use crate::policy::{Checked, Grant, Policy};
-use crate::proxy::Entrance;
+use crate::proxy::{Entrance, Gate};
+use crate::store::Traffic;
+use crate::target::Target;
 use crate::upstream::Proxies;
 
 /// The run has ended, so only its stragglers can still be using the port.
@@ -82,6 +85,8 @@ impl Session {
             Request::Check { options, agent, urls } => {
                 reply(channel, self.check(options, agent, urls).await).await
             }
+            Request::CacheStatus => reply(channel, cache_status(&app.gate).await).await,
+            Request::Purge { what } => reply(channel, purge(&app.gate, what).await).await,
             Request::Resume { host } => {
                 reply(channel, async { app.gate.resume(&host.parse()?).await }.await).await
             }
@@ -157,6 +162,10 @@ impl Session {
 
 /// Traffic that used to leave through a proxy goes on doing so, whatever its scheme.
 fn grant(policy: &Policy, options: Options) -> Result<Grant> {
+    ensure!(
+        options.replay.is_none() || policy.settings.cache.enabled,
+        "--replay needs the cache, and cache.enabled is false"
+    );
     let is_this_gate = |url: &ProxyUrl| {
         let address = url
             .host
@@ -172,5 +181,32 @@ fn grant(policy: &Policy, options: Options) -> Result<Grant> {
     });
     let (http, https) = (http?, https?);
     let proxies = http.clone().or(https.clone()).zip(https.or(http)).map(Into::into);
-    Ok(Grant { crawler: options.crawler, allow_private: options.allow_private, proxies })
+    Ok(Grant {
+        crawler: options.crawler,
+        allow_private: options.allow_private,
+        replay: options.replay,
+        proxies,
+    })
+}
+
+async fn cache_status(gate: &Gate) -> Result<CacheStatus> {
+    gate.store_traffic();
+    let Traffic { hits, revalidated, misses, spared_bytes, .. } =
+        gate.store.traffic_since(0).await?.into_iter().map(|it| it.1).sum();
+    let (Usage { entries, bytes }, max_bytes) =
+        (gate.cache.usage().await?, gate.policy().settings.cache.disk_size.0);
+    let hit_rate =
+        Some(hits as f64 / (hits + revalidated + misses) as f64).filter(|rate| rate.is_finite());
+    Ok(CacheStatus { entries, bytes, max_bytes, hits, revalidated, misses, hit_rate, spared_bytes })
+}
+
+async fn purge(gate: &Gate, what: Option<String>) -> Result<u64> {
+    let what = match what {
+        Some(url) if url.contains("://") => Purge::Url(Target::parse(&url)?),
+        Some(host) => {
+            Purge::Host(host.trim().parse().context("give a whole URL, or a host alone")?)
+        }
+        None => Purge::All,
+    };
+    Ok(gate.cache.purge(&what).await?)
 }

@@ -29,6 +29,10 @@ pub enum Request {
     Check { options: Options, agent: Option<String>, urls: Vec<String> },
     /// Answered with how much of a pause was left, if any.
     Resume { host: String },
+    /// Answered with `CacheStatus`.
+    CacheStatus,
+    /// A URL or a host, or with neither, everything. Answered with how many responses went.
+    Purge { what: Option<String> },
 }
 
 /// Every answer is this, with the request's own type inside.
@@ -53,6 +57,7 @@ pub enum Attached {
 pub struct Options {
     pub crawler: Option<String>,
     pub allow_private: bool,
+    pub replay: Option<std::time::Duration>,
     /// The proxies that the command's environment names, for http and for https.
     pub proxies: [Option<String>; 2],
 }
@@ -61,4 +66,18 @@ pub struct Options {
 pub struct PortClosed {
     pub summary: Summary,
     pub hints: Vec<String>,
+}
+
+/// Also what `cache --json` prints. The counts go back as far as the journal does.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CacheStatus {
+    pub entries: u64,
+    pub bytes: u64,
+    pub max_bytes: u64,
+    pub hits: u64,
+    pub revalidated: u64,
+    pub misses: u64,
+    /// The share of those three that were hits.
+    pub hit_rate: Option<f64>,
+    pub spared_bytes: u64,
 }

@@ -15,6 +15,7 @@ use super::reload::Watch;
 use super::upkeep::Upkeep;
 use super::{control, socket};
 use crate::admin::Admin;
+use crate::cache::Cache;
 use crate::config::{self, Listen, Settings, Source};
 use crate::journal::Journal;
 use crate::pacing::Pacer;
@@ -94,7 +95,10 @@ impl App {
             Arc::new(RobotsCache::new(store.clone())),
             pacer,
         );
-        let gate = Arc::new(Gate::new(policy, Leaves::new(authority)?, journal.clone(), store));
+        let cache = Cache::open(&state.cache(), &settings.cache)
+            .with_context(|| format!("cannot use {}", state.cache().display()))?;
+        let gate =
+            Arc::new(Gate::new(policy, Leaves::new(authority)?, journal.clone(), store, cache));
         let workers = Workers::start(&journal)?;
         let control = socket::listen(&state)?;
         let listen = settings.listen.0;
@@ -158,6 +162,8 @@ impl App {
         self.workers.stop();
         upkeep.stop();
         self.gate.store_traffic();
+        // This waits for the cache's writes, whose failure has been logged.
+        _ = self.gate.cache.usage().await;
         let stored =
             self.gate.policy().pacer.close().await.context("cannot store the hosts' clocks");
         self.gate.journal.close().context("cannot write the journal").and(stored)

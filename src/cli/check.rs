@@ -133,6 +133,7 @@ impl Checker<'_> {
                 let options = Options {
                     crawler: args.crawler.clone(),
                     allow_private: args.allow_private,
+                    replay: None,
                     proxies: variables::inherited_proxies(),
                 };
                 gate.ask(&Request::Check { options, agent: args.agent.clone(), urls }).await?

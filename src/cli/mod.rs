@@ -1,6 +1,7 @@
 //! The command line: one file for each command, beside the parts that they share.
 
 mod ca;
+mod cache;
 mod check;
 mod config;
 mod env;
@@ -55,6 +56,8 @@ enum Command {
     Report(report::Args),
     /// End a host's pause, and fetch its robots.txt afresh
     Resume(resume::Args),
+    /// Show the response cache's size and hit rate, or purge it
+    Cache(cache::Args),
     /// Show or export the CA that clients must trust for https
     Ca(ca::Args),
     /// Check the settings, and print those in force
@@ -119,6 +122,7 @@ impl Command {
             Self::Log(args) => log::execute(args, place),
             Self::Report(args) => report::execute(args, place),
             Self::Resume(args) => resume::execute(args, place).await,
+            Self::Cache(args) => cache::execute(args, place).await,
             Self::Ca(args) => ca::execute(args, place).await,
             Self::Config(args) => config::execute(args, place),
         }

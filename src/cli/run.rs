@@ -14,6 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::remote::Remote;
 use super::{Place, local, output, variables};
 use crate::app::protocol::{Options, PortClosed, Request};
+use crate::config::Span;
 use crate::journal::{Decision, Summary};
 use crate::text::{counted, printable};
 use crate::tls::ClientFiles;
@@ -29,6 +30,9 @@ pub struct Args {
     /// Let this run reach loopback and private addresses
     #[arg(long, env = "CRAWLGATE_ALLOW_PRIVATE", value_parser = clap::builder::FalseyValueParser::new())]
     allow_private: bool,
+    /// Keep this crawler's pages for this long, such as 12h, whatever the site says, and serve them again
+    #[arg(long, value_name = "DURATION", conflicts_with = "gate")]
+    replay: Option<Span>,
     /// Use the team's gate on another machine, as `crawlgate ca --join` prints it
     #[arg(
         long,
@@ -69,6 +73,7 @@ async fn through_local(args: &Args, place: &Place) -> Result<io::Result<ExitStat
     let options = Options {
         crawler: args.crawler.clone(),
         allow_private: args.allow_private,
+        replay: args.replay.map(|it| it.0),
         proxies: variables::inherited_proxies(),
     };
     let port = variables::local_url(gate.ask(&Request::OpenPort(options)).await?);

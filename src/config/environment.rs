@@ -25,6 +25,7 @@ const SETTABLE: &[(&str, Setter)] = settable![
     pacing.default_delay, pacing.max_in_flight, pacing.max_wait, pacing.backoff,
     network.allow_private, network.connect_timeout, network.read_timeout, network.via,
     network.nameservers, network.resolve, tls.extra_roots, tls.ca_cert, tls.ca_key,
+    cache.enabled, cache.heuristic, cache.memory_size, cache.disk_size,
     journal.max_age, journal.max_size, journal.stdout,
     admin.enabled, admin.listen, admin.hosts, admin.token, admin.token_file,
 ];

@@ -42,6 +42,7 @@ table!(Settings {
     pacing: Pacing = Pacing::default(),
     network: Network = Network::default(),
     tls: Tls = Tls::default(),
+    cache: Cache = Cache::default(),
     journal: Journal = Journal::default(),
     admin: Admin = Admin::default(),
     #[serde(rename = "crawler", skip_serializing_if = "Vec::is_empty")]
@@ -98,6 +99,13 @@ table!(Tls {
     ca_key: Option<PathBuf> = None,
 });
 
+table!(Cache {
+    enabled: bool = true,
+    heuristic: bool = false,
+    memory_size: Size = Size(256 << 20),
+    disk_size: Size = Size(10 << 30),
+});
+
 table!(Journal {
     max_age: Span = Span::seconds(90 * 24 * 3600),
     max_size: Size = Size(10 << 30),
@@ -152,6 +160,7 @@ pub struct Crawler {
     pub agent: Option<AgentName>,
     pub mode: Option<Mode>,
     pub max_wait: Option<Span>,
+    pub cache_min_ttl: Option<Span>,
     pub upstream: Option<String>,
     #[serde(default)]
     pub subresources: Subresources,
@@ -197,6 +206,8 @@ impl Settings {
             ("state_dir", keep(&mut self.state_dir, &old.state_dir)),
             ("tls.ca_cert", keep(&mut self.tls.ca_cert, &old.tls.ca_cert)),
             ("tls.ca_key", keep(&mut self.tls.ca_key, &old.tls.ca_key)),
+            ("cache.memory_size", keep(&mut self.cache.memory_size, &old.cache.memory_size)),
+            ("cache.disk_size", keep(&mut self.cache.disk_size, &old.cache.disk_size)),
             ("journal.stdout", keep(&mut self.journal.stdout, &old.journal.stdout)),
             ("admin.enabled", keep(&mut self.admin.enabled, &old.admin.enabled)),
             ("admin.listen", keep(&mut self.admin.listen, &old.admin.listen)),

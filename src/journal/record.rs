@@ -73,6 +73,8 @@ pub struct Record<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bytes: Option<u64>,
     #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub cache: Cow<'a, str>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
     pub exception: Cow<'a, str>,
     #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
     pub detail: Cow<'a, str>,
@@ -92,6 +94,16 @@ impl<'a> Record<'a> {
             detail: detail.into(),
             ..Self::default()
         }
+    }
+
+    /// Whether the body came from the cache, and not from the site.
+    pub fn is_from_cache(&self) -> bool {
+        matches!(&*self.cache, "hit" | "revalidated")
+    }
+
+    /// How much of the body the site itself sent.
+    pub fn site_bytes(&self) -> u64 {
+        self.bytes.filter(|_| self.sent_at.is_some() && !self.is_from_cache()).unwrap_or_default()
     }
 
     pub fn is_request(&self) -> bool {

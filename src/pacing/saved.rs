@@ -62,15 +62,16 @@ impl Saved {
             leases: 0,
             promised: None,
         };
-        let mut ledger = Ledger::default();
-        ledger.clocks = self.clocks.iter().map(stamp).collect();
-        ledger.pause = Pause {
-            until: self.paused_until.map(instant),
-            backoff: self.backoff,
-            ..Pause::default()
-        };
-        ledger.crashed_before = self.crashed_before.map(instant);
-        ledger.count = self.count;
-        ledger
+        Ledger {
+            clocks: self.clocks.iter().map(stamp).collect(),
+            pause: Pause {
+                until: self.paused_until.map(instant),
+                backoff: self.backoff,
+                ..Pause::default()
+            },
+            crashed_before: self.crashed_before.map(instant),
+            count: self.count,
+            in_flight: 0,
+        }
     }
 }

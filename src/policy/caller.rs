@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::header::HeaderValue;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{Policy, agent_name};
 use crate::config::{Crawler, Mode, Range, Subresources};
@@ -29,6 +30,7 @@ pub struct Claim<'a> {
 pub struct Grant {
     pub crawler: Option<String>,
     pub allow_private: bool,
+    pub replay: Option<Duration>,
     /// The proxies that the run's environment named, for http and for https.
     pub proxies: Option<[Arc<Proxies>; 2]>,
 }
@@ -44,6 +46,10 @@ pub struct Caller {
     pub mode: Mode,
     pub max_wait: Duration,
     pub may_burst: bool,
+    /// For how long its pages are kept whatever the site says.
+    pub min_ttl: Option<Duration>,
+    /// What of it the cache tells responses apart by.
+    pub(super) digest: u64,
     pub(super) allow_private: bool,
     proxies: Option<[Arc<Proxies>; 2]>,
 }
@@ -106,10 +112,19 @@ impl Policy {
             .or_else(|| agent_name(&text));
         let short = |name: &str| Arc::from(&name[..name.floor_char_boundary(LONGEST_NAME)]);
         let own_proxies = crawler.and_then(|it| self.network.proxies(it.upstream.as_ref()?));
+        let name = crawler.map(|it| it.name.as_str()).or(label).or(agent).unwrap_or_default();
+        let min_ttl = grant
+            .and_then(|it| it.replay)
+            .or_else(|| Some(crawler?.cache_min_ttl?.0))
+            .filter(|it| !it.is_zero());
+        let owner = min_ttl.map_or(0, |_| xxh3_64(name.as_bytes()));
         Caller {
             policy: self.clone(),
-            crawler: short(
-                crawler.map(|it| it.name.as_str()).or(label).or(agent).unwrap_or_default(),
+            crawler: short(name),
+            min_ttl,
+            digest: xxh3_64_with_seed(
+                user_agent.as_ref().map_or(b"", HeaderValue::as_bytes),
+                owner,
             ),
             is_configured: crawler.is_some(),
             agent: agent.map(short),

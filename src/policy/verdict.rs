@@ -6,6 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::{Caller, explain};
+use crate::cache::Viewer;
 use crate::config::{Mode, Permission, Site, WhenUnreachable};
 use crate::pacing::{Clock, Pace, Quota};
 use crate::refusal::Refusal;
@@ -70,6 +71,19 @@ impl<'a> Errand<'a> {
 
     pub fn passes_through(&self) -> bool {
         self.site.is_some_and(|site| site.pass_through)
+    }
+
+    /// `None` where the cache has no part.
+    pub fn viewer(&self) -> Option<Viewer<'_>> {
+        let (Caller { digest, min_ttl, .. }, cache) =
+            (self.caller, &self.caller.policy.settings.cache);
+        let viewer = Viewer {
+            identity: *digest,
+            route: &self.route,
+            min_ttl: *min_ttl,
+            may_guess: cache.heuristic,
+        };
+        (cache.enabled && !self.passes_through()).then_some(viewer)
     }
 
     pub fn pace_key(&self) -> &'a str {

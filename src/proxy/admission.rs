@@ -7,12 +7,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
+use hyper::body::Body;
 use hyper::header::EXPECT;
 use hyper::http::request::Parts;
-use hyper::{StatusCode, Version};
+use hyper::{Response, StatusCode, Version};
 
 use super::client::Identity;
 use super::visit::Visit;
+use crate::cache::{Consult, Outcome, Stored};
 use crate::config::Mode;
 use crate::headers;
 use crate::pacing::{Clearing, Pace, Progress, Quota, Turn, now};
@@ -29,20 +31,23 @@ const CONTINUE_AFTER: Duration = Duration::from_secs(1);
 const LONGEST_NAP: Duration = Duration::from_secs(60);
 const RETRY_SOON: Duration = Duration::from_secs(5);
 
-pub struct Admitted {
-    pub identity: Arc<Identity>,
-    pub link: Box<Link>,
+pub enum Admitted {
+    Cached(Response<Stored>),
+    /// The visit holds a turn, which must be stamped.
+    Cleared(Arc<Identity>, Box<Link>),
 }
 
-/// On success the visit holds a turn that must be stamped. A repeat gets a new connection.
+/// A repeat gets a new connection.
 pub async fn admit(
     visit: &mut Visit,
     head: &Parts,
     target: &Target,
     upload: &mut Upload,
+    cache: &mut Consult<'_>,
     is_repeat: bool,
 ) -> Result<Admitted, Refusal> {
     let client = visit.client.clone();
+    let has_body = !upload.is_end_stream();
     let hung_up = async {
         if head.headers.contains_key(EXPECT) {
             Box::pin(tokio::time::sleep(CONTINUE_AFTER)).await;
@@ -52,8 +57,18 @@ pub async fn admit(
     let patience = headers::seconds_in(&head.headers, "prefer", "wait").unwrap_or(Duration::MAX);
     let asked_at = if is_repeat { now() } else { visit.began };
     visit.turn = None;
-    let mut admission =
-        Admission { visit, head, target, asked_at, patience, is_repeat, link: None, bursts: None };
+    let mut admission = Admission {
+        visit,
+        head,
+        target,
+        asked_at,
+        patience,
+        is_repeat,
+        cache,
+        has_body,
+        link: None,
+        bursts: None,
+    };
     tokio::select! {
         biased;
         admitted = admission.run() => admitted,
@@ -62,7 +77,9 @@ pub async fn admit(
     }
 }
 
-struct Admission<'a> {
+struct Admission<'a, 'c> {
+    cache: &'a mut Consult<'c>,
+    has_body: bool,
     visit: &'a mut Visit,
     head: &'a Parts,
     target: &'a Target,
@@ -76,7 +93,7 @@ struct Admission<'a> {
     bursts: Option<bool>,
 }
 
-impl Admission<'_> {
+impl Admission<'_, '_> {
     async fn run(&mut self) -> Result<Admitted, Refusal> {
         let pool = self.visit.client.worker.pool.clone();
         let mut has_redialled = false;
@@ -88,15 +105,29 @@ impl Admission<'_> {
                 &pool,
                 self.head.version == Version::HTTP_2,
             );
-            let quota = match self.judge(&errand).await {
-                Ok((pace, quota)) => self.queue(&errand, pace).map(|()| quota)?,
+            let verdict = self.judge(&errand).await;
+            if verdict.is_ok()
+                && let Some(hit) = self.look_in_cache(&errand).await?
+            {
+                return Ok(Admitted::Cached(hit));
+            }
+            let quota = match verdict.and_then(|()| errand.quota()) {
+                Ok(quota) => quota,
                 Err(refusal) if refusal.status == StatusCode::TOO_MANY_REQUESTS => {
                     Box::pin(self.hold(&errand, refusal)).await?;
                     continue;
                 }
                 Err(refusal) => return Err(refusal),
             };
-            if self.visit.turn.as_ref().is_some_and(|turn| !turn.is_granted()) {
+            let has_turn = self.queue(&errand)?;
+            if let Some(flight) = self.cache.flight_to_follow(has_turn) {
+                (self.visit.turn, self.link) = (None, None);
+                self.visit.start_waiting();
+                Box::pin(self.cache.follow(flight, self.deadline(&errand))).await;
+                self.visit.stop_waiting();
+                continue;
+            }
+            if !has_turn {
                 if Box::pin(self.wait_for_turn(&errand)).await? == Some(Progress::Soon) {
                     self.link =
                         Some(pool.link(&errand.route, &self.target.origin, !self.is_repeat).await);
@@ -128,7 +159,7 @@ impl Admission<'_> {
             };
             let link = link.inspect_err(|failure| self.visit.dial_failed(failure))?;
             if self.clear(&errand, quota).await? {
-                return Ok(Admitted { link, identity: identity.clone() });
+                return Ok(Admitted::Cleared(identity.clone(), link));
             }
         }
     }
@@ -137,21 +168,39 @@ impl Admission<'_> {
         self.asked_at + errand.caller.max_wait.min(self.patience)
     }
 
-    async fn judge(
-        &mut self,
-        errand: &Errand<'_>,
-    ) -> Result<(Option<Pace>, Option<Quota>), Refusal> {
+    async fn judge(&mut self, errand: &Errand<'_>) -> Result<(), Refusal> {
         if self.visit.client.worker.lane.is_full() {
             return Err(cannot_record("the journal"));
         }
         let verdict = &mut self.visit.verdict;
         *verdict =
             errand.judge(errand.caller.policy.settings.robots.hold.0.min(self.patience)).await?;
-        if let Some(objection) = verdict.objection.take_if(|_| errand.caller.mode == Mode::Enforce)
-        {
-            return Err(objection);
+        verdict.objection.take_if(|_| errand.caller.mode == Mode::Enforce).map_or(Ok(()), Err)
+    }
+
+    async fn look_in_cache(
+        &mut self,
+        errand: &Errand<'_>,
+    ) -> Result<Option<Response<Stored>>, Refusal> {
+        let Some(viewer) = errand.viewer() else {
+            self.cache.stand_down();
+            return Ok(None);
+        };
+        let hit = self.cache.look(&viewer, self.has_body).await;
+        if hit.is_some() {
+            (self.visit.turn, self.visit.cache) = (None, Some(Outcome::Hit));
+        } else if self.cache.is_only_if_cached() {
+            return Err(Refusal::new(
+                Reason::NotCached,
+                "the request says only-if-cached, and the cache has nothing for it",
+            ));
         }
-        let quota = errand.quota()?;
+        Ok(hit)
+    }
+
+    /// Joins the host's queue, or keeps the place already held. Returns whether its turn has come.
+    fn queue(&mut self, errand: &Errand) -> Result<bool, Refusal> {
+        let verdict = &mut self.visit.verdict;
         let bursts = &self.visit.client.entrance.gate.bursts;
         let is_asset =
             || bursts.take(&errand.caller.crawler, self.target, &self.head.headers, now());
@@ -162,14 +211,9 @@ impl Admission<'_> {
             *pace = Pace::new(pace.max_in_flight);
             verdict.exceptions.push(Exception::Burst);
         }
-        Ok((verdict.pace, quota))
-    }
-
-    /// Joins the host's queue, or keeps the place already held.
-    fn queue(&mut self, errand: &Errand, pace: Option<Pace>) -> Result<(), Refusal> {
         let (key, host, crawler) =
             (errand.pace_key(), self.target.origin.host(), &errand.caller.crawler);
-        match (&mut self.visit.turn, pace) {
+        match (&mut self.visit.turn, verdict.pace) {
             (turn, None) => *turn = None,
             (Some(turn), Some(pace)) if turn.is_at(key) => turn.set_pace(crawler, pace),
             (turn, Some(pace)) => {
@@ -191,13 +235,14 @@ impl Admission<'_> {
                 );
             }
         }
-        Ok(())
+        Ok(self.visit.turn.as_ref().is_none_or(Turn::is_granted))
     }
 
     /// Gives out a 429 only after the whole wait: clients that ignore Retry-After would otherwise
     /// run through their queues in moments.
     async fn hold(&mut self, errand: &Errand<'_>, refusal: Refusal) -> Result<(), Refusal> {
         (self.visit.turn, self.link) = (None, None);
+        self.cache.stand_down();
         let deadline = self.deadline(errand);
         if now() >= deadline {
             return Err(refusal);

@@ -1,6 +1,7 @@
 //! What every connection shares.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -8,6 +9,7 @@ use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
+use crate::cache::Cache;
 use crate::journal::{CrawlerCounts, Decision, Journal, Lane, Record};
 use crate::meters::Meters;
 use crate::policy::{Bursts, Policy};
@@ -21,6 +23,7 @@ pub struct Gate {
     pub leaves: Leaves,
     pub journal: Arc<Journal>,
     pub store: Store,
+    pub cache: Arc<Cache>,
     pub counts: CrawlerCounts,
     pub meters: Meters,
     /// Why the last reload failed, if it did.
@@ -32,13 +35,20 @@ pub struct Gate {
 }
 
 impl Gate {
-    pub fn new(policy: Policy, leaves: Leaves, journal: Arc<Journal>, store: Store) -> Self {
+    pub fn new(
+        policy: Policy,
+        leaves: Leaves,
+        journal: Arc<Journal>,
+        store: Store,
+        cache: Arc<Cache>,
+    ) -> Self {
         Self {
             policy: ArcSwap::from_pointee(policy),
             leaves,
             lane: journal.lane(),
             journal,
             store,
+            cache,
             counts: CrawlerCounts::default(),
             meters: Meters::default(),
             settings_mistake: Mutex::default(),
@@ -79,11 +89,20 @@ impl Gate {
         let summaries = self.counts.summaries();
         let [allowed, denied, would_deny, failed] =
             Decision::ALL.map(|decision| summaries.values().map(|it| it.total(decision)).sum());
-        let totals: Traffic = [allowed, denied + would_deny, failed];
+        let [hits, revalidated, misses, _] =
+            self.meters.cache.each_ref().map(|count| count.load(Relaxed));
+        let spared_bytes = self.meters.spared_bytes.load(Relaxed);
+        let totals = Traffic {
+            allowed,
+            refused: denied + would_deny,
+            failed,
+            hits,
+            revalidated,
+            misses,
+            spared_bytes,
+        };
         if totals != *stored {
-            self.store
-                .add_traffic(Timestamp::now(), std::array::from_fn(|at| totals[at] - stored[at]))
-                .detach();
+            self.store.add_traffic(Timestamp::now(), totals.since(*stored)).detach();
             *stored = totals;
         }
     }

@@ -11,6 +11,7 @@ use super::client::Client;
 use super::reply::Reply;
 use super::visit::Visit;
 use super::{fields, own_pages, relay, tunnel};
+use crate::cache::{Concluded, Consult, Outcome};
 use crate::refusal::Refusal;
 use crate::upstream::{Fault, Upload};
 
@@ -47,23 +48,41 @@ async fn forward(
         return Ok(copy);
     }
 
+    let client = visit.client.clone();
+    let mut cache = Consult::new(&client.gate().cache, head, &target);
     let can_repeat = head.method.is_idempotent() && upload.is_end_stream();
     let mut is_repeat = false;
     loop {
-        // Site policy, robots.txt, the wait for a slot, and a guarded dial.
-        let Admitted { identity, link } =
-            admit(visit, head, &target, &mut upload, is_repeat).await?;
-        let request =
+        // Site policy, robots.txt, the cache, the wait for a slot, and a guarded dial.
+        let (identity, link) =
+            match admit(visit, head, &target, &mut upload, &mut cache, is_repeat).await? {
+                Admitted::Cached(hit) => return Ok(hit.map(Reply::from)),
+                Admitted::Cleared(identity, link) => (identity, link),
+            };
+        let mut request =
             fields::for_site(head, &target, &identity.caller, std::mem::take(&mut upload));
-        let pool = visit.client.worker.pool.clone();
-        match link.exchange(&pool, &target, request, || visit.sent()).await {
-            // The site closed an idle connection just as it was used. Once more, at its pace.
-            Err(failure) if failure.fault == Fault::Stale && can_repeat => is_repeat = true,
-            Err(failure) => return Err(failure.into()),
-            Ok(response) => {
-                visit.answered(&target, &response);
-                return fields::for_client(response.map(Reply::from_site), head, &identity.caller);
+        cache.sending(request.headers_mut(), link.address);
+        is_repeat = true;
+        let response =
+            match link.exchange(&client.worker.pool, &target, request, || visit.sent()).await {
+                // The site closed an idle connection just as it was used. Once more, at its pace.
+                Err(failure) if failure.fault == Fault::Stale && can_repeat => continue,
+                answer => answer?,
+            };
+        visit.answered(&target, &response, cache.outcome());
+        let response = fields::for_client(response, head, &identity.caller)?;
+        if !head.method.is_safe() {
+            Box::pin(cache.invalidate(response.status(), response.headers())).await;
+        }
+        match cache.conclude(response) {
+            Concluded::Pass(response) => return Ok(response.map(Reply::from)),
+            Concluded::Fill(response) => return Ok(response.map(Reply::from)),
+            Concluded::Revalidated(response) => {
+                visit.cache = Some(Outcome::Revalidated);
+                visit.turn = None;
+                return Ok(response.map(Reply::from));
             }
+            Concluded::AskAgain => {}
         }
     }
 }

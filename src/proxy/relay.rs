@@ -49,7 +49,7 @@ pub fn upgrade(
     // An upgraded connection no longer counts as in flight.
     (visit.turn, visit.status) = (None, Some(response.status()));
     let (upgrade, download) =
-        (hyper::upgrade::on(&mut response), response.body_mut().download.take());
+        (hyper::upgrade::on(&mut response), response.body_mut().take_download());
     let site =
         async { Some(Box::new(TokioIo::new(download?.upgraded(upgrade).await.ok()?)) as Stream) };
     if let Ok(target) = visit.client.target(head) {

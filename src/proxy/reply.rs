@@ -4,6 +4,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Either};
 use hyper::body::{Body, Frame, SizeHint};
 use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
@@ -11,6 +13,7 @@ use hyper::{Response, StatusCode};
 use serde::Serialize;
 
 use super::visit::Visit;
+use crate::cache::{Filling, Stored};
 use crate::headers;
 use crate::journal::Record;
 use crate::refusal::Refusal;
@@ -19,15 +22,44 @@ use crate::upstream::{Download, Failure};
 
 #[derive(Default)]
 pub struct Reply {
-    /// The gate's own words, or what is left of them.
+    /// What is at hand, which goes first.
     text: Bytes,
-    pub download: Option<Download>,
+    rest: Option<Rest>,
     visit: Option<Box<Visit>>,
 }
 
+/// A site's body as it is, or any other.
+type Rest = Either<Download, UnsyncBoxBody<Bytes, Failure>>;
+
+impl From<Download> for Reply {
+    fn from(download: Download) -> Self {
+        Self { rest: Some(Either::Left(download)), ..Self::default() }
+    }
+}
+
+impl From<Filling> for Reply {
+    fn from(filling: Filling) -> Self {
+        Self { rest: Some(Either::Right(filling.boxed_unsync())), ..Self::default() }
+    }
+}
+
+impl From<Stored> for Reply {
+    fn from(stored: Stored) -> Self {
+        match stored {
+            Stored::Memory(text) => Self { text, ..Self::default() },
+            Stored::File(body) => {
+                Self { rest: Some(Either::Right(body.boxed_unsync())), ..Self::default() }
+            }
+        }
+    }
+}
+
 impl Reply {
-    pub fn from_site(download: Download) -> Self {
-        Self { download: Some(download), ..Self::default() }
+    pub fn take_download(&mut self) -> Option<Download> {
+        match self.rest.take()? {
+            Either::Left(download) => Some(download),
+            Either::Right(_) => None,
+        }
     }
 
     pub fn page(
@@ -61,11 +93,11 @@ impl Body for Reply {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
         let this = self.get_mut();
-        let next = match &mut this.download {
-            Some(download) => ready!(Pin::new(download).poll_frame(cx)),
-            None => {
-                (!this.text.is_empty()).then(|| Ok(Frame::data(std::mem::take(&mut this.text))))
-            }
+        let next = match &mut this.rest {
+            _ if !this.text.is_empty() => Some(Ok(Frame::data(std::mem::take(&mut this.text)))),
+            Some(Either::Left(download)) => ready!(Pin::new(download).poll_frame(cx)),
+            Some(Either::Right(other)) => ready!(Pin::new(other).poll_frame(cx)),
+            None => None,
         };
         let is_last = this.is_end_stream();
         if let Some(visit) = &mut this.visit {
@@ -83,13 +115,14 @@ impl Body for Reply {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.download.as_ref().map_or(self.text.is_empty(), Download::is_end_stream)
+        self.text.is_empty() && self.rest.as_ref().is_none_or(Body::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.download
-            .as_ref()
-            .map_or(SizeHint::with_exact(self.text.len() as u64), Download::size_hint)
+        let rest = self.rest.as_ref().map_or(Some(0), |rest| rest.size_hint().exact());
+        rest.map_or_else(SizeHint::default, |rest| {
+            SizeHint::with_exact(rest + self.text.len() as u64)
+        })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use hyper::http::request::Parts;
@@ -10,6 +11,7 @@ use jiff::Timestamp;
 
 use super::client::{Client, Identity};
 use super::reply::{self, Reply};
+use crate::cache::Outcome;
 use crate::journal::{Decision, Record, Time};
 use crate::pacing::{Turn, now};
 use crate::policy::{Verdict, is_anonymous};
@@ -36,6 +38,7 @@ pub struct Visit {
     sent_at: Option<Timestamp>,
     pub status: Option<StatusCode>,
     pub bytes: u64,
+    pub cache: Option<Outcome>,
     /// How it ended. `None` means that the client left.
     pub outcome: Option<Result<(), Refusal>>,
     is_recorded: bool,
@@ -56,6 +59,7 @@ impl Visit {
             sent_at: None,
             status: None,
             bytes: 0,
+            cache: None,
             outcome: None,
             is_recorded: false,
         })
@@ -115,7 +119,8 @@ impl Visit {
         });
     }
 
-    pub fn answered<B>(&self, target: &Target, response: &Response<B>) {
+    pub fn answered<B>(&mut self, target: &Target, response: &Response<B>, cache: Option<Outcome>) {
+        self.cache = cache;
         let latency =
             self.sent_at.map(|sent_at| sent_at.duration_until(Timestamp::now()).unsigned_abs());
         self.client.gate().meters.origin_latency.observe(latency.unwrap_or_default());
@@ -220,7 +225,8 @@ impl Visit {
             delay_ms: verdict.pace.filter(|_| was_queued).map(|pace| millis(pace.longest())),
             crawl_delay_ms: verdict.site_delay.filter(|_| was_queued).map(millis),
             duration_ms: Some(millis(now - self.began)),
-            bytes: (was_sent || self.bytes > 0).then_some(self.bytes),
+            bytes: (was_sent || self.bytes > 0 || self.cache.is_some()).then_some(self.bytes),
+            cache: self.cache.map_or("", Outcome::name).into(),
             exception: exceptions.join(",").into(),
             detail: detail.into(),
             ..Record::default()
@@ -239,6 +245,12 @@ impl Visit {
         }
         if record.waited_ms.is_some() {
             entrance.gate.meters.wait.observe(waited);
+        }
+        if let Some(outcome) = self.cache {
+            entrance.gate.meters.cache[outcome as usize].fetch_add(1, Relaxed);
+            if record.is_from_cache() {
+                entrance.gate.meters.spared_bytes.fetch_add(self.bytes, Relaxed);
+            }
         }
         if entrance.grant.is_some() {
             entrance.counts.add(record.decision, record.reason);

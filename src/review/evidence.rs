@@ -112,7 +112,7 @@ impl Gathering {
 
     pub fn add(&mut self, record: &Record) {
         let Some(sent_at) = record.sent_at else { return };
-        let bytes = record.bytes.unwrap_or_default();
+        let bytes = record.site_bytes();
         let new = |[crawler, agent, client]: [String; 3]| Visitor {
             crawler,
             agent,

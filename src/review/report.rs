@@ -40,7 +40,11 @@ pub struct Volume {
     pub errors: u64,
     /// Those that reached the site.
     pub sent: u64,
+    /// What the site sent.
     pub bytes: u64,
+    /// What the cache saved the site.
+    pub spared_requests: u64,
+    pub spared_bytes: u64,
 }
 
 #[derive(Debug, Serialize)]
@@ -95,7 +99,9 @@ impl Volume {
             Decision::Error => &mut self.errors,
         } += 1;
         self.sent += u64::from(record.sent_at.is_some());
-        self.bytes += record.bytes.unwrap_or_default();
+        self.bytes += record.site_bytes();
+        self.spared_requests += u64::from(record.cache == "hit");
+        self.spared_bytes += record.bytes.filter(|_| record.is_from_cache()).unwrap_or_default();
     }
 }
 

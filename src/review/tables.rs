@@ -101,7 +101,11 @@ fn with_volume<'a>(mut row: Row<'a>, it: &Volume) -> Row<'a> {
         ("sent", it.sent),
     ];
     row.extend(counts.map(|(name, number)| (name, count(number))));
-    row.push(("bytes", Cell::Bytes(it.bytes)));
+    row.extend([
+        ("bytes", Cell::Bytes(it.bytes)),
+        ("spared_requests", count(it.spared_requests)),
+        ("spared_bytes", Cell::Bytes(it.spared_bytes)),
+    ]);
     row
 }
 

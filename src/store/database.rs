@@ -1,9 +1,10 @@
 //! One thread owns the SQLite connection, and commits whatever is queued as one transaction.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::sync::mpsc;
 use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
 use rusqlite::{Connection, ErrorCode};
 use tokio::sync::oneshot;
@@ -13,7 +14,11 @@ const SCHEMA: &str = "
     PRAGMA synchronous = NORMAL;
     CREATE TABLE IF NOT EXISTS running (since TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS pacing (host TEXT PRIMARY KEY, state TEXT NOT NULL) WITHOUT ROWID;
-    CREATE TABLE IF NOT EXISTS traffic (minute INTEGER PRIMARY KEY, allowed INTEGER, refused INTEGER, failed INTEGER);
+    CREATE TABLE IF NOT EXISTS traffic (
+        minute INTEGER PRIMARY KEY,
+        allowed INTEGER, refused INTEGER, failed INTEGER,
+        hits INTEGER, revalidated INTEGER, misses INTEGER, spared_bytes INTEGER
+    );
     CREATE TABLE IF NOT EXISTS robots_files (sha256 TEXT PRIMARY KEY, body BLOB NOT NULL);
     CREATE TABLE IF NOT EXISTS robots_copies (
         host TEXT NOT NULL,
@@ -35,20 +40,29 @@ const SCHEMA: &str = "
 ";
 
 const MAX_BATCH: usize = 256;
+const COMPLAIN_EVERY: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, thiserror::Error)]
-#[error("{0}")]
-pub struct StoreError(String);
+#[error("{message}")]
+pub struct StoreError {
+    message: String,
+    pub is_damage: bool,
+}
 
 impl From<rusqlite::Error> for StoreError {
     fn from(error: rusqlite::Error) -> Self {
-        Self(error.to_string())
+        let is_damage = matches!(
+            error.sqlite_error_code(),
+            Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt)
+        ) || matches!(error, rusqlite::Error::FromSqlConversionFailure(..));
+        Self { message: error.to_string(), is_damage }
     }
 }
 
 /// Does its work inside the transaction, and returns what to do once that has ended.
 type Job = Box<dyn FnOnce(&Connection) -> Reply + Send>;
-type Reply = Box<dyn FnOnce(Result<(), StoreError>)>;
+/// Returns the error that it passed on, if any.
+type Reply = Box<dyn FnOnce(Result<(), StoreError>) -> Option<StoreError>>;
 
 #[derive(Clone)]
 pub struct Store(mpsc::Sender<Job>);
@@ -66,31 +80,52 @@ impl<T> Future for Pending<T> {
     type Output = Result<T, StoreError>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let stopped = |_| Err(StoreError("the database thread has stopped".into()));
+        let stopped = |_| {
+            Err(StoreError { message: "the database thread has stopped".into(), is_damage: false })
+        };
         Pin::new(&mut self.0).poll(cx).map(|reply| reply.unwrap_or_else(stopped))
     }
 }
 
+/// What becomes of a database that SQLite cannot read.
+#[derive(Clone, Copy, PartialEq)]
+pub enum WhenDamaged {
+    SetAside,
+    /// For what can be fetched again.
+    Discard,
+}
+
+/// A database file, and how to start it afresh.
+struct Place {
+    path: PathBuf,
+    schema: &'static str,
+    when_damaged: WhenDamaged,
+}
+
 impl Store {
+    /// The state database.
     pub fn open(path: &Path) -> anyhow::Result<Self> {
-        let database = match connect(path) {
-            Err(error)
-                if matches!(
-                    error.sqlite_error_code(),
-                    Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt)
-                ) =>
-            {
-                set_aside(path, &error)?;
-                connect(path)?
-            }
+        Self::with_schema(path, SCHEMA, WhenDamaged::SetAside)
+    }
+
+    pub fn with_schema(
+        path: &Path,
+        schema: &'static str,
+        when_damaged: WhenDamaged,
+    ) -> anyhow::Result<Self> {
+        let place = Place { path: path.into(), schema, when_damaged };
+        let database = match place.connect().map_err(StoreError::from) {
+            Err(error) if error.is_damage => place.start_afresh(&error)?,
             opened => opened?,
         };
         let (jobs, queue) = mpsc::channel();
-        std::thread::Builder::new().name("store".into()).spawn(move || serve(&database, &queue))?;
+        std::thread::Builder::new()
+            .name("store".into())
+            .spawn(move || serve(&place, database, &queue))?;
         Ok(Self(jobs))
     }
 
-    pub(super) fn run<T: Send + 'static>(
+    pub fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Pending<T> {
@@ -99,44 +134,74 @@ impl Store {
         _ = self.0.send(Box::new(move |database| {
             let result = work(database).map_err(StoreError::from);
             Box::new(move |committed| {
-                if let Err(Err(error)) = sender.send(committed.and(result)) {
-                    tracing::error!("cannot write to the state database: {error}");
-                }
+                let result = result.and_then(|value| committed.map(|()| value));
+                let error = result.as_ref().err().cloned();
+                _ = sender.send(result);
+                error
             })
         }));
         Pending(receiver)
     }
 }
 
-fn connect(path: &Path) -> rusqlite::Result<Connection> {
-    let database = Connection::open(path)?;
-    database.execute_batch(SCHEMA)?;
-    Ok(database)
-}
-
-fn set_aside(path: &Path, damage: &rusqlite::Error) -> std::io::Result<()> {
-    let aside =
-        path.with_added_extension(format!("damaged-{}", jiff::Timestamp::now().as_second()));
-    for suffix in ["", "-wal", "-shm"] {
-        let [from, to] = [path, &aside].map(|path| format!("{}{suffix}", path.display()));
-        if std::fs::exists(&from)? {
-            std::fs::rename(from, to)?;
-        }
+impl Place {
+    fn connect(&self) -> rusqlite::Result<Connection> {
+        let database = Connection::open(&self.path)?;
+        database.set_prepared_statement_cache_capacity(32);
+        database.execute_batch(self.schema).map(|()| database)
     }
-    tracing::error!(
-        "the state database is damaged ({damage}): moved it to {} and started afresh",
-        aside.display()
-    );
-    Ok(())
+
+    fn start_afresh(&self, damage: &StoreError) -> anyhow::Result<Connection> {
+        let aside = self
+            .path
+            .with_added_extension(format!("damaged-{}", jiff::Timestamp::now().as_millisecond()));
+        for suffix in ["", "-wal", "-shm"] {
+            let [from, to] = [&self.path, &aside].map(|path| format!("{}{suffix}", path.display()));
+            match self.when_damaged {
+                _ if !std::fs::exists(&from)? => {}
+                WhenDamaged::SetAside => std::fs::rename(from, to)?,
+                WhenDamaged::Discard => std::fs::remove_file(from)?,
+            }
+        }
+        let kept = if self.when_damaged == WhenDamaged::SetAside {
+            format!(" It is kept as {}", aside.display())
+        } else {
+            String::new()
+        };
+        tracing::error!(
+            "{} is damaged ({damage}), so a new one is begun.{kept}",
+            self.path.display()
+        );
+        Ok(self.connect()?)
+    }
 }
 
-fn serve(database: &Connection, queue: &mpsc::Receiver<Job>) {
+fn serve(place: &Place, mut database: Connection, queue: &mpsc::Receiver<Job>) {
+    let mut last_complaint = None;
     while let Ok(first) = queue.recv() {
         let transaction = database.unchecked_transaction();
         let batch = std::iter::once(first).chain(queue.try_iter().take(MAX_BATCH));
-        let replies: Vec<_> = batch.map(|job| job(database)).collect();
+        let replies: Vec<_> = batch.map(|job| job(&database)).collect();
         let committed = transaction.and_then(|it| it.commit()).map_err(StoreError::from);
-        replies.into_iter().for_each(|reply| reply(committed.clone()));
+        let errors = replies.into_iter().filter_map(|reply| reply(committed.clone()));
+        match errors.max_by_key(|error| error.is_damage) {
+            Some(error) if error.is_damage => {
+                drop(database);
+                database = match place.start_afresh(&error) {
+                    Ok(database) => database,
+                    Err(error) => {
+                        return tracing::error!("cannot replace {}: {error}", place.path.display());
+                    }
+                };
+            }
+            Some(error)
+                if last_complaint.is_none_or(|at: Instant| at.elapsed() > COMPLAIN_EVERY) =>
+            {
+                tracing::error!("cannot use {}: {error}", place.path.display());
+                last_complaint = Some(Instant::now());
+            }
+            _ => {}
+        }
     }
 }
 

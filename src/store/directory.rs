@@ -30,6 +30,10 @@ impl StateDir {
         self.0.join("journal")
     }
 
+    pub fn cache(&self) -> PathBuf {
+        self.0.join("cache")
+    }
+
     pub fn socket(&self) -> PathBuf {
         self.0.join("gate.sock")
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use jiff::Timestamp;
 use rusqlite::{Connection, OpenFlags, OptionalExtension};
+use serde::Serialize;
 
 use super::{Pending, Store, StoreError};
 use crate::target::Origin;
@@ -57,8 +58,51 @@ impl History {
     }
 }
 
-/// Requests that were allowed, refused, and neither.
-pub type Traffic = [u64; 3];
+/// Requests by how they ended, and what the cache did for them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+pub struct Traffic {
+    pub allowed: u64,
+    /// With what report mode would have refused.
+    pub refused: u64,
+    pub failed: u64,
+    pub hits: u64,
+    pub revalidated: u64,
+    pub misses: u64,
+    pub spared_bytes: u64,
+}
+
+impl Traffic {
+    /// In the order of the table's columns.
+    fn counts(self) -> [u64; 7] {
+        [
+            self.allowed,
+            self.refused,
+            self.failed,
+            self.hits,
+            self.revalidated,
+            self.misses,
+            self.spared_bytes,
+        ]
+    }
+
+    fn from_counts(
+        [allowed, refused, failed, hits, revalidated, misses, spared_bytes]: [u64; 7],
+    ) -> Self {
+        Self { allowed, refused, failed, hits, revalidated, misses, spared_bytes }
+    }
+
+    pub fn since(self, earlier: Self) -> Self {
+        Self::from_counts(std::array::from_fn(|at| self.counts()[at] - earlier.counts()[at]))
+    }
+}
+
+impl std::iter::Sum for Traffic {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        Self::from_counts(
+            all.fold([0; 7], |sum, it| std::array::from_fn(|at| sum[at] + it.counts()[at])),
+        )
+    }
+}
 
 impl Store {
     /// Notes that an expired copy may still be in use, so that it is kept.
@@ -72,13 +116,11 @@ impl Store {
 
     pub fn add_traffic(&self, at: Timestamp, traffic: Traffic) -> Pending<()> {
         self.run(move |database| {
-            let add = "INSERT INTO traffic VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO
-                UPDATE SET allowed = allowed + ?2, refused = refused + ?3, failed = failed + ?4";
-            let [allowed, refused, failed] = traffic.map(|count| count as i64);
-            database
-                .prepare_cached(add)?
-                .execute((at.as_second() / 60, allowed, refused, failed))
-                .map(drop)
+            let add = "INSERT INTO traffic VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8) ON CONFLICT DO UPDATE SET
+                allowed = allowed + ?2, refused = refused + ?3, failed = failed + ?4, hits = hits + ?5,
+                revalidated = revalidated + ?6, misses = misses + ?7, spared_bytes = spared_bytes + ?8";
+            let row = [at.as_second() / 60].into_iter().chain(traffic.counts().map(|count| count as i64));
+            database.prepare_cached(add)?.execute(rusqlite::params_from_iter(row)).map(drop)
         })
     }
 
@@ -87,11 +129,11 @@ impl Store {
         self.run(move |database| {
             let mut select = database.prepare_cached("SELECT * FROM traffic WHERE minute >= ?")?;
             let counts = |row: &rusqlite::Row| {
-                Ok::<_, rusqlite::Error>(
-                    [row.get(1)?, row.get(2)?, row.get(3)?].map(i64::unsigned_abs),
-                )
+                std::array::from_fn(|at| row.get(at + 1).map_or(0, i64::unsigned_abs))
             };
-            select.query_map([minute], |row| Ok((row.get(0)?, counts(row)?)))?.collect()
+            select
+                .query_map([minute], |row| Ok((row.get(0)?, Traffic::from_counts(counts(row)))))?
+                .collect()
         })
     }
 

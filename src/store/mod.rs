@@ -6,7 +6,7 @@ mod history;
 mod pacing;
 mod robots;
 
-pub use database::{Pending, Store, StoreError};
+pub use database::{Pending, Store, StoreError, WhenDamaged};
 pub use directory::{StateDir, write_atomically};
 pub use history::{History, Traffic, Version};
 pub use robots::StoredCopy;

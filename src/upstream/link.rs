@@ -182,7 +182,15 @@ impl Link {
         let response = answer.await?;
         match self.forwarder.as_ref().and_then(|proxy| proxy.own_answer(&response)) {
             Some(failure) => Err(failure),
-            None => Ok(response.map(|body| Download::new(body, self, pool))),
+            None => {
+                let is_chunked = self.is_shared()
+                    || crate::headers::list_has(
+                        response.headers(),
+                        hyper::header::TRANSFER_ENCODING,
+                        "chunked",
+                    );
+                Ok(response.map(|body| Download::new(body, is_chunked, self, pool)))
+            }
         }
     }
 

@@ -24,6 +24,8 @@ const REST: Duration = Duration::from_secs(30);
 
 pub struct Proxies {
     pub(super) id: u32,
+    /// The same for the same members, from one start to the next.
+    pub(super) digest: u64,
     members: Vec<Arc<Proxy>>,
     turn: AtomicUsize,
 }
@@ -46,8 +48,12 @@ impl Proxies {
                 failed_at: Mutex::default(),
             })
         };
+        // Vendors choose the country by the user name or the password.
+        let all: Vec<_> = urls.iter().map(ProxyUrl::with_credentials).collect();
+        let digest = xxhash_rust::xxh3::xxh3_64(all.join(" ").as_bytes());
         Self {
             id: unique_id(),
+            digest,
             members: urls.iter().map(member).collect(),
             turn: AtomicUsize::new(0),
         }

@@ -85,6 +85,11 @@ impl Route {
         RouteKey { network: self.network.id, proxies, allow_private: self.allow_private }
     }
 
+    /// Differs for routes by which a site may show other pages.
+    pub fn exit(&self) -> u64 {
+        self.proxies.as_ref().map_or(0, |proxies| proxies.digest)
+    }
+
     fn objection(&self, address: IpAddr) -> Option<&'static str> {
         let settings = &self.network.settings;
         let allow_all = self.allow_private || settings.allow_all_private;

@@ -81,7 +81,11 @@ fn headers_keep_their_case_and_order_and_hop_by_hop_ones_stop() {
         site.pages()[0].request.head,
         ["GET / HTTP/1.1", &host, "zz-lower: 1", "X-UPPER: 2", "accept: */*"]
     );
-    assert_eq!(answer.head[..3], ["HTTP/1.1 200 Fine", "ETag: \"1\"", "Content-Length: 0"]);
+    assert_eq!(answer.head[..2], ["HTTP/1.1 200 Fine", "ETag: \"1\""]);
+    assert_eq!(
+        ["crawlgate-refusal", "x-hop", "keep-alive"].map(|name| answer.header(name)),
+        [None; 3]
+    );
 
     Gate::start("network.via = true").get(&site.url("/"));
     assert_eq!(site.pages()[1].request.header("via"), Some("1.1 crawlgate"));

@@ -12,6 +12,8 @@ use crate::admin::Admin;
 use crate::journal::Filter;
 use crate::pacing::Load;
 use crate::review::Chart;
+use crate::store::Traffic;
+use crate::text::{grouped, size};
 
 const PERIODS: [(u32, &str); 3] = [(1, "Hour"), (24, "Day"), (168, "Week")];
 const BARS: usize = 60;
@@ -26,10 +28,8 @@ pub struct Asked {
 #[template(path = "admin/overview.html")]
 pub struct Overview {
     hours: u32,
-    allowed: u64,
-    /// With what report mode would have refused.
-    refused: u64,
-    failed: u64,
+    #[serde(flatten)]
+    total: Traffic,
     #[serde(flatten)]
     load: Load,
     warnings: Vec<String>,
@@ -44,9 +44,8 @@ place!(Overview, "/");
 #[derive(Serialize)]
 struct Minute {
     start: Timestamp,
-    allowed: u64,
-    refused: u64,
-    failed: u64,
+    #[serde(flatten)]
+    traffic: Traffic,
 }
 
 pub async fn overview(admin: Arc<Admin>, asked: Asked) -> Result<Overview, Problem> {
@@ -56,12 +55,7 @@ pub async fn overview(admin: Arc<Admin>, asked: Asked) -> Result<Overview, Probl
     let first_minute = (Timestamp::now().as_second() / 60 / step + 1 - BARS as i64) * step;
     let time = |minute: i64| Timestamp::from_second(minute * 60).unwrap_or_default();
     gate.store_traffic();
-    let minute = |(minute, [allowed, refused, failed]): (i64, [u64; 3])| Minute {
-        start: time(minute),
-        allowed,
-        refused,
-        failed,
-    };
+    let minute = |(minute, traffic)| Minute { start: time(minute), traffic };
     let minutes: Vec<_> =
         gate.store.traffic_since(first_minute).await?.into_iter().map(minute).collect();
 
@@ -81,9 +75,7 @@ pub async fn overview(admin: Arc<Admin>, asked: Asked) -> Result<Overview, Probl
     );
     Ok(Overview {
         hours,
-        allowed: minutes.iter().map(|it| it.allowed).sum(),
-        refused: minutes.iter().map(|it| it.refused).sum(),
-        failed: minutes.iter().map(|it| it.failed).sum(),
+        total: minutes.iter().map(|it| it.traffic).sum(),
         load: gate.policy().pacer.load(),
         warnings,
         minutes,
@@ -93,21 +85,23 @@ pub async fn overview(admin: Arc<Admin>, asked: Asked) -> Result<Overview, Probl
 }
 
 impl Overview {
-    fn tiles(&self) -> [(&str, u64); 6] {
-        let Load { waiting, in_flight, paused, .. } = self.load;
+    fn tiles(&self) -> [(&str, String); 8] {
+        let (Load { waiting, in_flight, paused, .. }, total) = (&self.load, &self.total);
         [
-            ("Allowed", self.allowed),
-            ("Refused", self.refused),
-            ("Failed", self.failed),
-            ("Waiting now", waiting),
-            ("In flight", in_flight),
-            ("Hosts paused", paused),
+            ("Allowed", grouped(total.allowed)),
+            ("Refused", grouped(total.refused)),
+            ("Failed", grouped(total.failed)),
+            ("Requests spared", grouped(total.hits)),
+            ("Bytes spared", size(total.spared_bytes)),
+            ("Waiting now", grouped(*waiting)),
+            ("In flight", grouped(*in_flight)),
+            ("Hosts paused", grouped(*paused)),
         ]
     }
 
     fn charts(&self) -> [Chart; 2] {
-        let chart = |title, series, values: fn(&Minute) -> Vec<u64>| {
-            let points = self.minutes.iter().map(|minute| (minute.start, values(minute)));
+        let chart = |title, series, values: fn(&Traffic) -> Vec<u64>| {
+            let points = self.minutes.iter().map(|minute| (minute.start, values(&minute.traffic)));
             Chart::new(
                 title,
                 series,
@@ -118,7 +112,9 @@ impl Overview {
             )
         };
         [
-            chart("Traffic", &["allowed"], |it| vec![it.allowed]),
+            chart("Traffic", &["sent", "cached"], |it| {
+                vec![it.allowed.saturating_sub(it.hits), it.hits]
+            }),
             chart("Refusals", &["refused", "failed"], |it| vec![it.refused, it.failed]),
         ]
     }

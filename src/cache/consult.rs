@@ -1,0 +1,457 @@
+//! One request's dealings with the cache: a look before each wait, and a conclusion after the answer.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use hyper::body::Body;
+use hyper::ext::ReasonPhrase;
+use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::{Method, Response, StatusCode};
+use tokio::sync::watch;
+
+use super::answer::{self, Selection};
+use super::entry::{Entry, Head, Provenance, Url};
+use super::fill::{Fill, Filling};
+use super::flights::{Landing, Lead, Role};
+use super::tiers::{Cache, Epoch, Purge};
+use super::wishes::{Fit, Wishes};
+use super::{Stored, freshness, vary};
+use crate::target::Target;
+use crate::upstream::{Download, Route};
+
+const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
+/// How many lost fetches a request follows before it goes by itself.
+const MOST_FOLLOWED: u8 = 2;
+
+/// Whom the cache is being asked for.
+pub struct Viewer<'a> {
+    /// A digest of the User-Agent sent, and of the crawler's name if it replays.
+    pub identity: u64,
+    pub route: &'a Route,
+    /// Set for a crawler that replays.
+    pub min_ttl: Option<Duration>,
+    pub may_guess: bool,
+}
+
+/// For the journal.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Outcome {
+    Hit,
+    Revalidated,
+    Miss,
+    Bypass,
+}
+
+impl Outcome {
+    pub const ALL: [Self; 4] = [Self::Hit, Self::Revalidated, Self::Miss, Self::Bypass];
+
+    pub fn name(self) -> &'static str {
+        ["hit", "revalidated", "miss", "bypass"][self as usize]
+    }
+}
+
+/// Why a request goes to the site, in the words of RFC 9211 2.2.
+#[derive(Clone, Copy, PartialEq)]
+enum Forward {
+    Bypass,
+    Method,
+    UriMiss,
+    VaryMiss,
+    Request,
+    Stale,
+}
+
+impl Forward {
+    fn status(self) -> &'static str {
+        match self {
+            Self::Bypass => "crawlgate; fwd=bypass",
+            Self::Method => "crawlgate; fwd=method",
+            Self::UriMiss => "crawlgate; fwd=uri-miss",
+            Self::VaryMiss => "crawlgate; fwd=vary-miss",
+            Self::Request => "crawlgate; fwd=request",
+            Self::Stale => "crawlgate; fwd=stale",
+        }
+    }
+}
+
+pub struct Consult<'a> {
+    cache: &'a Arc<Cache>,
+    request: &'a Parts,
+    target: &'a Target,
+    wishes: Wishes,
+    hash: u64,
+    /// `None` until the first look, and so for as long as the cache is off.
+    forward: Option<Forward>,
+    scope: u64,
+    replays: bool,
+    may_guess: bool,
+    /// What the site will be asked about.
+    candidate: Option<Box<(Arc<Entry>, Stored)>>,
+    lead: Option<Lead>,
+    followed: u8,
+    is_collapsed: bool,
+    sent: Option<(SystemTime, Epoch, Option<IpAddr>)>,
+    may_revalidate: bool,
+}
+
+pub enum Concluded {
+    Pass(Response<Download>),
+    Fill(Response<Filling>),
+    Revalidated(Response<Stored>),
+    /// The site's 304 was about some other version, so there is nothing to give the client yet.
+    AskAgain,
+}
+
+impl<'a> Consult<'a> {
+    pub fn new(cache: &'a Arc<Cache>, request: &'a Parts, target: &'a Target) -> Self {
+        let (wishes, hash, scope, followed) = (Wishes::default(), 0, 0, 0);
+        let (forward, candidate, lead, sent) = (None, None, None, None);
+        let (replays, may_guess, is_collapsed, may_revalidate) = (false, false, false, true);
+        Self {
+            cache,
+            request,
+            target,
+            wishes,
+            hash,
+            forward,
+            scope,
+            replays,
+            may_guess,
+            candidate,
+            lead,
+            followed,
+            is_collapsed,
+            sent,
+            may_revalidate,
+        }
+    }
+
+    /// The stored answer, if one will do.
+    pub async fn look(&mut self, viewer: &Viewer<'_>, has_body: bool) -> Option<Response<Stored>> {
+        let (method, fields) = (&self.request.method, &self.request.headers);
+        if self.forward.is_none() {
+            (self.wishes, self.hash) = (Wishes::of(fields), Url::hash_of(self.target));
+        }
+        (self.scope, self.replays) =
+            (viewer.identity ^ viewer.route.exit(), viewer.min_ttl.is_some());
+        (self.candidate, self.may_guess) = (None, viewer.may_guess);
+        let is_personal = (self.wishes.has_credentials || self.wishes.no_store) && !self.replays;
+        self.forward = Some(match *method {
+            Method::GET | Method::HEAD
+                if has_body || is_personal || self.wishes.is_for_site_alone =>
+            {
+                Forward::Bypass
+            }
+            Method::GET | Method::HEAD => Forward::UriMiss,
+            _ => Forward::Method,
+        });
+        if !self.takes_part() || !self.cache.may_hold(self.hash) {
+            return None;
+        }
+
+        let entry =
+            match self.cache.in_memory(self.hash).and_then(|variants| self.pick(&variants, viewer))
+            {
+                Some(entry) => entry,
+                None => {
+                    let variants = Box::pin(self.cache.on_disk(self.target)).await;
+                    self.pick(&variants, viewer)?
+                }
+            };
+        let (now, freshness) = (SystemTime::now(), &entry.head.freshness);
+        let is_replayed = viewer
+            .min_ttl
+            .zip(freshness.time_held(now))
+            .is_some_and(|(min_ttl, held)| held < min_ttl);
+        let fit = match self.wishes.fit(freshness, viewer.may_guess, now) {
+            _ if is_replayed => Fit::Usable,
+            Fit::Usable
+                if self.replays && !freshness::may_share(entry.head.status, &entry.head.fields) =>
+            {
+                Fit::Stale
+            }
+            fit => fit,
+        };
+        self.forward = Some(if fit == Fit::Unwanted { Forward::Request } else { Forward::Stale });
+        let can_revalidate = || {
+            self.may_revalidate
+                && method == Method::GET
+                && freshness::has_validator(&entry.head.fields)
+        };
+        if fit != Fit::Usable && !can_revalidate() {
+            return None;
+        }
+        let Some(body) = Stored::open(&entry.content).await else {
+            self.cache.discard(&entry);
+            self.forward = Some(Forward::UriMiss);
+            return None;
+        };
+        if fit != Fit::Usable {
+            self.candidate = Some((entry, body).into());
+            return None;
+        }
+        let status = match (is_replayed, self.is_collapsed) {
+            (true, _) => "crawlgate; hit; detail=replay",
+            (_, true) => "crawlgate; hit; detail=collapsed",
+            _ => "crawlgate; hit",
+        };
+        Some(self.answer(&entry, body, now, HeaderValue::from_static(status)))
+    }
+
+    fn takes_part(&self) -> bool {
+        !matches!(self.forward, None | Some(Forward::Bypass | Forward::Method))
+    }
+
+    fn pick(&mut self, variants: &[Arc<Entry>], viewer: &Viewer) -> Option<Arc<Entry>> {
+        let mut for_url =
+            variants.iter().rev().filter(|entry| entry.head.url.is(self.target)).peekable();
+        if for_url.peek().is_some() {
+            self.forward = Some(Forward::VaryMiss);
+        }
+        let fits = |Head { provenance, vary, .. }: &Head| {
+            provenance.scope == self.scope
+                && provenance.variant
+                    == vary::digest(vary, &self.request.headers, self.wishes.has_credentials)
+                && provenance.address.is_none_or(|address| viewer.route.may_reach(address))
+        };
+        for_url.find(|entry| fits(&entry.head)).cloned()
+    }
+
+    fn answer(
+        &self,
+        Entry { head, content }: &Entry,
+        body: Stored,
+        now: SystemTime,
+        cache_status: HeaderValue,
+    ) -> Response<Stored> {
+        let mut fields = HeaderMap::with_capacity(head.fields.len() + 3);
+        let selection = answer::select(
+            &self.request.method,
+            &self.request.headers,
+            head.status,
+            &head.fields,
+            content.len(),
+        );
+        for (name, value) in head.fields.iter().filter(|(name, _)| {
+            selection != Selection::NotModified || answer::IN_A_304.contains(name)
+        }) {
+            fields.append(name, value.clone());
+        }
+        let mut describe_part = |range: String, length: u64| {
+            fields.insert(header::CONTENT_LENGTH, length.into());
+            fields.extend(
+                format!("bytes {range}/{}", content.len())
+                    .try_into()
+                    .ok()
+                    .map(|value| (header::CONTENT_RANGE, value)),
+            );
+        };
+        let (status, body) = match selection {
+            Selection::Whole => (head.status, body),
+            Selection::NotModified => (StatusCode::NOT_MODIFIED, Stored::Memory(Bytes::new())),
+            Selection::Part(range) => {
+                describe_part(
+                    format!("{}-{}", range.start, range.end - 1),
+                    range.end - range.start,
+                );
+                (StatusCode::PARTIAL_CONTENT, body.part(range))
+            }
+            Selection::Unsatisfiable => {
+                describe_part("*".into(), 0);
+                (StatusCode::RANGE_NOT_SATISFIABLE, Stored::Memory(Bytes::new()))
+            }
+        };
+        fields.insert(header::AGE, head.freshness.age(now).unwrap_or_default().as_secs().into());
+        fields.append(CACHE_STATUS, cache_status);
+        let mut response = Response::new(if self.request.method == Method::HEAD {
+            Stored::Memory(Bytes::new())
+        } else {
+            body
+        });
+        (*response.status_mut(), *response.headers_mut()) = (status, fields);
+        if let Some(phrase) = head.phrase.as_ref().filter(|_| status == head.status) {
+            response.extensions_mut().insert(phrase.clone());
+        }
+        response
+    }
+
+    pub fn is_only_if_cached(&self) -> bool {
+        self.wishes.only_if_cached
+    }
+
+    /// Another request's fetch of the same page, if one is worth waiting for.
+    /// Otherwise a request that has its turn becomes the one that others wait for.
+    pub fn flight_to_follow(&mut self, has_turn: bool) -> Option<watch::Receiver<Landing>> {
+        self.lead.take_if(|_| !has_turn);
+        if !self.takes_part() || self.lead.is_some() {
+            return None;
+        }
+        let fields = &self.request.headers;
+        let is_whole = || self.candidate.is_some() || !fields.contains_key(header::RANGE);
+        match self.cache.flights.join(
+            self.hash ^ self.scope,
+            has_turn && self.request.method == Method::GET && is_whole(),
+        ) {
+            Role::Lead(lead) => self.lead = Some(lead),
+            Role::Follow(flight) if self.followed < MOST_FOLLOWED => return Some(flight),
+            Role::Follow(_) | Role::Alone => {}
+        }
+        None
+    }
+
+    /// Waits for that fetch, until `deadline` at most. The caller then looks again.
+    pub async fn follow(
+        &mut self,
+        mut flight: watch::Receiver<Landing>,
+        deadline: std::time::Instant,
+    ) {
+        let is_in_time = tokio::time::timeout_at(deadline.into(), flight.changed()).await.is_ok();
+        let landing = is_in_time.then(|| *flight.borrow());
+        self.is_collapsed = landing == Some(Landing::Stored);
+        self.followed =
+            if landing == Some(Landing::Lost) { self.followed + 1 } else { MOST_FOLLOWED };
+    }
+
+    /// While it waits again, or if the cache has been turned off, the request stands in nobody's way.
+    pub fn stand_down(&mut self) {
+        (self.lead, self.candidate, self.forward) = (None, None, None);
+    }
+
+    /// Just before the request is written.
+    pub fn sending(&mut self, fields: &mut HeaderMap, address: Option<IpAddr>) {
+        if self.takes_part() {
+            self.sent = Some((SystemTime::now(), self.cache.epoch(self.hash), address));
+        }
+        if let Some(candidate) = &self.candidate {
+            answer::ask_if_changed(fields, &candidate.0.head.fields);
+        }
+    }
+
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.forward.map(|_| if self.takes_part() { Outcome::Miss } else { Outcome::Bypass })
+    }
+
+    /// An unsafe request that succeeded may have changed its own page and those it names (RFC 9111 4.4).
+    pub async fn invalidate(&self, status: StatusCode, fields: &HeaderMap) {
+        if self.request.method.is_safe() || status.as_u16() >= 400 {
+            return;
+        }
+        let named = [header::LOCATION, header::CONTENT_LOCATION]
+            .map(|name| self.target.join(crate::headers::text(fields, name)?).ok());
+        for target in named
+            .into_iter()
+            .flatten()
+            .filter(|it| it.origin == self.target.origin)
+            .chain([self.target.clone()])
+        {
+            if let Err(error) = self.cache.purge(&Purge::Url(target)).await {
+                tracing::error!("cannot invalidate a cached response: {error}");
+            }
+        }
+    }
+
+    pub fn conclude(&mut self, mut response: Response<Download>) -> Concluded {
+        let Some(forward) = self.forward else { return Concluded::Pass(response) };
+        match self.candidate.take().map(|it| *it) {
+            Some((old, body)) if response.status() == StatusCode::NOT_MODIFIED => {
+                return self.freshen(&old, body, response.headers(), forward);
+            }
+            // The site has something newer, whether or not that can be stored.
+            Some((old, _))
+                if response.status().as_u16() < 500
+                    && response.status() != StatusCode::TOO_MANY_REQUESTS =>
+            {
+                self.cache.discard(&old)
+            }
+            _ => {}
+        }
+        let phrase =
+            || response.extensions().get::<ReasonPhrase>().map(|phrase| phrase.as_bytes().to_vec());
+        let is_storable = self.takes_part()
+            && self.request.method == Method::GET
+            && self.may_store(response.status(), response.headers())
+            && self.can_hold(&response);
+        let Some((head, epoch)) = is_storable
+            .then(|| self.head(response.status(), phrase(), response.headers()))
+            .flatten()
+        else {
+            self.lead.take().into_iter().for_each(|lead| lead.land(Landing::NotStorable));
+            response.headers_mut().append(CACHE_STATUS, HeaderValue::from_static(forward.status()));
+            return Concluded::Pass(response);
+        };
+        response.headers_mut().append(CACHE_STATUS, with_parameter(forward, "stored"));
+        let fill = Fill::new(self.cache.clone(), head, epoch, self.lead.take());
+        Concluded::Fill(response.map(|body| Filling::new(body, fill)))
+    }
+
+    fn may_store(&self, status: StatusCode, fields: &HeaderMap) -> bool {
+        self.replays && freshness::may_replay(status) || freshness::may_share(status, fields)
+    }
+
+    fn can_hold(&self, response: &Response<Download>) -> bool {
+        let (body, fields) = (response.body(), response.headers());
+        // A body that ends with the connection looks the same when it is cut.
+        (body.is_delimited() || self.replays)
+            && !fields.contains_key(header::TRANSFER_ENCODING)
+            && body.size_hint().lower() <= self.cache.disk.limit / 2
+    }
+
+    fn head(
+        &self,
+        status: StatusCode,
+        phrase: Option<Vec<u8>>,
+        fields: &HeaderMap,
+    ) -> Option<(Head, Epoch)> {
+        let (requested, epoch, address) = self.sent?;
+        let variant =
+            vary::digest(&vary::names(fields), &self.request.headers, self.wishes.has_credentials);
+        let provenance = Provenance {
+            scope: self.scope,
+            variant,
+            status: status.as_u16(),
+            phrase,
+            requested,
+            received: SystemTime::now(),
+            address,
+        };
+        Some((Head::new(Url::of(self.target), provenance, fields)?, epoch))
+    }
+
+    fn freshen(
+        &mut self,
+        old: &Entry,
+        body: Stored,
+        news: &HeaderMap,
+        forward: Forward,
+    ) -> Concluded {
+        let fields = answer::freshened(&old.head.fields, news);
+        let Some((head, epoch)) = fields.and_then(|fields| {
+            self.head(old.head.status, old.head.provenance.phrase.clone(), &fields)
+        }) else {
+            self.cache.discard(old);
+            self.may_revalidate = false;
+            return Concluded::AskAgain;
+        };
+        let entry = Entry { head, content: old.content.clone() };
+        let response =
+            self.answer(&entry, body, SystemTime::now(), with_parameter(forward, "fwd-status=304"));
+        let landing = if self.may_store(entry.head.status, &entry.head.fields)
+            && entry.head.slot() == old.head.slot()
+        {
+            self.cache.put(entry, epoch);
+            Landing::Stored
+        } else {
+            self.cache.discard(old);
+            Landing::NotStorable
+        };
+        self.lead.take().into_iter().for_each(|lead| lead.land(landing));
+        Concluded::Revalidated(response)
+    }
+}
+
+fn with_parameter(forward: Forward, parameter: &str) -> HeaderValue {
+    format!("{}; {parameter}", forward.status()).try_into().expect("both parts are ASCII")
+}

@@ -1,0 +1,320 @@
+//! The cache on disk: an SQLite index that also holds small bodies, and a file for each large one.
+//! All of it runs on the index's own thread, or on a blocking one.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use arc_swap::ArcSwap;
+use rusqlite::{Connection, Params};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::body::BodyFile;
+use super::entry::{Content, Entry, Head, Url};
+use super::presence::Presence;
+use super::tiers::MOST_VARIANTS;
+use crate::store::{Pending, Store, WhenDamaged};
+
+const SCHEMA: &str = "
+    PRAGMA auto_vacuum = FULL;
+    PRAGMA journal_mode = WAL;
+    PRAGMA journal_size_limit = 4000000;
+    PRAGMA synchronous = NORMAL;
+    CREATE TABLE IF NOT EXISTS entries (
+        url INTEGER NOT NULL,
+        slot INTEGER NOT NULL,
+        host TEXT NOT NULL,
+        used INTEGER NOT NULL,
+        size INTEGER NOT NULL,
+        file TEXT,
+        length INTEGER NOT NULL,
+        checksum INTEGER NOT NULL,
+        head BLOB NOT NULL,
+        body BLOB NOT NULL
+    );
+    CREATE INDEX IF NOT EXISTS by_url ON entries (url, slot, size);
+    CREATE INDEX IF NOT EXISTS by_use ON entries (used);
+    CREATE INDEX IF NOT EXISTS by_host ON entries (host);
+    CREATE INDEX IF NOT EXISTS by_file ON entries (file) WHERE file IS NOT NULL;
+";
+
+/// What a row and its indexes take beyond its content.
+const ROW_OVERHEAD: u64 = 300;
+/// With more than this waiting to be written, new entries stay in memory alone.
+const MOST_QUEUED_BYTES: u64 = 32 << 20;
+/// The cache stops short of a full disk by this much or a twentieth, which is left for the journal.
+const KEEP_FREE: u64 = 1 << 30;
+/// Writing a row again for every hit would cost more than the order of eviction gains.
+const TOUCH_AFTER_SECONDS: i64 = 600;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub entries: u64,
+    pub bytes: u64,
+}
+
+pub struct Disk {
+    store: Store,
+    bodies: PathBuf,
+    pub limit: u64,
+    pub presence: ArcSwap<Presence>,
+    used: AtomicU64,
+    queued: AtomicU64,
+    /// In body files that are still being written.
+    reserved: AtomicU64,
+    /// Body files are named by numbers from the time of starting on.
+    first_file: u64,
+    next_file: AtomicU64,
+    is_short_of_space: AtomicBool,
+}
+
+fn now() -> i64 {
+    jiff::Timestamp::now().as_second()
+}
+
+impl Disk {
+    pub fn open(folder: &Path, limit: u64) -> anyhow::Result<Arc<Self>> {
+        fs::create_dir_all(folder.join("bodies"))?;
+        let first_file = jiff::Timestamp::now().as_microsecond() as u64;
+        let disk = Arc::new(Self {
+            store: Store::with_schema(&folder.join("index.db"), SCHEMA, WhenDamaged::Discard)?,
+            bodies: folder.join("bodies"),
+            limit,
+            presence: ArcSwap::from_pointee(Presence::unknown()),
+            used: AtomicU64::new(0),
+            queued: AtomicU64::new(0),
+            reserved: AtomicU64::new(0),
+            first_file,
+            next_file: AtomicU64::new(first_file),
+            is_short_of_space: AtomicBool::new(false),
+        });
+        // The gate serves meanwhile.
+        disk.run(|disk, database| {
+            disk.survey(database).and_then(|()| disk.delete_orphans(database))
+        })
+        .detach();
+        Ok(disk)
+    }
+
+    fn run<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self, &Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Pending<T> {
+        let disk = self.clone();
+        self.store.run(move |database| work(&disk, database))
+    }
+
+    /// Learns which URLs are stored, and how much that takes.
+    fn survey(&self, database: &Connection) -> rusqlite::Result<()> {
+        let mut select = database.prepare("SELECT url, size FROM entries INDEXED BY by_url")?;
+        let rows: Vec<(i64, i64)> =
+            select.query_map((), |row| row.try_into())?.collect::<Result<_, _>>()?;
+        let presence = Presence::for_about(rows.len());
+        rows.iter().for_each(|&(url, _)| presence.add(url as u64));
+        self.presence.store(presence.into());
+        self.used.store(rows.iter().map(|&(_, size)| size as u64).sum(), Relaxed);
+        self.evict(database)
+    }
+
+    /// A crash can leave a file that no row names.
+    fn delete_orphans(&self, database: &Connection) -> rusqlite::Result<()> {
+        let mut select = database.prepare("SELECT file FROM entries WHERE file IS NOT NULL")?;
+        let named: HashSet<String> =
+            select.query_map((), |row| row.get(0))?.collect::<Result<_, _>>()?;
+        for file in fs::read_dir(&self.bodies).into_iter().flatten().flatten() {
+            let name = file.file_name().to_string_lossy().into_owned();
+            let is_ours = name.parse().is_ok_and(|number| {
+                (self.first_file..self.next_file.load(Relaxed)).contains(&number)
+            });
+            if !is_ours && !named.contains(&name) {
+                _ = fs::remove_file(file.path());
+            }
+        }
+        Ok(())
+    }
+
+    /// Oldest first. Rows that fail their checksum are left out.
+    pub fn load(self: &Arc<Self>, url: Url) -> Pending<Vec<Arc<Entry>>> {
+        self.run(move |disk, database| {
+            let mut select = database.prepare_cached("SELECT file, length, checksum, head, body FROM entries WHERE url = ? ORDER BY rowid")?;
+            let entry = |row: &rusqlite::Row| {
+                let (file, length, checksum, head, body): (Option<String>, i64, i64, Vec<u8>, Vec<u8>) = row.try_into().ok()?;
+                // One number guards both: the head's hash, mixed with the body's.
+                let body_checksum = checksum as u64 ^ xxh3_64_with_seed(&head, length as u64);
+                let content = match file {
+                    Some(name) => Content::File(BodyFile::new(disk.bodies.join(name), length as u64, body_checksum).into()),
+                    None => (xxh3_64(&body) == body_checksum).then(|| Content::Memory(body.into()))?,
+                };
+                Some(Arc::new(Entry { head: Head::from_bytes(&url, &head)?, content }))
+            };
+            let entries = select.query_map([url.hash as i64], |row| Ok(entry(row)))?.filter_map(Result::transpose).collect();
+            database.prepare_cached("UPDATE entries SET used = ?1 WHERE url = ?2 AND used < ?1 - ?3")?.execute((now(), url.hash as i64, TOUCH_AFTER_SECONDS))?;
+            entries
+        })
+    }
+
+    pub fn save(self: &Arc<Self>, entry: Arc<Entry>) {
+        let weight = entry.weight() as u64;
+        if self.queued.load(Relaxed) > MOST_QUEUED_BYTES
+            && matches!(entry.content, Content::Memory(_))
+        {
+            // What it replaces must still go.
+            return self.delete_slot(&entry.head).detach();
+        }
+        self.queued.fetch_add(weight, Relaxed);
+        let save = move |disk: &Self, database: &Connection| {
+            disk.queued.fetch_sub(weight, Relaxed);
+            disk.insert(database, &entry)
+        };
+        self.run(save).detach();
+    }
+
+    fn insert(
+        &self,
+        database: &Connection,
+        Entry { head, content }: &Entry,
+    ) -> rusqlite::Result<()> {
+        let (url, slot, head_bytes) = (head.url.hash as i64, head.slot() as i64, head.to_bytes());
+        let (file, body_checksum) = match content {
+            Content::Memory(body) => (None, xxh3_64(body)),
+            Content::File(file) => {
+                (file.path.file_name().and_then(|name| name.to_str()), file.checksum)
+            }
+        };
+        let replaced = "url = ?1 AND (slot = ?2 OR rowid NOT IN (SELECT rowid FROM entries WHERE url = ?1 AND slot != ?2 ORDER BY rowid DESC LIMIT ?3))";
+        self.delete(database, replaced, (url, slot, MOST_VARIANTS as i64 - 1), file)?;
+        self.presence.load().add(head.url.hash);
+        if file.is_none() && self.check_space().is_err() {
+            return Ok(());
+        }
+        let (length, checksum) =
+            (content.len(), body_checksum ^ xxh3_64_with_seed(&head_bytes, content.len()));
+        // SQLite's pages are never quite full.
+        let size = length
+            + (content.in_memory().len() as u64).min(4096) / 2
+            + head_bytes.len() as u64
+            + ROW_OVERHEAD;
+        let host = head.url.origin.host().as_str();
+        let row = (
+            url,
+            slot,
+            host,
+            now(),
+            size as i64,
+            file,
+            length as i64,
+            checksum as i64,
+            head_bytes,
+            content.in_memory(),
+        );
+        database
+            .prepare_cached("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?
+            .execute(row)?;
+        self.used.fetch_add(size, Relaxed);
+        if self.presence.load().is_crowded() { self.survey(database) } else { self.evict(database) }
+    }
+
+    fn evict(&self, database: &Connection) -> rusqlite::Result<()> {
+        while self.used.load(Relaxed) > self.limit {
+            if self.delete(
+                database,
+                "rowid = (SELECT rowid FROM entries ORDER BY used LIMIT 1)",
+                (),
+                None,
+            )? == 0
+            {
+                self.used.store(0, Relaxed);
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes rows and their files, but for a file that is about to be named again.
+    fn delete(
+        &self,
+        database: &Connection,
+        condition: &str,
+        values: impl Params,
+        kept_file: Option<&str>,
+    ) -> rusqlite::Result<u64> {
+        let mut delete = database.prepare_cached(&format!(
+            "DELETE FROM entries WHERE {condition} RETURNING size, file"
+        ))?;
+        let mut count = 0;
+        for row in delete.query_map(values, |row| <(i64, Option<String>)>::try_from(row))? {
+            let (size, file) = row?;
+            self.used.store(self.used.load(Relaxed).saturating_sub(size as u64), Relaxed);
+            if let Some(name) =
+                file.filter(|name| Some(name.as_str()) != kept_file && name.parse::<u64>().is_ok())
+            {
+                _ = fs::remove_file(self.bodies.join(name));
+            }
+            count += 1;
+        }
+        Ok(count)
+    }
+
+    pub fn delete_slot(self: &Arc<Self>, head: &Head) -> Pending<u64> {
+        let values = (head.url.hash as i64, head.slot() as i64);
+        self.run(move |disk, database| disk.delete(database, "url = ? AND slot = ?", values, None))
+    }
+
+    pub fn delete_url(self: &Arc<Self>, hash: u64) -> Pending<u64> {
+        self.run(move |disk, database| disk.delete(database, "url = ?", [hash as i64], None))
+    }
+
+    /// With no host, everything.
+    pub fn delete_host(self: &Arc<Self>, host: Option<String>) -> Pending<u64> {
+        self.run(move |disk, database| match host {
+            Some(host) => disk.delete(database, "host = ?", [host], None),
+            None => disk.delete(database, "true", (), None),
+        })
+    }
+
+    pub fn usage(self: &Arc<Self>) -> Pending<Usage> {
+        self.run(|disk, database| {
+            let entries: i64 =
+                database.query_row("SELECT count(*) FROM entries", (), |row| row.get(0))?;
+            Ok(Usage { entries: entries as u64, bytes: disk.used.load(Relaxed) })
+        })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.used.load(Relaxed)
+    }
+
+    fn check_space(&self) -> io::Result<()> {
+        let volume = rustix::fs::statvfs(&self.bodies)?;
+        let [free, all] =
+            [volume.f_bavail, volume.f_blocks].map(|blocks| blocks.saturating_mul(volume.f_frsize));
+        let is_short = free < KEEP_FREE.min(all / 20);
+        if self.is_short_of_space.swap(is_short, Relaxed) != is_short && is_short {
+            tracing::warn!("the disk is nearly full, so responses are cached in memory alone");
+        }
+        if is_short { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
+    }
+
+    pub fn new_body_file(&self) -> io::Result<(PathBuf, File)> {
+        let path = self.bodies.join(self.next_file.fetch_add(1, Relaxed).to_string());
+        File::create_new(&path).map(|file| (path, file))
+    }
+
+    /// Files that are being written may take half of the limit. Whatever the answer, `release` must follow.
+    pub fn reserve(&self, bytes: u64) -> io::Result<()> {
+        if self.reserved.fetch_add(bytes, Relaxed) + bytes > self.limit / 2 {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.check_space()
+    }
+
+    pub fn release(self: &Arc<Self>, bytes: u64, unwanted: Option<PathBuf>) {
+        self.reserved.fetch_sub(bytes, Relaxed);
+        if let Some(path) = unwanted {
+            self.run(|_, _| Ok(fs::remove_file(path).is_ok())).detach();
+        }
+    }
+}

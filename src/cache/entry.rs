@@ -1,0 +1,160 @@
+//! One stored response.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use hyper::StatusCode;
+use hyper::ext::ReasonPhrase;
+use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::body::BodyFile;
+use super::freshness::Freshness;
+use super::vary;
+use crate::target::{Origin, Target};
+
+/// A URL that holds no slice of a connection's buffer.
+#[derive(Debug, Clone)]
+pub struct Url {
+    pub origin: Origin,
+    path: Box<str>,
+    pub hash: u64,
+}
+
+impl Url {
+    /// Stored, so it never changes. Equal hashes are always followed by a full comparison.
+    pub fn hash_of(target: &Target) -> u64 {
+        xxh3_64_with_seed(
+            target.path_and_query().as_str().as_bytes(),
+            xxh3_64(target.origin.as_str().as_bytes()),
+        )
+    }
+
+    pub fn of(target: &Target) -> Self {
+        Self {
+            origin: target.origin.clone(),
+            path: target.path_and_query().as_str().into(),
+            hash: Self::hash_of(target),
+        }
+    }
+
+    pub fn is(&self, target: &Target) -> bool {
+        *self.path == *target.path_and_query().as_str() && self.origin == target.origin
+    }
+
+    /// What the disk holds in its place, since a URL can carry a credential.
+    pub fn sha256(&self) -> String {
+        crate::tls::sha256_hex([self.origin.as_str(), &self.path].concat().as_bytes())
+    }
+}
+
+/// All that is known of a response but its fields and its body.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Provenance {
+    /// The User-Agent, the route and any owner, as a digest.
+    pub scope: u64,
+    /// The request's selecting fields, as a digest.
+    pub variant: u64,
+    pub status: u16,
+    pub phrase: Option<Vec<u8>>,
+    pub requested: SystemTime,
+    pub received: SystemTime,
+    pub address: Option<IpAddr>,
+}
+
+#[derive(Debug)]
+pub struct Head {
+    pub url: Url,
+    pub provenance: Provenance,
+    pub status: StatusCode,
+    pub phrase: Option<ReasonPhrase>,
+    pub fields: HeaderMap,
+    pub vary: Vec<HeaderName>,
+    pub freshness: Freshness,
+}
+
+#[derive(Debug, Clone)]
+pub enum Content {
+    Memory(Bytes),
+    File(Arc<BodyFile>),
+}
+
+#[derive(Debug)]
+pub struct Entry {
+    pub head: Head,
+    pub content: Content,
+}
+
+impl Head {
+    /// Copies the fields, and dates them if the site did not (RFC 9110 6.6.1).
+    pub fn new(url: Url, provenance: Provenance, fields: &HeaderMap) -> Option<Self> {
+        let copy = |(name, value): (&HeaderName, &HeaderValue)| {
+            Some((name.clone(), HeaderValue::from_bytes(value.as_bytes()).ok()?))
+        };
+        let mut fields: HeaderMap = fields.iter().map(copy).collect::<Option<_>>()?;
+        fields
+            .entry(header::DATE)
+            .or_insert(httpdate::fmt_http_date(provenance.received).try_into().ok()?);
+        let status = StatusCode::from_u16(provenance.status).ok()?;
+        Some(Self {
+            url,
+            status,
+            phrase: provenance.phrase.clone().and_then(|phrase| phrase.try_into().ok()),
+            vary: vary::names(&fields),
+            freshness: Freshness::new(status, &fields, provenance.requested, provenance.received),
+            provenance,
+            fields,
+        })
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes =
+            serde_json::to_vec(&(self.url.sha256(), &self.provenance)).expect("plain data");
+        for (name, value) in &self.fields {
+            bytes.extend([&b"\n"[..], name.as_ref(), b":", value.as_bytes()].concat());
+        }
+        bytes
+    }
+
+    /// `None` if the bytes are for another URL with the same hash.
+    pub fn from_bytes(url: &Url, bytes: &[u8]) -> Option<Self> {
+        let mut lines = bytes.split(|&byte| byte == b'\n');
+        let (sha256, provenance): (String, _) = serde_json::from_slice(lines.next()?).ok()?;
+        let field = |line: &[u8]| {
+            let (name, value) = line.split_at(memchr::memchr(b':', line)?);
+            Some((HeaderName::from_bytes(name).ok()?, HeaderValue::from_bytes(&value[1..]).ok()?))
+        };
+        Self::new(url.clone(), provenance, &lines.map(field).collect::<Option<_>>()?)
+            .filter(|_| sha256 == url.sha256())
+    }
+
+    /// Entries of one URL that agree in this replace each other.
+    pub fn slot(&self) -> u64 {
+        xxh3_64_with_seed(&self.provenance.variant.to_le_bytes(), self.provenance.scope)
+    }
+}
+
+impl Content {
+    pub fn len(&self) -> u64 {
+        match self {
+            Self::Memory(bytes) => bytes.len() as u64,
+            Self::File(file) => file.length,
+        }
+    }
+
+    pub fn in_memory(&self) -> &[u8] {
+        if let Self::Memory(bytes) = self { bytes } else { &[] }
+    }
+}
+
+impl Entry {
+    /// Roughly the memory held.
+    pub fn weight(&self) -> usize {
+        let fields =
+            self.head.fields.iter().map(|(name, value)| 150 + name.as_str().len() + value.len());
+        700 + self.head.url.path.len() + fields.sum::<usize>() + self.content.in_memory().len()
+    }
+}

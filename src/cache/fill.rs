@@ -1,0 +1,168 @@
+//! Stores a body while it streams to the client. Nothing is kept unless it ends whole.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use hyper::body::{Body, Frame, SizeHint};
+use tokio::task::{JoinHandle, spawn_blocking};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::body::BodyFile;
+use super::entry::{Content, Entry, Head};
+use super::flights::{Landing, Lead};
+use super::tiers::{Cache, Epoch};
+use crate::upstream::{Download, Failure};
+
+/// A larger body goes to a file of its own, in pieces of this size.
+const LARGEST_IN_MEMORY: usize = 512 << 10;
+
+pub struct Filling {
+    body: Download,
+    fill: Option<Box<Fill>>,
+}
+
+pub(super) struct Fill {
+    cache: Arc<Cache>,
+    head: Head,
+    epoch: Epoch,
+    lead: Option<Lead>,
+    buffer: Vec<u8>,
+    /// One write at a time, so that a slow disk slows this transfer and fills no memory.
+    writing: Option<JoinHandle<io::Result<Spill>>>,
+    spill: Option<Spill>,
+}
+
+/// A body file that is being written. It is deleted unless it is finished.
+struct Spill {
+    cache: Arc<Cache>,
+    path: Option<PathBuf>,
+    file: File,
+    length: u64,
+    hasher: Box<Xxh3>,
+}
+
+impl Spill {
+    fn append(spill: Option<Self>, cache: Arc<Cache>, bytes: &[u8]) -> io::Result<Self> {
+        let mut spill = match spill {
+            Some(spill) => spill,
+            None => {
+                let (path, file) = cache.disk.new_body_file()?;
+                Self { cache, path: Some(path), file, length: 0, hasher: Box::default() }
+            }
+        };
+        spill.length += bytes.len() as u64;
+        spill.cache.disk.reserve(bytes.len() as u64)?;
+        spill.hasher.update(bytes);
+        spill.file.write_all(bytes).map(|()| spill)
+    }
+
+    fn finish(mut self) -> Option<Content> {
+        Some(Content::File(
+            BodyFile::new(self.path.take()?, self.length, self.hasher.digest()).into(),
+        ))
+    }
+}
+
+impl Drop for Spill {
+    fn drop(&mut self) {
+        self.cache.disk.release(self.length, self.path.take());
+    }
+}
+
+impl Fill {
+    pub fn new(cache: Arc<Cache>, head: Head, epoch: Epoch, lead: Option<Lead>) -> Self {
+        Self { cache, head, epoch, lead, buffer: Vec::new(), writing: None, spill: None }
+    }
+
+    fn write_buffer(&mut self) -> JoinHandle<io::Result<Spill>> {
+        let (spill, cache, bytes) =
+            (self.spill.take(), self.cache.clone(), std::mem::take(&mut self.buffer));
+        spawn_blocking(move || Spill::append(spill, cache, &bytes))
+    }
+
+    fn commit(self, content: Content) {
+        self.cache.put(Entry { head: self.head, content }, self.epoch);
+        self.lead.into_iter().for_each(|lead| lead.land(Landing::Stored));
+    }
+
+    fn finish(mut self) {
+        if self.spill.is_none() && self.buffer.len() <= LARGEST_IN_MEMORY {
+            let body = std::mem::take(&mut self.buffer).into_boxed_slice();
+            return self.commit(Content::Memory(body.into()));
+        }
+        let written = self.write_buffer();
+        tokio::spawn(async move {
+            if let Some(content) = written.await.ok().and_then(|spill| spill.ok()?.finish()) {
+                self.commit(content);
+            }
+        });
+    }
+}
+
+impl Filling {
+    pub(super) fn new(body: Download, fill: Fill) -> Self {
+        let mut filling = Self { body, fill: Some(fill.into()) };
+        // An empty body is never asked for.
+        if let Some(fill) = filling.fill.take_if(|_| filling.body.is_end_stream()) {
+            fill.finish();
+        }
+        filling
+    }
+}
+
+impl Body for Filling {
+    type Data = Bytes;
+    type Error = Failure;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
+        let this = self.get_mut();
+        if let Some(fill) = &mut this.fill
+            && let Some(writing) = &mut fill.writing
+        {
+            fill.spill = ready!(Pin::new(writing).poll(cx)).ok().and_then(Result::ok);
+            fill.writing = None;
+            // A full disk stops the caching, and not the transfer.
+            if let Some(lead) =
+                this.fill.take_if(|fill| fill.spill.is_none()).and_then(|fill| fill.lead)
+            {
+                lead.land(Landing::NotStorable);
+            }
+        }
+        let next = ready!(Pin::new(&mut this.body).poll_frame(cx));
+        match (
+            this.fill.take(),
+            next.as_ref().map(|frame| frame.as_ref().ok().and_then(Frame::data_ref)),
+        ) {
+            (Some(fill), None) => fill.finish(),
+            (Some(mut fill), Some(Some(data))) => {
+                fill.buffer.extend_from_slice(data);
+                if this.body.is_end_stream() {
+                    fill.finish();
+                } else {
+                    fill.writing =
+                        (fill.buffer.len() > LARGEST_IN_MEMORY).then(|| fill.write_buffer());
+                    this.fill = Some(fill);
+                }
+            }
+            // It broke off, or has trailers, which a hit could not repeat.
+            _ => {}
+        }
+        Poll::Ready(next)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

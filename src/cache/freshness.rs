@@ -1,0 +1,140 @@
+//! Whether a response may be stored, and for how long it counts (RFC 9111 3 and 4.2).
+
+use std::time::{Duration, SystemTime};
+
+use hyper::StatusCode;
+use hyper::header::{self, HeaderMap};
+
+use crate::headers;
+
+const LONGEST_GUESS: Duration = Duration::from_hours(24);
+/// RFC 9111 1.2.2.
+const LONGEST_DELTA: u64 = 1 << 31;
+/// RFC 9110 15.1.
+const CACHEABLE_BY_DEFAULT: [u16; 11] = [200, 203, 204, 300, 301, 308, 404, 405, 410, 414, 501];
+/// Parts, answers to one request's conditions, and what RFC 6585 forbids storing.
+const NEVER_STORED: [u16; 8] = [206, 304, 412, 416, 428, 429, 431, 511];
+
+/// The directives of a Cache-Control field, each with its argument.
+pub fn directives(fields: &HeaderMap) -> impl Iterator<Item = (&str, Option<&str>)> {
+    headers::list(fields, header::CACHE_CONTROL).map(|it| {
+        it.split_once('=').map_or((it, None), |(name, value)| (name.trim_end(), Some(value)))
+    })
+}
+
+pub fn delta_seconds(text: &str) -> Option<Duration> {
+    let digits = text.strip_prefix('"').and_then(|it| it.strip_suffix('"')).unwrap_or(text);
+    let is_number = !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
+    is_number.then(|| Duration::from_secs(digits.parse().unwrap_or(u64::MAX).min(LONGEST_DELTA)))
+}
+
+fn has(fields: &HeaderMap, names: &[&str]) -> bool {
+    directives(fields).any(|(name, _)| names.iter().any(|it| it.eq_ignore_ascii_case(name)))
+}
+
+/// A directive that is malformed counts as zero, and of several the least counts (4.2.1).
+fn seconds(fields: &HeaderMap, wanted: &str) -> Option<Duration> {
+    let found = directives(fields).filter(|(name, _)| name.eq_ignore_ascii_case(wanted));
+    found.map(|(_, value)| value.and_then(delta_seconds).unwrap_or_default()).min()
+}
+
+fn has_explicit_lifetime(fields: &HeaderMap) -> bool {
+    has(fields, &["max-age", "s-maxage"]) || fields.contains_key(header::EXPIRES)
+}
+
+fn may_guess(status: StatusCode, fields: &HeaderMap) -> bool {
+    CACHEABLE_BY_DEFAULT.contains(&status.as_u16()) || has(fields, &["public"])
+}
+
+pub fn has_validator(fields: &HeaderMap) -> bool {
+    fields.contains_key(header::ETAG) || fields.contains_key(header::LAST_MODIFIED)
+}
+
+/// Whether the answer to a GET may be kept for everyone, and could ever be used again.
+pub fn may_share(status: StatusCode, fields: &HeaderMap) -> bool {
+    // A directive that names fields is taken for the whole response, which is always allowed.
+    !has(fields, &["no-store", "private"])
+        && !fields.contains_key(header::SET_COOKIE)
+        && !fields.contains_key("set-cookie2")
+        && !NEVER_STORED.contains(&status.as_u16())
+        && !status.is_informational()
+        && !headers::list_has(fields, header::VARY, "*")
+        && (status.canonical_reason().is_some() || !has(fields, &["must-understand"]))
+        && (has_explicit_lifetime(fields) || may_guess(status, fields) && has_validator(fields))
+}
+
+/// Whether a crawler that replays keeps it: pages, and the redirects that lead to them.
+pub fn may_replay(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 200..=205 | 301..=303 | 307 | 308)
+}
+
+#[derive(Debug, Clone)]
+pub struct Freshness {
+    received: SystemTime,
+    age_when_received: Duration,
+    /// What the site stated.
+    lifetime: Option<Duration>,
+    guess: Duration,
+    pub always_revalidate: bool,
+    pub never_stale: bool,
+}
+
+impl Freshness {
+    pub fn new(
+        status: StatusCode,
+        fields: &HeaderMap,
+        requested: SystemTime,
+        received: SystemTime,
+    ) -> Self {
+        let between = |from, to: SystemTime| to.duration_since(from).unwrap_or_default();
+        let date = headers::date(fields, header::DATE).unwrap_or(received);
+        let expires = || {
+            let dates = fields
+                .get_all(header::EXPIRES)
+                .iter()
+                .map(|it| httpdate::parse_http_date(it.to_str().ok()?.trim()).ok());
+            dates
+                .map(|expires| expires.map_or(Duration::ZERO, |expires| between(date, expires)))
+                .min()
+        };
+        let age = match (
+            headers::text(fields, header::AGE),
+            fields.get_all(header::AGE).iter().count(),
+        ) {
+            (_, 0) => Some(Duration::ZERO),
+            (Some(age), 1) => delta_seconds(age),
+            _ => None,
+        };
+        let modified =
+            headers::date(fields, header::LAST_MODIFIED).filter(|_| may_guess(status, fields));
+        // Date is rounded down to the second, which alone must not age a response.
+        let apparent_age = Duration::from_secs(between(date, received).as_secs());
+        Self {
+            received,
+            age_when_received: apparent_age
+                .max(age.unwrap_or_default() + between(requested, received)),
+            lifetime: seconds(fields, "s-maxage")
+                .or_else(|| seconds(fields, "max-age"))
+                .or_else(expires),
+            guess: modified.map_or(Duration::ZERO, |modified| {
+                (between(modified, date) / 10).min(LONGEST_GUESS)
+            }),
+            // An Age that cannot be read might be any age.
+            always_revalidate: has(fields, &["no-cache"]) || age.is_none(),
+            never_stale: has(fields, &["must-revalidate", "proxy-revalidate", "s-maxage"]),
+        }
+    }
+
+    /// `None` if the clock has been set back, so that nothing can be said.
+    pub fn time_held(&self, now: SystemTime) -> Option<Duration> {
+        now.duration_since(self.received).ok()
+    }
+
+    pub fn age(&self, now: SystemTime) -> Option<Duration> {
+        Some(self.age_when_received + self.time_held(now)?)
+    }
+
+    pub fn lifetime(&self, may_guess: bool) -> Duration {
+        self.lifetime.unwrap_or(if may_guess { self.guess } else { Duration::ZERO })
+    }
+}

@@ -1,0 +1,26 @@
+//! A shared response cache (RFC 9111), in memory over disk.
+//!
+//! `freshness`, `wishes`, `vary` and `answer` are the rules, and are pure. `consult` is one
+//! request's dealings with the cache, and the place to start reading.
+
+mod answer;
+mod body;
+mod consult;
+mod disk;
+mod entry;
+mod fill;
+mod flights;
+mod freshness;
+mod presence;
+mod tiers;
+mod vary;
+mod wishes;
+
+pub use body::Stored;
+pub use consult::{Concluded, Consult, Outcome, Viewer};
+pub use disk::Usage;
+pub use fill::Filling;
+pub use tiers::{Cache, Purge};
+
+#[cfg(test)]
+mod tests;

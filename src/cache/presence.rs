@@ -1,0 +1,48 @@
+//! A Bloom filter of stored URLs, so that nearly every miss costs one read of memory.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+const FEWEST_WORDS: usize = 1 << 14;
+/// With this many URLs to a word, about one look in 100 is a false alarm.
+const URLS_PER_WORD: usize = 5;
+
+pub struct Presence {
+    words: Box<[AtomicU64]>,
+    added: AtomicUsize,
+}
+
+impl Presence {
+    /// With room for twice that many.
+    pub fn for_about(urls: usize) -> Self {
+        let words = (2 * urls / URLS_PER_WORD).next_power_of_two().max(FEWEST_WORDS);
+        Self { words: (0..words).map(|_| AtomicU64::new(0)).collect(), added: AtomicUsize::new(0) }
+    }
+
+    /// Until the disk has been read, any URL may be there.
+    pub fn unknown() -> Self {
+        Self { words: [AtomicU64::new(u64::MAX)].into(), added: AtomicUsize::new(0) }
+    }
+
+    fn place(&self, hash: u64) -> (&AtomicU64, u64) {
+        let bits =
+            [40, 46, 52, 58].into_iter().fold(0, |bits, shift| bits | 1 << (hash >> shift & 63));
+        (&self.words[hash as usize & (self.words.len() - 1)], bits)
+    }
+
+    pub fn add(&self, hash: u64) {
+        let (word, bits) = self.place(hash);
+        if word.fetch_or(bits, Relaxed) & bits != bits {
+            self.added.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub fn may_hold(&self, hash: u64) -> bool {
+        let (word, bits) = self.place(hash);
+        word.load(Relaxed) & bits == bits
+    }
+
+    /// Nothing can be taken out, so a crowded filter is made anew.
+    pub fn is_crowded(&self) -> bool {
+        self.added.load(Relaxed) > self.words.len() * URLS_PER_WORD
+    }
+}

@@ -1,0 +1,166 @@
+use std::time::{Duration, SystemTime};
+
+use hyper::header::{HeaderMap, HeaderName};
+use hyper::{Method, StatusCode};
+
+use super::answer::{Selection, freshened, select};
+use super::freshness::{Freshness, may_share};
+use super::presence::Presence;
+use super::vary;
+use super::wishes::{Fit, Wishes};
+
+/// `|` separates the fields. `@n` is the date n seconds after the response came.
+fn fields(text: &str) -> HeaderMap {
+    let field = |line: &str| {
+        let (name, value) = line.split_once(": ").unwrap();
+        let date = value
+            .strip_prefix('@')
+            .map(|seconds| httpdate::fmt_http_date(at(seconds.parse().unwrap())));
+        (name.parse::<HeaderName>().unwrap(), date.as_deref().unwrap_or(value).parse().unwrap())
+    };
+    text.split('|').filter(|line| !line.is_empty()).map(field).collect()
+}
+
+fn at(seconds: i64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000u64.saturating_add_signed(seconds))
+}
+
+#[test]
+fn what_may_be_shared() {
+    for (status, response, expected) in [
+        (200, "cache-control: max-age=5", true),
+        (200, "etag: \"1\"", true),
+        (200, "", false),
+        (302, "etag: \"1\"", false),
+        (302, "expires: @5", true),
+        (429, "cache-control: max-age=5", false),
+        (206, "cache-control: max-age=5", false),
+        (599, "cache-control: max-age=5, must-understand", false),
+        (200, "cache-control: max-age=5, No-Store", false),
+        (200, "cache-control: max-age=5, private=\"a\"", false),
+        (200, "cache-control: public, max-age=5|set-cookie: a=b", false),
+        (200, "cache-control: max-age=5|vary: a|vary: *", false),
+    ] {
+        assert_eq!(
+            may_share(StatusCode::from_u16(status).unwrap(), &fields(response)),
+            expected,
+            "{status} {response}"
+        );
+    }
+}
+
+#[test]
+fn how_long_a_response_serves_a_request() {
+    for (response, request, may_guess, seconds) in [
+        ("cache-control: max-age=60", "", false, 60),
+        ("cache-control: max-age=60, s-maxage=10|expires: @90", "", false, 10),
+        ("cache-control: max-age=60, max-age=20", "", false, 20),
+        ("cache-control: a=\"b, max-age=60\"", "", false, 0),
+        ("cache-control: max-age=-1|expires: @90", "", false, 0),
+        ("cache-control: max-age=60|age: 45", "", false, 15),
+        ("cache-control: max-age=60|age: old", "", false, 0),
+        ("cache-control: max-age=60|date: @-50", "", false, 10),
+        ("cache-control: max-age=60, no-cache", "cache-control: max-stale", false, 0),
+        ("expires: @1030|date: @1000", "", false, 30),
+        ("expires: 0|last-modified: @-500", "", true, 0),
+        ("last-modified: @-500", "", false, 0),
+        ("last-modified: @-500", "", true, 50),
+        ("cache-control: max-age=60", "cache-control: max-age=5", false, 5),
+        ("cache-control: max-age=60", "cache-control: min-fresh=20", false, 40),
+        ("cache-control: max-age=60", "cache-control: max-stale=20", false, 80),
+        ("cache-control: max-age=60, must-revalidate", "cache-control: max-stale", false, 60),
+        ("cache-control: max-age=60", "cache-control: no-cache", false, 0),
+        ("cache-control: max-age=60", "pragma: no-cache", false, 0),
+    ] {
+        let (stored, wishes) = (
+            Freshness::new(StatusCode::OK, &fields(response), at(0), at(0)),
+            Wishes::of(&fields(request)),
+        );
+        let usable: Vec<_> = (-5..200)
+            .filter(|&now| wishes.fit(&stored, may_guess, at(now)) == Fit::Usable)
+            .collect();
+        assert_eq!(usable, (0..seconds).collect::<Vec<_>>(), "{response} for {request}");
+    }
+}
+
+#[test]
+fn credentials_are_known_by_their_names() {
+    let has = |name| Wishes::of(&fields(&format!("{name}: x"))).has_credentials;
+    assert!(
+        ["Cookie", "Authorization", "X-Api-Key", "apikey", "X-Auth-Token", "X-Session-Id"]
+            .into_iter()
+            .all(has)
+    );
+    assert!(
+        !["Proxy-Authorization", "Referer", "Sec-Fetch-User", "X-Requested-With"]
+            .into_iter()
+            .any(has)
+    );
+}
+
+#[test]
+fn which_requests_get_the_same_variant() {
+    for (response, one, other, expected) in [
+        ("", "a: 1", "a: 2", true),
+        ("vary: A", "a: 1", "a: 2", false),
+        ("vary: a", "a: ", "", false),
+        ("vary: a", "a: 1, 2", "a: 1|a: 2", true),
+        ("vary: a, b", "a: 1", "b: 1", false),
+        ("", "accept-language: de", "accept-language: fr", false),
+        ("", "accept-language: de, FR", "accept-language: DE,fr", true),
+        ("", "accept-encoding: gzip", "", true),
+        ("content-encoding: gzip", "accept-encoding: gzip", "", false),
+        ("", "cookie: a", "cookie: b", false),
+    ] {
+        let [one, other] = [one, other]
+            .map(|request| vary::digest(&vary::names(&fields(response)), &fields(request), true));
+        assert_eq!(one == other, expected, "{response}");
+    }
+}
+
+#[test]
+fn conditions_and_ranges() {
+    use Selection::*;
+    let stored = fields("etag: \"v1\"|last-modified: @-100|date: @0");
+    for (request, expected) in [
+        ("if-none-match: \"v0\", W/\"v1\"", NotModified),
+        ("if-none-match: \"v0\"|if-modified-since: @0", Whole),
+        ("if-modified-since: @-100", NotModified),
+        ("if-modified-since: @-101", Whole),
+        ("range: bytes=2-3", Part(2..4)),
+        ("range: bytes=8-99", Part(8..10)),
+        ("range: bytes=-3", Part(7..10)),
+        ("range: bytes=-99", Part(0..10)),
+        ("range: bytes=10-", Unsatisfiable),
+        ("range: bytes=3-2", Whole),
+        ("range: bytes=0-1,4-5", Whole),
+        ("range: bytes=2-|if-range: \"v1\"", Part(2..10)),
+        ("range: bytes=2-|if-range: W/\"v1\"", Whole),
+        ("range: bytes=2-|if-range: @-100", Part(2..10)),
+        ("range: bytes=2-|if-range: @-99", Whole),
+    ] {
+        assert_eq!(
+            select(&Method::GET, &fields(request), StatusCode::OK, &stored, 10),
+            expected,
+            "{request}"
+        );
+    }
+}
+
+#[test]
+fn a_304_updates_fields_but_not_those_of_the_bytes_and_only_for_its_own_version() {
+    let stored = fields("etag: \"v1\"|content-length: 9|a: 1|a: 2|b: 1|age: 500");
+    let updated = freshened(&stored, &fields("content-length: 0|a: 3"));
+    assert_eq!(updated, Some(fields("etag: \"v1\"|content-length: 9|a: 3|b: 1")));
+    assert_eq!(freshened(&stored, &fields("etag: \"v2\"")), None);
+}
+
+#[test]
+fn the_filter_forgets_nothing_and_seldom_cries_wolf() {
+    let (presence, hash) = (Presence::for_about(100_000), |number: u64| {
+        xxhash_rust::xxh3::xxh3_64(&number.to_le_bytes())
+    });
+    (0..200_000).for_each(|number| presence.add(hash(number)));
+    assert!((0..200_000).all(|number| presence.may_hold(hash(number))));
+    assert!((200_000..300_000).filter(|&number| presence.may_hold(hash(number))).count() < 1000);
+}

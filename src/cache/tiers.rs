@@ -1,0 +1,207 @@
+//! Memory over disk, kept in step.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use moka::policy::EvictionPolicy;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::disk::{Disk, Usage};
+use super::entry::{Content, Entry, Url};
+use super::flights::Flights;
+use crate::config;
+use crate::store::StoreError;
+use crate::target::{Host, Target};
+
+/// For one URL, over all User-Agents and routes. The oldest makes way.
+pub(super) const MOST_VARIANTS: usize = 16;
+const STRIPES: usize = 1024;
+const REMEMBERED: u64 = 8;
+
+/// Oldest first.
+pub(super) type Variants = Arc<[Arc<Entry>]>;
+
+pub struct Cache {
+    memory: moka::sync::Cache<u64, Variants, foldhash::fast::RandomState>,
+    pub(super) disk: Arc<Disk>,
+    pub(super) flights: Flights,
+    stripes: Box<[Stripe]>,
+}
+
+/// Puts the changes to some URLs in one order, so that a slow fetch or a slow read of the disk
+/// cannot bring back what was invalidated meanwhile.
+#[derive(Default)]
+struct Stripe {
+    changes: Mutex<Changes>,
+    /// Changed only under that lock.
+    invalidations: AtomicU64,
+}
+
+#[derive(Default)]
+struct Changes {
+    count: u64,
+    /// The last URLs to be invalidated, by their number. `None` stands for any.
+    invalidated: [Option<u64>; REMEMBERED as usize],
+}
+
+impl Stripe {
+    fn invalidate(&self, changes: &mut Changes, hash: Option<u64>) {
+        changes.invalidated[(self.invalidations.fetch_add(1, Relaxed) % REMEMBERED) as usize] =
+            hash;
+    }
+
+    fn may_have_invalidated(&self, changes: &Changes, hash: u64, Epoch(since): Epoch) -> bool {
+        let now = self.invalidations.load(Relaxed);
+        now - since > REMEMBERED
+            || (since..now).any(|at| {
+                changes.invalidated[(at % REMEMBERED) as usize].is_none_or(|it| it == hash)
+            })
+    }
+}
+
+/// How many invalidations a URL had seen when its fetch began.
+#[derive(Clone, Copy)]
+pub(super) struct Epoch(u64);
+
+pub enum Purge {
+    Url(Target),
+    Host(Host),
+    All,
+}
+
+impl Cache {
+    pub fn open(folder: &Path, settings: &config::Cache) -> anyhow::Result<Arc<Self>> {
+        let memory = moka::sync::Cache::builder()
+            .max_capacity(settings.memory_size.0)
+            .weigher(|_, variants: &Variants| {
+                variants.iter().map(|entry| entry.weight() as u32).sum::<u32>().max(100)
+            })
+            .eviction_policy(EvictionPolicy::lru())
+            .build_with_hasher(Default::default());
+        let stripes = (0..STRIPES).map(|_| Stripe::default()).collect();
+        Ok(Arc::new(Self {
+            memory,
+            disk: Disk::open(folder, settings.disk_size.0)?,
+            flights: Flights::default(),
+            stripes,
+        }))
+    }
+
+    fn stripe(&self, hash: u64) -> &Stripe {
+        &self.stripes[hash as usize % STRIPES]
+    }
+
+    fn change(&self, hash: u64) -> MutexGuard<'_, Changes> {
+        let mut changes = self.stripe(hash).changes.lock();
+        changes.count += 1;
+        changes
+    }
+
+    pub(super) fn epoch(&self, hash: u64) -> Epoch {
+        Epoch(self.stripe(hash).invalidations.load(Relaxed))
+    }
+
+    pub(super) fn may_hold(&self, hash: u64) -> bool {
+        self.disk.presence.load().may_hold(hash)
+    }
+
+    pub(super) fn in_memory(&self, hash: u64) -> Option<Variants> {
+        self.memory.get(&hash)
+    }
+
+    pub(super) async fn on_disk(&self, target: &Target) -> Variants {
+        let url = Url::of(target);
+        let (hash, changes) = (url.hash, &self.stripe(url.hash).changes);
+        let before = changes.lock().count;
+        let variants: Variants = self.disk.load(url).await.unwrap_or_default().into();
+        let changes = changes.lock();
+        if changes.count == before && !variants.is_empty() {
+            // Memory may also have entries that the disk had no room for.
+            let mut all = self.memory.get(&hash).map(|known| known.to_vec()).unwrap_or_default();
+            let new: Vec<_> = variants
+                .iter()
+                .filter(|it| all.iter().all(|known| known.head.slot() != it.head.slot()))
+                .cloned()
+                .collect();
+            all.splice(..0, new);
+            self.memory.insert(hash, all[all.len().saturating_sub(MOST_VARIANTS)..].into());
+        }
+        variants
+    }
+
+    pub(super) fn put(&self, entry: Entry, epoch: Epoch) {
+        let (hash, entry) = (entry.head.url.hash, Arc::new(entry));
+        let changes = self.change(hash);
+        if self.stripe(hash).may_have_invalidated(&changes, hash, epoch) {
+            if let Content::File(file) = &entry.content {
+                self.disk.release(0, Some(file.path.clone()));
+            }
+            return;
+        }
+        let mut variants = self.others_in_memory(&entry);
+        variants.push(entry.clone());
+        self.memory.insert(hash, variants[variants.len().saturating_sub(MOST_VARIANTS)..].into());
+        self.disk.presence.load().add(hash);
+        self.disk.save(entry);
+    }
+
+    fn others_in_memory(&self, entry: &Entry) -> Vec<Arc<Entry>> {
+        let known = self.memory.get(&entry.head.url.hash).unwrap_or_default();
+        known.iter().filter(|it| it.head.slot() != entry.head.slot()).cloned().collect()
+    }
+
+    pub(super) fn discard(&self, entry: &Entry) {
+        let _change = self.change(entry.head.url.hash);
+        self.memory.insert(entry.head.url.hash, self.others_in_memory(entry).into());
+        self.disk.delete_slot(&entry.head).detach();
+    }
+
+    /// Returns how many entries the disk had. They are gone for good when this returns.
+    pub async fn purge(&self, what: &Purge) -> Result<u64, StoreError> {
+        let deleted = match what {
+            Purge::Url(target) => {
+                let hash = Url::hash_of(target);
+                let mut changes = self.change(hash);
+                self.stripe(hash).invalidate(&mut changes, Some(hash));
+                self.memory.invalidate(&hash);
+                if !self.may_hold(hash) {
+                    return Ok(0);
+                }
+                self.disk.delete_url(hash)
+            }
+            Purge::Host(_) | Purge::All => {
+                let host = if let Purge::Host(host) = what { Some(host) } else { None };
+                let mut changes: Vec<_> =
+                    (0..STRIPES as u64).map(|stripe| self.change(stripe)).collect();
+                self.stripes
+                    .iter()
+                    .zip(&mut changes)
+                    .for_each(|(stripe, changes)| stripe.invalidate(changes, None));
+                let deleted = self.disk.delete_host(host.map(Host::to_string));
+                drop(changes);
+                let is_doomed = |variants: &Variants| {
+                    variants
+                        .iter()
+                        .any(|it| host.is_none_or(|host| it.head.url.origin.host() == host))
+                };
+                self.memory
+                    .iter()
+                    .filter(|(_, variants)| is_doomed(variants))
+                    .for_each(|(hash, _)| self.memory.invalidate(&*hash));
+                deleted
+            }
+        };
+        deleted.await
+    }
+
+    /// On disk. It also waits for every write so far.
+    pub async fn usage(&self) -> Result<Usage, StoreError> {
+        self.disk.usage().await
+    }
+
+    /// The bytes held in memory and on disk, without waiting for either.
+    pub fn sizes(&self) -> [u64; 2] {
+        [self.memory.weighted_size(), self.disk.bytes()]
+    }
+}

@@ -1,0 +1,115 @@
+//! What a request allows the cache to do (RFC 9111 5.2.1).
+
+use std::time::{Duration, SystemTime};
+
+use hyper::header::{self, HeaderMap, HeaderName};
+
+use super::freshness::{Freshness, delta_seconds, directives};
+use crate::headers;
+
+const CREDENTIAL_WORDS: &[&str] = &[
+    "cookie",
+    "auth",
+    "token",
+    "key",
+    "secret",
+    "passw",
+    "session",
+    "signature",
+    "credential",
+    "jwt",
+    "csrf",
+    "xsrf",
+];
+
+/// Sites take credentials under many names, and seldom mark the answers private.
+pub fn is_credential(name: &HeaderName) -> bool {
+    match name.as_str() {
+        // The usual ones, and those that only look like credentials.
+        "host"
+        | "user-agent"
+        | "accept"
+        | "accept-encoding"
+        | "accept-language"
+        | "connection"
+        | "referer"
+        | "proxy-connection"
+        | "proxy-authorization"
+        | "authority" => false,
+        name => CREDENTIAL_WORDS.iter().any(|word| name.contains(word)),
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Wishes {
+    pub has_credentials: bool,
+    /// It carries a condition that only the site can decide, or asks for another protocol.
+    pub is_for_site_alone: bool,
+    pub no_store: bool,
+    pub only_if_cached: bool,
+    no_cache: bool,
+    max_age: Option<Duration>,
+    max_stale: Option<Duration>,
+    min_fresh: Duration,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Fit {
+    Usable,
+    Stale,
+    /// Fresh, but not enough for this request.
+    Unwanted,
+}
+
+impl Wishes {
+    pub fn of(fields: &HeaderMap) -> Self {
+        let mut wishes = Self::default();
+        for name in fields.keys() {
+            match *name {
+                header::CACHE_CONTROL => wishes.read_directives(fields),
+                header::PRAGMA if !fields.contains_key(header::CACHE_CONTROL) => {
+                    wishes.no_cache = headers::list_has(fields, name, "no-cache")
+                }
+                header::IF_MATCH | header::IF_UNMODIFIED_SINCE | header::UPGRADE => {
+                    wishes.is_for_site_alone = true
+                }
+                _ => wishes.has_credentials |= is_credential(name),
+            }
+        }
+        wishes
+    }
+
+    fn read_directives(&mut self, fields: &HeaderMap) {
+        for (name, value) in directives(fields) {
+            let seconds = value.map(|value| delta_seconds(value).unwrap_or_default());
+            match name.to_ascii_lowercase().as_str() {
+                "no-store" => self.no_store = true,
+                "no-cache" => self.no_cache = true,
+                "only-if-cached" => self.only_if_cached = true,
+                "max-age" => self.max_age = Some(seconds.unwrap_or_default()),
+                "max-stale" => self.max_stale = Some(seconds.unwrap_or(Duration::MAX)),
+                "min-fresh" => self.min_fresh = seconds.unwrap_or_default(),
+                _ => {}
+            }
+        }
+    }
+
+    pub fn fit(&self, stored: &Freshness, may_guess: bool, now: SystemTime) -> Fit {
+        let Some(age) = stored.age(now).filter(|_| !stored.always_revalidate) else {
+            return Fit::Stale;
+        };
+        let lifetime = stored.lifetime(may_guess);
+        let tolerated = lifetime
+            .saturating_add(self.max_stale.filter(|_| !stored.never_stale).unwrap_or_default());
+        if age + self.min_fresh < tolerated
+            && !self.no_cache
+            && self.max_age.is_none_or(|max_age| age < max_age)
+        {
+            Fit::Usable
+        } else if age < lifetime {
+            Fit::Unwanted
+        } else {
+            Fit::Stale
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! `crawlgate cache`.
+
+use anyhow::Result;
+
+use super::{Place, local, output};
+use crate::app::protocol::{CacheStatus, Request};
+use crate::text::{counted, grouped, size};
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Args {
+    /// Print the figures as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(subcommand)]
+    action: Option<Action>,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Delete what is stored for a URL, for a host, or all of it
+    Purge {
+        #[arg(value_name = "URL|HOST", required_unless_present = "all")]
+        what: Option<String>,
+        /// Empty the cache
+        #[arg(long, conflicts_with = "what")]
+        all: bool,
+    },
+}
+
+pub async fn execute(args: Args, place: &Place) -> Result<()> {
+    let source = place.source()?;
+    let settings = source.load()?;
+    let mut gate = local::attach(&source, &settings).await?;
+    if let Some(Action::Purge { what, .. }) = args.action {
+        let purged: u64 = gate.ask(&Request::Purge { what }).await?;
+        return Ok(output::print(format_args!("Purged {}.", counted(purged, "response")))?);
+    }
+    let status: CacheStatus = gate.ask(&Request::CacheStatus).await?;
+    let text = if args.json {
+        serde_json::to_string(&status)?
+    } else {
+        format!(
+            "Stored    {}, {} of {}\nHit rate  {} ({} hits, {} revalidated, {} misses)\nSpared    {}",
+            counted(status.entries, "response"),
+            size(status.bytes),
+            size(status.max_bytes),
+            status.hit_rate.map_or("none yet".into(), |rate| format!("{:.1}%", rate * 100.0)),
+            grouped(status.hits),
+            grouped(status.revalidated),
+            grouped(status.misses),
+            size(status.spared_bytes),
+        )
+    };
+    Ok(output::print(text)?)
+}
