@@ -227,7 +227,6 @@ impl<'a> Consult<'a> {
         now: SystemTime,
         cache_status: HeaderValue,
     ) -> Response<Stored> {
-        let mut fields = HeaderMap::with_capacity(head.fields.len() + 3);
         let selection = answer::select(
             &self.request.method,
             &self.request.headers,
@@ -235,10 +234,9 @@ impl<'a> Consult<'a> {
             &head.fields,
             content.len(),
         );
-        for (name, value) in head.fields.iter().filter(|(name, _)| {
-            selection != Selection::NotModified || answer::IN_A_304.contains(name)
-        }) {
-            fields.append(name, value.clone());
+        let mut fields = head.fields.clone();
+        if selection == Selection::NotModified {
+            crate::headers::retain(&mut fields, |name| answer::IN_A_304.contains(name));
         }
         let mut describe_part = |range: String, length: u64| {
             fields.insert(header::CONTENT_LENGTH, length.into());
@@ -323,7 +321,7 @@ impl<'a> Consult<'a> {
     /// Just before the request is written.
     pub fn sending(&mut self, fields: &mut HeaderMap, address: Option<IpAddr>) {
         if self.takes_part() {
-            self.sent = Some((SystemTime::now(), self.cache.epoch(self.hash), address));
+            self.sent = Some((SystemTime::now(), self.cache.epoch(), address));
         }
         if let Some(candidate) = &self.candidate {
             answer::ask_if_changed(fields, &candidate.0.head.fields);

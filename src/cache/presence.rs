@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-const FEWEST_WORDS: usize = 1 << 14;
+const FEWEST_WORDS: usize = 1 << 8;
 /// With this many URLs to a word, about one look in 100 is a false alarm.
 const URLS_PER_WORD: usize = 5;
 

@@ -16,8 +16,9 @@ use crate::target::{Host, Target};
 
 /// For one URL, over all User-Agents and routes. The oldest makes way.
 pub(super) const MOST_VARIANTS: usize = 16;
-const STRIPES: usize = 1024;
-const REMEMBERED: u64 = 8;
+const STRIPES: usize = 64;
+/// A fetch that has seen more invalidations than this is not stored, to be safe.
+const REMEMBERED: u64 = 4096;
 
 /// Oldest first.
 pub(super) type Variants = Arc<[Arc<Entry>]>;
@@ -26,41 +27,15 @@ pub struct Cache {
     memory: moka::sync::Cache<u64, Variants, foldhash::fast::RandomState>,
     pub(super) disk: Arc<Disk>,
     pub(super) flights: Flights,
-    stripes: Box<[Stripe]>,
-}
-
-/// Puts the changes to some URLs in one order, so that a slow fetch or a slow read of the disk
-/// cannot bring back what was invalidated meanwhile.
-#[derive(Default)]
-struct Stripe {
-    changes: Mutex<Changes>,
-    /// Changed only under that lock.
+    /// Each counts the changes to some URLs, and its lock puts them in one order, so that a slow
+    /// read of the disk cannot bring back what was replaced meanwhile.
+    stripes: [Mutex<u64>; STRIPES],
+    /// The last URLs to be invalidated, by their number. `None` stands for any.
+    invalidated: Mutex<[Option<u64>; REMEMBERED as usize]>,
     invalidations: AtomicU64,
 }
 
-#[derive(Default)]
-struct Changes {
-    count: u64,
-    /// The last URLs to be invalidated, by their number. `None` stands for any.
-    invalidated: [Option<u64>; REMEMBERED as usize],
-}
-
-impl Stripe {
-    fn invalidate(&self, changes: &mut Changes, hash: Option<u64>) {
-        changes.invalidated[(self.invalidations.fetch_add(1, Relaxed) % REMEMBERED) as usize] =
-            hash;
-    }
-
-    fn may_have_invalidated(&self, changes: &Changes, hash: u64, Epoch(since): Epoch) -> bool {
-        let now = self.invalidations.load(Relaxed);
-        now - since > REMEMBERED
-            || (since..now).any(|at| {
-                changes.invalidated[(at % REMEMBERED) as usize].is_none_or(|it| it == hash)
-            })
-    }
-}
-
-/// How many invalidations a URL had seen when its fetch began.
+/// How many invalidations there had been when a fetch began.
 #[derive(Clone, Copy)]
 pub(super) struct Epoch(u64);
 
@@ -79,27 +54,36 @@ impl Cache {
             })
             .eviction_policy(EvictionPolicy::lru())
             .build_with_hasher(Default::default());
-        let stripes = (0..STRIPES).map(|_| Stripe::default()).collect();
         Ok(Arc::new(Self {
             memory,
             disk: Disk::open(folder, settings.disk_size.0)?,
             flights: Flights::default(),
-            stripes,
+            stripes: std::array::from_fn(|_| Mutex::default()),
+            invalidated: Mutex::new([None; _]),
+            invalidations: AtomicU64::new(0),
         }))
     }
 
-    fn stripe(&self, hash: u64) -> &Stripe {
-        &self.stripes[hash as usize % STRIPES]
-    }
-
-    fn change(&self, hash: u64) -> MutexGuard<'_, Changes> {
-        let mut changes = self.stripe(hash).changes.lock();
-        changes.count += 1;
+    fn change(&self, hash: u64) -> MutexGuard<'_, u64> {
+        let mut changes = self.stripes[hash as usize % STRIPES].lock();
+        *changes += 1;
         changes
     }
 
-    pub(super) fn epoch(&self, hash: u64) -> Epoch {
-        Epoch(self.stripe(hash).invalidations.load(Relaxed))
+    pub(super) fn epoch(&self) -> Epoch {
+        Epoch(self.invalidations.load(Relaxed))
+    }
+
+    fn note_invalidation(&self, hash: Option<u64>) {
+        let mut invalidated = self.invalidated.lock();
+        invalidated[(self.invalidations.fetch_add(1, Relaxed) % REMEMBERED) as usize] = hash;
+    }
+
+    fn may_have_invalidated(&self, hash: u64, Epoch(since): Epoch) -> bool {
+        let (invalidated, Epoch(now)) = (self.invalidated.lock(), self.epoch());
+        now - since > REMEMBERED
+            || (since..now)
+                .any(|at| invalidated[(at % REMEMBERED) as usize].is_none_or(|it| it == hash))
     }
 
     pub(super) fn may_hold(&self, hash: u64) -> bool {
@@ -112,11 +96,11 @@ impl Cache {
 
     pub(super) async fn on_disk(&self, target: &Target) -> Variants {
         let url = Url::of(target);
-        let (hash, changes) = (url.hash, &self.stripe(url.hash).changes);
-        let before = changes.lock().count;
+        let (hash, changes) = (url.hash, &self.stripes[url.hash as usize % STRIPES]);
+        let before = *changes.lock();
         let variants: Variants = self.disk.load(url).await.unwrap_or_default().into();
         let changes = changes.lock();
-        if changes.count == before && !variants.is_empty() {
+        if *changes == before && !variants.is_empty() {
             // Memory may also have entries that the disk had no room for.
             let mut all = self.memory.get(&hash).map(|known| known.to_vec()).unwrap_or_default();
             let new: Vec<_> = variants
@@ -132,8 +116,8 @@ impl Cache {
 
     pub(super) fn put(&self, entry: Entry, epoch: Epoch) {
         let (hash, entry) = (entry.head.url.hash, Arc::new(entry));
-        let changes = self.change(hash);
-        if self.stripe(hash).may_have_invalidated(&changes, hash, epoch) {
+        let _change = self.change(hash);
+        if self.may_have_invalidated(hash, epoch) {
             if let Content::File(file) = &entry.content {
                 self.disk.release(0, Some(file.path.clone()));
             }
@@ -162,8 +146,8 @@ impl Cache {
         let deleted = match what {
             Purge::Url(target) => {
                 let hash = Url::hash_of(target);
-                let mut changes = self.change(hash);
-                self.stripe(hash).invalidate(&mut changes, Some(hash));
+                let _change = self.change(hash);
+                self.note_invalidation(Some(hash));
                 self.memory.invalidate(&hash);
                 if !self.may_hold(hash) {
                     return Ok(0);
@@ -172,12 +156,9 @@ impl Cache {
             }
             Purge::Host(_) | Purge::All => {
                 let host = if let Purge::Host(host) = what { Some(host) } else { None };
-                let mut changes: Vec<_> =
+                let changes: Vec<_> =
                     (0..STRIPES as u64).map(|stripe| self.change(stripe)).collect();
-                self.stripes
-                    .iter()
-                    .zip(&mut changes)
-                    .for_each(|(stripe, changes)| stripe.invalidate(changes, None));
+                self.note_invalidation(None);
                 let deleted = self.disk.delete_host(host.map(Host::to_string));
                 drop(changes);
                 let is_doomed = |variants: &Variants| {

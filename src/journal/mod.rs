@@ -3,6 +3,7 @@
 mod counts;
 mod files;
 mod filter;
+mod json;
 mod reader;
 mod record;
 mod retention;

@@ -84,9 +84,7 @@ impl Lane {
             self.health.unrecorded.fetch_add(1, Relaxed);
             return;
         }
-        let lines = &mut buffers.lines[Stream::of(record.decision) as usize];
-        serde_json::to_writer(&mut *lines, record).expect("a record is plain data");
-        lines.push(b'\n');
+        record.write_line(&mut buffers.lines[Stream::of(record.decision) as usize]);
     }
 
     pub fn is_full(&self) -> bool {
@@ -142,7 +140,7 @@ impl Journal {
                 .map(|it| &mut it.lines[stream as usize])
                 .filter(|it| !it.is_empty());
             filled
-                .map(|lines| std::mem::replace(lines, Vec::with_capacity(lines.len() * 2)))
+                .map(|lines| std::mem::replace(lines, Vec::with_capacity(lines.len() * 5 / 4)))
                 .collect::<Vec<_>>()
         });
         drop(locked);

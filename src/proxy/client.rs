@@ -27,6 +27,7 @@ pub struct Client {
     /// The entrance's, in a copy that no other connection locks.
     pub closing: CancellationToken,
     last: Mutex<Option<Arc<Identity>>>,
+    last_origin: Mutex<Option<Origin>>,
 }
 
 pub struct Tunnel {
@@ -55,6 +56,7 @@ impl Client {
             tunnel: None,
             closing,
             last: Mutex::default(),
+            last_origin: Mutex::default(),
         }
     }
 
@@ -115,7 +117,9 @@ impl Client {
                 named.try_for_each(|authority| check_authority(&tunnel.origin, authority))?;
                 Ok(Target::new(tunnel.origin.clone(), head.uri.path_and_query())?)
             }
-            None if head.uri.authority().is_some() => Ok(Target::from_uri(&head.uri)?),
+            None if head.uri.authority().is_some() => {
+                Ok(Target::from_uri(&head.uri, &mut self.last_origin.lock())?)
+            }
             None => Err(Refusal::new(
                 Reason::BadRequest,
                 "this is a proxy, and the request names no site",

@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::client::Client;
+use super::socket::Socket;
 use super::workers::Worker;
 use super::{Gate, Workers, connection};
 use crate::journal::Counts;
@@ -129,7 +130,8 @@ impl Entrance {
             stream = TcpStream::from_std(stream.into_std()?)?;
         }
         let client = Client::new(self.clone(), worker.clone(), peer.ip().to_canonical());
-        self.tasks.spawn_on(connection::serve_http1(client, stream), &worker.runtime);
+        let socket = Socket::new(stream, self.gate.policy.load().settings.network.read_timeout.0);
+        self.tasks.spawn_on(connection::serve_http1(client, socket), &worker.runtime);
         Ok(())
     }
 }

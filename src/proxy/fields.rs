@@ -61,7 +61,10 @@ fn add_via(fields: &mut HeaderMap, received: Version, caller: &Caller) {
 }
 
 pub fn for_site(head: &Parts, target: &Target, caller: &Caller, body: Upload) -> Request<Upload> {
-    let host = HeaderValue::from_str(target.origin.authority()).expect("a canonical host is ASCII");
+    let authority = target.origin.authority();
+    let sent = head.headers.get(header::HOST).filter(|&sent| sent == authority).cloned();
+    let host = sent
+        .unwrap_or_else(|| HeaderValue::from_str(authority).expect("a canonical host is ASCII"));
     let nominated = nominated(&head.headers);
     let mut fields = HeaderMap::with_capacity(head.headers.len() + 2);
     if !head.headers.contains_key(header::HOST) {
@@ -109,15 +112,18 @@ pub fn for_client<B>(
     let coding = fields.get(header::TRANSFER_ENCODING);
     let (is_coded, is_only_chunked) =
         (coding.is_some(), coding.is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"chunked")));
-    headers::retain(fields, |name| {
-        let is_framing = name == header::CONTENT_LENGTH && is_coded
-            || name == header::TRANSFER_ENCODING && is_only_chunked;
+    let stops_here = |name: &&HeaderName| {
+        let is_framing = *name == header::CONTENT_LENGTH && is_coded
+            || *name == header::TRANSFER_ENCODING && is_only_chunked;
         // A site must not be able to forge a refusal.
-        !(is_framing
+        is_framing
             || is_hop_by_hop(name)
             || nominated.contains(name)
-            || name.as_str().starts_with("crawlgate-"))
-    });
+            || name.as_str().starts_with("crawlgate-")
+    };
+    while let Some(name) = fields.keys().find(stops_here).cloned() {
+        fields.remove(name);
+    }
     if switches {
         add_upgrade(fields);
     }

@@ -10,6 +10,7 @@ mod own_pages;
 mod pipeline;
 mod relay;
 mod reply;
+mod socket;
 mod tunnel;
 mod visit;
 mod workers;

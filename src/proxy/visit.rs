@@ -201,7 +201,11 @@ impl Visit {
         let was_queued = was_sent || !waited.is_zero();
         let millis = |duration: Duration| duration.as_millis() as u64;
         let tunnel = self.client.tunnel.as_ref().map(|tunnel| tunnel.origin.as_str());
-        let exceptions: Vec<_> = verdict.exceptions.iter().map(|it| it.name()).collect();
+        let exceptions = verdict
+            .exceptions
+            .iter()
+            .map(|it| Cow::from(it.name()))
+            .reduce(|all, next| all + "," + next);
         let mut record = Record {
             crawler: caller.map_or("", |it| &it.crawler).into(),
             client: Cow::from(&self.client.address_text),
@@ -227,7 +231,7 @@ impl Visit {
             duration_ms: Some(millis(now - self.began)),
             bytes: (was_sent || self.bytes > 0 || self.cache.is_some()).then_some(self.bytes),
             cache: self.cache.map_or("", Outcome::name).into(),
-            exception: exceptions.join(",").into(),
+            exception: exceptions.unwrap_or_default(),
             detail: detail.into(),
             ..Record::default()
         };

@@ -53,11 +53,15 @@ impl Target {
         Ok(Self { origin, path })
     }
 
-    /// From the absolute form that a client sends to a proxy.
-    pub fn from_uri(uri: &Uri) -> Result<Self, BadTarget> {
+    /// From the absolute form that a client sends to a proxy. `last` saves parsing its last origin again.
+    pub fn from_uri(uri: &Uri, last: &mut Option<Origin>) -> Result<Self, BadTarget> {
         let scheme = uri.scheme_str().ok_or(BadTarget::Scheme)?.parse()?;
-        let authority = uri.authority().ok_or(BadTarget::Host)?;
-        Self::new(Origin::parse(scheme, authority.as_str())?, uri.path_and_query())
+        let authority = uri.authority().ok_or(BadTarget::Host)?.as_str();
+        let origin = match last {
+            Some(last) if last.scheme() == scheme && last.authority() == authority => last,
+            _ => last.insert(Origin::parse(scheme, authority)?),
+        };
+        Self::new(origin.clone(), uri.path_and_query())
     }
 
     /// From a URL as a person types it, with spaces or Unicode.
@@ -156,7 +160,7 @@ mod tests {
     #[test]
     fn a_request_line_with_no_path_asks_for_the_root() {
         for (sent, canonical) in [("http://a.test", "/"), ("http://a.test?q", "/?q")] {
-            let target = Target::from_uri(&sent.parse().unwrap()).unwrap();
+            let target = Target::from_uri(&sent.parse().unwrap(), &mut None).unwrap();
             assert_eq!(target.path_and_query().as_str(), canonical);
         }
     }

@@ -97,10 +97,30 @@ impl From<IpAddr> for Host {
     }
 }
 
+const LONGEST_NAME: usize = 253;
+
+fn is_label(label: &[u8]) -> bool {
+    (1..=63).contains(&label.len())
+        && label.iter().all(|b| b.is_ascii_alphanumeric() || matches!(b, b'-' | b'_'))
+}
+
 impl FromStr for Host {
     type Err = BadTarget;
 
     fn from_str(text: &str) -> Result<Self, BadTarget> {
+        // Nearly every host comes in its canonical form, which a last label of digits or hex may not be.
+        let is_plain = |label: &[u8]| {
+            is_label(label)
+                && !label.iter().any(u8::is_ascii_uppercase)
+                && !label.starts_with(b"xn--")
+        };
+        let labels = || text.as_bytes().rsplit(|&byte| byte == b'.');
+        if text.len() <= LONGEST_NAME
+            && labels().all(is_plain)
+            && labels().next().is_some_and(|last| !last[0].is_ascii_digit())
+        {
+            return Ok(Self { text: text.into(), address: None });
+        }
         let mut name = match url::Host::parse(text) {
             Ok(url::Host::Domain(name)) => name,
             Ok(url::Host::Ipv4(address)) => return Ok(IpAddr::from(address).into()),
@@ -110,11 +130,7 @@ impl FromStr for Host {
         if name.ends_with('.') {
             name.pop();
         }
-        let is_label = |label: &[u8]| {
-            (1..=63).contains(&label.len())
-                && label.iter().all(|b| b.is_ascii_alphanumeric() || matches!(b, b'-' | b'_'))
-        };
-        if name.len() > 253 || !name.as_bytes().split(|&b| b == b'.').all(is_label) {
+        if name.len() > LONGEST_NAME || !name.as_bytes().split(|&b| b == b'.').all(is_label) {
             return Err(BadTarget::Host);
         }
         Ok(Self { text: name, address: None })

@@ -15,6 +15,7 @@ use hyper::client::conn::{http1, http2};
 use hyper::header::{COOKIE, HOST, HeaderMap, HeaderValue, PROXY_AUTHORIZATION};
 use hyper::{Request, Response, Uri, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, Sleep};
 
 use super::dial::Opened;
@@ -53,6 +54,8 @@ enum Wire {
 pub(super) fn http1() -> http1::Builder {
     let mut builder = http1::Builder::new();
     builder
+        // A request is mostly its head alone, for which a plain write is quicker.
+        .writev(false)
         .preserve_header_case(true)
         .title_case_headers(true)
         .allow_spaces_after_header_name_in_responses(true)
@@ -164,17 +167,19 @@ impl Link {
     ) -> Result<Response<Download>, Failure> {
         self.address_to(target, &mut request);
         (self.upload, self.last_active) = (request.body_mut().watch(), Instant::now());
-        let mut response = pin!(match &mut self.wire {
+        let mut response = pin!(unconstrained(match &mut self.wire {
             Wire::Http1(sender, _) => Either::Left(sender.send_request(request)),
             Wire::Http2(sender) => Either::Right(sender.send_request(request)),
-        });
+        }));
         let mut written = Some(written);
         let answer = poll_fn(|cx| {
             self.drive(cx);
             if let Some(written) = written.take() {
                 written();
             }
-            match response.as_mut().poll(cx) {
+            // Over HTTP/1, only `drive` can bring the answer, and it need not wake the task that runs it.
+            let waker = if self.is_shared() { cx.waker() } else { Waker::noop() };
+            match response.as_mut().poll(&mut Context::from_waker(waker)) {
                 Poll::Ready(answer) => Poll::Ready(answer.map_err(|error| self.blame(&error))),
                 Poll::Pending => self.poll_silence(cx).map(Err),
             }
