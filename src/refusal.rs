@@ -42,6 +42,7 @@ macro_rules! reasons {
 reasons! {
     RobotsDisallow "robots_disallow" 403 "http_request_denied" "Disallowed by robots.txt",
     RobotsUnreachable "robots_unreachable" 403 "http_request_denied" "robots.txt is unreachable",
+    UsageReserved "usage_reserved" 403 "http_request_denied" "The site reserves this use",
     SiteDenied "site_denied" 403 "http_request_denied" "Site denied by the team's policy",
     SiteUnreviewed "site_unreviewed" 403 "http_request_denied" "Site has not been reviewed",
     PrivateAddress "private_address" 403 "destination_ip_prohibited" "Private address (see --allow-private)",

@@ -16,7 +16,8 @@ use super::protocol::{Attached, CacheStatus, Options, PortClosed, Request, Statu
 use super::{App, Channel, Role};
 use crate::cache::{Purge, Usage};
 use crate::config::{ProxyUrl, Source};
-use crate::policy::{Checked, Grant, Policy};
+use crate::journal::Record;
+use crate::policy::{Caller, Checked, Facts, Grant, Policy, Sifted, sift};
 use crate::proxy::{Entrance, Gate};
 use crate::store::Traffic;
 use crate::target::Target;
@@ -82,8 +83,12 @@ impl Session {
             Request::Attach(source) => reply(channel, self.attach(&source)).await,
             Request::OpenPort(options) => reply(channel, self.open_port(options)).await,
             Request::ClosePort => reply(channel, Ok(self.close_port().await)).await,
-            Request::Check { options, agent, urls } => {
-                reply(channel, self.check(options, agent, urls).await).await
+            Request::Check { options, urls } => {
+                reply(channel, self.check(options, urls).await).await
+            }
+            Request::Sift { options, urls } => reply(channel, self.sift(options, urls).await).await,
+            Request::Facts { options, origin, is_audit } => {
+                reply(channel, self.facts(options, &origin, is_audit).await).await
             }
             Request::CacheStatus => reply(channel, cache_status(&app.gate).await).await,
             Request::Purge { what } => reply(channel, purge(&app.gate, what).await).await,
@@ -118,9 +123,7 @@ impl Session {
         let policy = self.app.gate.policy();
         let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
         let grant = grant(&policy, options)?;
-        let claim =
-            crate::policy::Claim { address: any_port.ip(), authorization: None, user_agent: None };
-        if let Err(refusal) = policy.identify(&claim, Some(&grant)) {
+        if let Err(refusal) = policy.caller_for(&grant) {
             let names: Vec<_> = policy.settings.crawlers().map(|it| it.name.as_str()).collect();
             match grant.crawler {
                 Some(_) => bail!(refusal.cause),
@@ -140,19 +143,37 @@ impl Session {
         PortClosed { summary: port.counts.summary(), hints: port.hints() }
     }
 
-    async fn check(
-        &mut self,
-        options: Options,
-        agent: Option<String>,
-        urls: Vec<String>,
-    ) -> Result<Vec<Checked>> {
+    fn caller(&mut self, options: Options) -> Result<Caller> {
         let policy = self.app.gate.policy();
         let grant = match &mut self.check_grant {
             Some(grant) => grant,
             none => none.insert(grant(&policy, options)?),
         };
-        let caller =
-            policy.checker(agent.as_deref(), grant).map_err(|refusal| anyhow!(refusal.cause))?;
+        policy.caller_for(grant).map_err(|refusal| anyhow!(refusal.cause))
+    }
+
+    async fn facts(&mut self, options: Options, origin: &str, is_audit: bool) -> Result<Facts> {
+        let (caller, root) = (self.caller(options)?, Target::parse(origin)?);
+        let facts = Facts::gather(&caller, &root, &self.app.pool, is_audit).await;
+        if is_audit {
+            self.app.gate.note(Record {
+                crawler: (*caller.crawler).into(),
+                ..Record::of_action("AUDIT", origin, String::new())
+            });
+        }
+        facts.map_err(|refusal| anyhow!("{}. {}", refusal.cause, refusal.advice))
+    }
+
+    async fn sift(&mut self, options: Options, urls: Vec<String>) -> Result<Vec<Sifted>> {
+        let (caller, mut verdicts) = (self.caller(options)?, Vec::with_capacity(urls.len()));
+        for url in urls {
+            verdicts.push(sift(url, &caller, &self.app.pool).await);
+        }
+        Ok(verdicts)
+    }
+
+    async fn check(&mut self, options: Options, urls: Vec<String>) -> Result<Vec<Checked>> {
+        let caller = self.caller(options)?;
         let is_new = |sha256: &str| self.files_noted.lock().insert(sha256.into());
         let checks = futures_util::stream::iter(urls)
             .map(|url| Checked::by_gate(url, &caller, &self.app.pool, is_new));
@@ -173,7 +194,7 @@ fn grant(policy: &Policy, options: Options) -> Result<Grant> {
             .or((url.host.as_str() == "localhost").then_some(Ipv4Addr::LOCALHOST.into()));
         address.is_some_and(|address| policy.network.own.holds((address, url.port).into()))
     };
-    let [http, https] = options.proxies.map(|text| {
+    let [http, https] = options.proxies.clone().map(|text| {
         let url = text.map(|text| text.parse::<ProxyUrl>()).transpose();
         let url = url
             .map_err(|why| anyhow!("a proxy variable in the environment cannot be used: {why}"))?;
@@ -181,10 +202,26 @@ fn grant(policy: &Policy, options: Options) -> Result<Grant> {
     });
     let (http, https) = (http?, https?);
     let proxies = http.clone().or(https.clone()).zip(https.or(http)).map(Into::into);
+    let Options {
+        crawler,
+        allow_private,
+        replay,
+        purposes,
+        is_own,
+        is_looking,
+        is_reviewing,
+        agent,
+        ..
+    } = options;
     Ok(Grant {
-        crawler: options.crawler,
-        allow_private: options.allow_private,
-        replay: options.replay,
+        crawler,
+        allow_private,
+        replay,
+        purposes,
+        is_own,
+        is_looking,
+        is_reviewing,
+        agent,
         proxies,
     })
 }

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::Source;
+use crate::config::{Purpose, Source};
 use crate::journal::Summary;
 
 /// Raised with any change here, since a gate can outlive the binary that started it.
@@ -26,7 +26,11 @@ pub enum Request {
     /// Answered with `PortClosed`.
     ClosePort,
     /// Answered with a `Checked` for each URL.
-    Check { options: Options, agent: Option<String>, urls: Vec<String> },
+    Check { options: Options, urls: Vec<String> },
+    /// Answered with a `Sifted` for each URL.
+    Sift { options: Options, urls: Vec<String> },
+    /// Answered with `Facts`. An audit is journalled.
+    Facts { options: Options, origin: String, is_audit: bool },
     /// Answered with how much of a pause was left, if any.
     Resume { host: String },
     /// Answered with `CacheStatus`.
@@ -53,8 +57,14 @@ pub enum Attached {
     Leaving,
 }
 
+/// What becomes a `Grant`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Options {
+    pub agent: Option<String>,
+    pub purposes: Vec<Purpose>,
+    pub is_own: bool,
+    pub is_looking: bool,
+    pub is_reviewing: bool,
     pub crawler: Option<String>,
     pub allow_private: bool,
     pub replay: Option<std::time::Duration>,

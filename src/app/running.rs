@@ -21,7 +21,7 @@ use crate::journal::Journal;
 use crate::pacing::Pacer;
 use crate::policy::Policy;
 use crate::proxy::{Entrance, Gate, Workers};
-use crate::robots::RobotsCache;
+use crate::robots::{Document, RobotsCache};
 use crate::store::{StateDir, Store};
 use crate::tls::{Authority, ClientFiles, Leaves};
 use crate::upstream::{Network, Pool};
@@ -89,12 +89,9 @@ impl App {
                 .context("cannot read the state database")?,
         );
 
-        let policy = Policy::new(
-            settings.clone(),
-            network,
-            Arc::new(RobotsCache::new(store.clone())),
-            pacer,
-        );
+        let documents = [Document::RobotsTxt, Document::TdmRep]
+            .map(|it| Arc::new(RobotsCache::new(it, store.clone())));
+        let policy = Policy::new(settings.clone(), network, documents, pacer);
         let cache = Cache::open(&state.cache(), &settings.cache)
             .with_context(|| format!("cannot use {}", state.cache().display()))?;
         let gate =

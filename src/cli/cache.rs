@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 
-use super::{Place, local, output};
+use super::asking::attach;
+use super::{Place, output};
 use crate::app::protocol::{CacheStatus, Request};
 use crate::text::{counted, grouped, size};
 
@@ -29,9 +30,7 @@ enum Action {
 }
 
 pub async fn execute(args: Args, place: &Place) -> Result<()> {
-    let source = place.source()?;
-    let settings = source.load()?;
-    let mut gate = local::attach(&source, &settings).await?;
+    let mut gate = attach(place).await?;
     if let Some(Action::Purge { what, .. }) = args.action {
         let purged: u64 = gate.ask(&Request::Purge { what }).await?;
         return Ok(output::print(format_args!("Purged {}.", counted(purged, "response")))?);

@@ -8,10 +8,12 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
+use super::asking::{Asker, attach};
 use super::output::{Colour, paint};
-use super::{FAILED, Place, local, variables};
+use super::{FAILED, Place};
 use crate::app::Channel;
-use crate::app::protocol::{Options, Request};
+use crate::app::protocol::Request;
+use crate::config::Purposes;
 use crate::policy::Checked;
 use crate::refusal::Reason;
 use crate::robots::{MAX_BYTES, Note, RobotsTxt};
@@ -22,21 +24,14 @@ const BATCH: usize = 1024;
 #[derive(clap::Args)]
 #[command(after_help = "Exit code: 0 if all are allowed, 1 if some are denied, 2 on an error.")]
 pub struct Args {
-    /// The name to judge as, or a whole User-Agent [default: identity.user_agent, else none]
-    #[arg(long, value_name = "NAME")]
-    agent: Option<String>,
-    /// Judge as this [[crawler]], with its User-Agent and upstream
-    #[arg(long, value_name = "NAME", conflicts_with = "robots")]
-    crawler: Option<String>,
+    #[command(flatten)]
+    asker: Asker,
     /// Judge by this file alone, with no gate and no network
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with = "crawler")]
     robots: Option<PathBuf>,
     /// Print one JSON object for each URL
     #[arg(long)]
     json: bool,
-    /// Fetch robots.txt from loopback and private addresses too
-    #[arg(long, env = "CRAWLGATE_ALLOW_PRIVATE", value_parser = clap::builder::FalseyValueParser::new())]
-    allow_private: bool,
     /// The URLs. `-` reads them from stdin, one to a line
     #[arg(required = true, value_name = "URL")]
     urls: Vec<String>,
@@ -62,10 +57,7 @@ pub async fn execute(args: Args, place: &Place) -> Result<ExitCode> {
             let notes = file.notes();
             Judge::File(file, notes)
         }
-        None => {
-            let source = place.source()?;
-            Judge::Gate(local::attach(&source, &source.load()?).await?)
-        }
+        None => Judge::Gate(attach(place).await?),
     };
     let mut checker = Checker {
         args: &args,
@@ -121,22 +113,17 @@ impl Checker<'_> {
         let args = self.args;
         let verdicts: Vec<Checked> = match &mut self.judge {
             Judge::File(file, notes) => {
-                let agent = args.agent.as_deref().and_then(Checked::agent_in);
+                let agent = args.asker.agent.as_deref().and_then(Checked::agent_in);
+                let purposes = Purposes::declared(args.asker.crawling.purpose.iter().copied());
                 urls.into_iter()
                     .map(|url| Checked {
                         notes: std::mem::take(notes),
-                        ..Checked::by_file(url, file, agent)
+                        ..Checked::by_file(url, file, agent, purposes)
                     })
                     .collect()
             }
             Judge::Gate(gate) => {
-                let options = Options {
-                    crawler: args.crawler.clone(),
-                    allow_private: args.allow_private,
-                    replay: None,
-                    proxies: variables::inherited_proxies(),
-                };
-                gate.ask(&Request::Check { options, agent: args.agent.clone(), urls }).await?
+                gate.ask(&Request::Check { options: args.asker.options(), urls }).await?
             }
         };
         for verdict in verdicts {

@@ -1,5 +1,7 @@
 //! The command line: one file for each command, beside the parts that they share.
 
+mod asking;
+mod audit;
 mod ca;
 mod cache;
 mod check;
@@ -13,6 +15,8 @@ mod report;
 mod resume;
 mod run;
 mod serve;
+mod sitemap;
+mod status;
 mod variables;
 
 use std::path::PathBuf;
@@ -50,6 +54,10 @@ enum Command {
     Env(env::Args),
     /// Give the gate's verdict on URLs without fetching them
     Check(check::Args),
+    /// Go through the checklist before a first crawl of a site
+    Audit(audit::Args),
+    /// List the URLs in a site's sitemaps that may be fetched
+    Sitemap(sitemap::Args),
     /// Read the journal
     Log(log::Args),
     /// Sum the journal up, or with --host, gather the evidence for one site
@@ -62,6 +70,8 @@ enum Command {
     Ca(ca::Args),
     /// Check the settings, and print those in force
     Config(config::Args),
+    /// Say whether a gate runs. The exit code is 1 if none does
+    Status,
     /// What other commands start when no gate runs. It reads its settings' source from stdin.
     #[command(hide = true)]
     OnDemand,
@@ -116,6 +126,9 @@ impl Command {
         match self {
             Self::Run(args) => return run::execute(args, place).await,
             Self::Check(args) => return check::execute(args, place).await,
+            Self::Audit(args) => return audit::execute(args, place).await,
+            Self::Sitemap(args) => return sitemap::execute(args, place).await,
+            Self::Status => return status::execute(place).await,
             Self::Serve(args) => serve::execute(args, place).await,
             Self::OnDemand => serve::on_demand().await,
             Self::Env(args) => env::execute(args, place).await,

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Place, local, output};
+use super::asking::attach;
+use super::{Place, output};
 use crate::app::protocol::Request;
 use crate::config::HostName;
 use crate::text::span;
@@ -16,8 +17,7 @@ pub struct Args {
 }
 
 pub async fn execute(Args { host }: Args, place: &Place) -> Result<()> {
-    let source = place.source()?;
-    let mut gate = local::attach(&source, &source.load()?).await?;
+    let mut gate = attach(place).await?;
     let left: Option<Duration> = gate.ask(&Request::Resume { host: host.to_string() }).await?;
     let pause = left.map_or("was not paused".into(), |left| {
         format!("is resumed, with {} of its pause left", span(left))

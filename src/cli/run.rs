@@ -11,6 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::asking::Crawling;
 use super::remote::Remote;
 use super::{Place, local, output, variables};
 use crate::app::protocol::{Options, PortClosed, Request};
@@ -24,12 +25,8 @@ const PASSED_ON: [Signal; 6] =
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The [[crawler]] that this is, or with none in the settings, its name in the journal
-    #[arg(long, value_name = "NAME")]
-    crawler: Option<String>,
-    /// Let this run reach loopback and private addresses
-    #[arg(long, env = "CRAWLGATE_ALLOW_PRIVATE", value_parser = clap::builder::FalseyValueParser::new())]
-    allow_private: bool,
+    #[command(flatten)]
+    crawling: Crawling,
     /// Keep this crawler's pages for this long, such as 12h, whatever the site says, and serve them again
     #[arg(long, value_name = "DURATION", conflicts_with = "gate")]
     replay: Option<Span>,
@@ -39,7 +36,7 @@ pub struct Args {
         value_name = "URL",
         env = "CRAWLGATE_GATE",
         hide_env_values = true,
-        conflicts_with = "crawler"
+        conflicts_with_all = ["crawler", "purpose"]
     )]
     gate: Option<String>,
     /// The scraper and its arguments
@@ -70,12 +67,7 @@ async fn through_local(args: &Args, place: &Place) -> Result<io::Result<ExitStat
     let source = place.source()?;
     let settings = source.load()?;
     let mut gate = local::attach(&source, &settings).await?;
-    let options = Options {
-        crawler: args.crawler.clone(),
-        allow_private: args.allow_private,
-        replay: args.replay.map(|it| it.0),
-        proxies: variables::inherited_proxies(),
-    };
+    let options = Options { replay: args.replay.map(|it| it.0), ..args.crawling.options() };
     let port = variables::local_url(gate.ask(&Request::OpenPort(options)).await?);
     let variables = variables::for_gate(&port, &ClientFiles::in_folder(&settings.state_dir))?;
 
@@ -100,7 +92,7 @@ async fn through_local(args: &Args, place: &Place) -> Result<io::Result<ExitStat
 
 async fn through_remote(args: &Args, remote: &Remote) -> Result<io::Result<ExitStatus>> {
     ensure!(
-        !args.allow_private,
+        !args.crawling.allow_private,
         "--allow-private has no say at another machine's gate: that is for its network.allow_private"
     );
     ensure!(

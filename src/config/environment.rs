@@ -20,11 +20,12 @@ macro_rules! settable {
 
 #[rustfmt::skip]
 const SETTABLE: &[(&str, Setter)] = settable![
-    listen, state_dir, mode, require_review, identity.user_agent, clients.allow,
+    listen, state_dir, mode, require_review, identity.user_agent, identity.purposes, clients.allow,
     robots.ttl, robots.timeout, robots.retry, robots.hold, robots.when_unreachable,
     pacing.default_delay, pacing.max_in_flight, pacing.max_wait, pacing.backoff,
     network.allow_private, network.connect_timeout, network.read_timeout, network.via,
     network.nameservers, network.resolve, tls.extra_roots, tls.ca_cert, tls.ca_key,
+    signals.training_crawlers, signals.input_crawlers,
     cache.enabled, cache.heuristic, cache.memory_size, cache.disk_size,
     journal.max_age, journal.max_size, journal.stdout,
     admin.enabled, admin.listen, admin.hosts, admin.token, admin.token_file,

@@ -34,6 +34,12 @@ impl Hours {
         Some(opening.min().unwrap_or(Timestamp::MAX))
     }
 
+    /// In hours, on a day with no clock change.
+    pub fn length(&self) -> f64 {
+        let hours = self.from.duration_until(self.to).as_secs_f64() / 3600.0;
+        if hours > 0.0 { hours } else { hours + 24.0 }
+    }
+
     fn is_open(&self, at: Timestamp) -> bool {
         let time = self.zone.to_datetime(at).time();
         if self.from < self.to {

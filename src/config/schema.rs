@@ -7,10 +7,10 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
-use super::ProxyUrl;
 use super::sites::{Site, SiteIndex};
 use super::values::{Address, AgentName, Range, Secret, Size, Span, UserAgent};
 pub use super::values::{HostName, Listen};
+use super::{ProxyUrl, Purpose};
 
 /// Declares a table of settings, each with its default.
 macro_rules! table {
@@ -39,6 +39,7 @@ table!(Settings {
     identity: Identity = Identity::default(),
     clients: Clients = Clients::default(),
     robots: Robots = Robots::default(),
+    signals: Signals = Signals::default(),
     pacing: Pacing = Pacing::default(),
     network: Network = Network::default(),
     tls: Tls = Tls::default(),
@@ -63,6 +64,7 @@ table!(Settings {
 
 table!(Identity {
     user_agent: Option<UserAgent> = None,
+    purposes: Vec<Purpose> = Vec::new(),
 });
 
 table!(Clients {
@@ -76,6 +78,29 @@ table!(Robots {
     hold: Span = Span::seconds(4),
     when_unreachable: WhenUnreachable = WhenUnreachable::Deny,
 });
+
+table!(Signals {
+    training_crawlers: Vec<AgentName> = names("GPTBot ClaudeBot Google-Extended Applebot-Extended CCBot Bytespider meta-externalagent"),
+    input_crawlers: Vec<AgentName> = names("OAI-SearchBot PerplexityBot Claude-SearchBot ChatGPT-User Claude-User Perplexity-User"),
+});
+
+fn names(list: &str) -> Vec<AgentName> {
+    list.split(' ').map(|name| AgentName(name.into())).collect()
+}
+
+impl Signals {
+    /// The known AI crawlers, by what they crawl for.
+    pub fn lists(&self) -> impl Iterator<Item = (Purpose, &Vec<AgentName>)> {
+        [(Purpose::AiTrain, &self.training_crawlers), (Purpose::AiInput, &self.input_crawlers)]
+            .into_iter()
+    }
+}
+
+impl Robots {
+    pub fn uses_last_copy(&self) -> bool {
+        self.when_unreachable == WhenUnreachable::LastCopy
+    }
+}
 
 table!(Pacing {
     default_delay: Span = Span::seconds(1),
@@ -158,6 +183,7 @@ pub struct Crawler {
     pub from: Vec<Range>,
     pub user_agent: Option<UserAgent>,
     pub agent: Option<AgentName>,
+    pub purposes: Option<Vec<Purpose>>,
     pub mode: Option<Mode>,
     pub max_wait: Option<Span>,
     pub cache_min_ttl: Option<Span>,

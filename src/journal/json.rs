@@ -50,6 +50,20 @@ impl<T: Field> Field for Option<T> {
     }
 }
 
+impl<T: Field> Field for Vec<T> {
+    fn is_absent(&self) -> bool {
+        self.is_empty()
+    }
+
+    fn write(&self, out: &mut Vec<u8>) {
+        for (at, value) in self.iter().enumerate() {
+            out.push(if at == 0 { b'[' } else { b',' });
+            value.write(out);
+        }
+        out.push(b']');
+    }
+}
+
 macro_rules! fields {
     ($($($type:ty),+ => |$value:ident, $out:ident| $write:expr;)*) => {$($(
         impl Field for $type {

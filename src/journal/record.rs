@@ -82,6 +82,7 @@ record! {
     duration_ms: Option<u64>,
     bytes: Option<u64>,
     #[serde(borrow, default)] cache: Cow<'a, str>,
+    #[serde(borrow, default)] signals: Vec<Cow<'a, str>>,
     #[serde(borrow, default)] exception: Cow<'a, str>,
     #[serde(borrow, default)] detail: Cow<'a, str>,
 }

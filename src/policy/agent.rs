@@ -45,6 +45,7 @@ const BROWSER_PARTS: &[&str] = &[
 
 /// What HTTP libraries call themselves, which tells a site nothing of who is crawling.
 const LIBRARIES: &[&str] = &[
+    "crawlgate",
     "curl",
     "Wget",
     "python-requests",

@@ -7,8 +7,8 @@ use std::time::Duration;
 use hyper::header::HeaderValue;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::{Policy, agent_name};
-use crate::config::{Crawler, Mode, Range, Subresources};
+use super::{Checked, Policy, agent_name};
+use crate::config::{Crawler, Mode, Purpose, Purposes, Range, Subresources};
 use crate::headers::basic_credentials;
 use crate::refusal::{Reason, Refusal};
 use crate::target::Scheme;
@@ -17,6 +17,8 @@ use crate::upstream::Proxies;
 
 /// A client can make up any name, and the journal should not have to hold all of it.
 const LONGEST_NAME: usize = 100;
+
+const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
 
 /// What a request says of itself.
 pub struct Claim<'a> {
@@ -31,10 +33,19 @@ pub struct Grant {
     pub crawler: Option<String>,
     pub allow_private: bool,
     pub replay: Option<Duration>,
+    pub purposes: Vec<Purpose>,
+    /// It is one of the gate's own commands, which needs no password and is held to the rules in any mode.
+    pub is_own: bool,
+    /// It only reads what a site says of itself, so no purposes apply and nothing is replayed.
+    pub is_looking: bool,
+    pub is_reviewing: bool,
+    /// A name or a whole User-Agent to use in place of the settings'.
+    pub agent: Option<String>,
     /// The proxies that the run's environment named, for http and for https.
     pub proxies: Option<[Arc<Proxies>; 2]>,
 }
 
+#[derive(Clone)]
 pub struct Caller {
     pub policy: Arc<Policy>,
     /// Empty if nothing names it.
@@ -44,14 +55,17 @@ pub struct Caller {
     /// The one that the site will see.
     pub user_agent: Option<HeaderValue>,
     pub mode: Mode,
+    pub purposes: Purposes,
     pub max_wait: Duration,
     pub may_burst: bool,
+    /// An audit is how a review gets made, so it cannot need one.
+    pub(super) is_reviewing: bool,
     /// For how long its pages are kept whatever the site says.
     pub min_ttl: Option<Duration>,
     /// What of it the cache tells responses apart by.
     pub(super) digest: u64,
     pub(super) allow_private: bool,
-    proxies: Option<[Arc<Proxies>; 2]>,
+    pub(super) proxies: Option<[Arc<Proxies>; 2]>,
 }
 
 impl Caller {
@@ -84,6 +98,7 @@ impl Policy {
         let granted_name = grant.and_then(|grant| grant.crawler.as_deref());
         let crawler = match granted_name {
             Some(name) => self.granted(name)?,
+            None if grant.is_some_and(|grant| grant.is_own) => None,
             None => self.admit(claim.address, credentials.as_ref(), grant.is_some())?,
         };
         let label = granted_name
@@ -91,7 +106,17 @@ impl Policy {
         Ok(self.caller(crawler, label, claim.user_agent, grant))
     }
 
-    pub(super) fn caller(
+    /// For a command that sends no request of its own.
+    pub fn caller_for(self: &Arc<Self>, grant: &Grant) -> Result<Caller, Refusal> {
+        let claim = Claim {
+            address: std::net::Ipv4Addr::LOCALHOST.into(),
+            authorization: None,
+            user_agent: None,
+        };
+        self.identify(&claim, Some(grant))
+    }
+
+    fn caller(
         self: &Arc<Self>,
         crawler: Option<&Crawler>,
         label: Option<&str>,
@@ -101,22 +126,37 @@ impl Policy {
         let settings = &self.settings;
         let configured =
             crawler.and_then(|it| it.user_agent.as_ref()).or(settings.identity.user_agent.as_ref());
-        // Copied, as the request's own is a slice of the whole read buffer.
-        let user_agent = configured
-            .map(|it| &it.1)
-            .or(own_user_agent)
-            .and_then(|it| HeaderValue::from_bytes(it.as_bytes()).ok());
-        let text = String::from_utf8_lossy(user_agent.as_ref().map_or(b"", HeaderValue::as_bytes));
-        let agent = crawler
+        let (is_own, is_looking) = grant.map_or((false, false), |it| (it.is_own, it.is_looking));
+        let sent = configured.map(|it| &it.1).or(own_user_agent).map(HeaderValue::as_bytes);
+        let mut text = sent.or(is_own.then_some(OWN_USER_AGENT.as_bytes()));
+        let spelled = String::from_utf8_lossy(sent.unwrap_or_default());
+        let mut agent = crawler
             .and_then(|it| Some(it.agent.as_ref()?.0.as_str()))
-            .or_else(|| agent_name(&text));
+            .or_else(|| agent_name(&spelled));
+        // A name that the settings give already keeps the whole User-Agent that goes with it.
+        if let Some(given) =
+            grant.and_then(|it| it.agent.as_deref()).filter(|&given| Some(given) != agent)
+        {
+            (text, agent) = (Some(given.as_bytes()), Checked::agent_in(given));
+        }
+        // Copied, as the request's own is a slice of the whole read buffer.
+        let user_agent = text.and_then(|text| HeaderValue::from_bytes(text).ok());
+        let purposes =
+            crawler.and_then(|it| it.purposes.as_ref()).unwrap_or(&settings.identity.purposes);
+        let purposes =
+            purposes.iter().chain(grant.iter().flat_map(|it| &it.purposes)).filter(|_| !is_looking);
         let short = |name: &str| Arc::from(&name[..name.floor_char_boundary(LONGEST_NAME)]);
         let own_proxies = crawler.and_then(|it| self.network.proxies(it.upstream.as_ref()?));
-        let name = crawler.map(|it| it.name.as_str()).or(label).or(agent).unwrap_or_default();
+        let name = crawler
+            .map(|it| it.name.as_str())
+            .or(label)
+            .or(is_own.then_some("crawlgate"))
+            .or(agent)
+            .unwrap_or_default();
         let min_ttl = grant
             .and_then(|it| it.replay)
             .or_else(|| Some(crawler?.cache_min_ttl?.0))
-            .filter(|it| !it.is_zero());
+            .filter(|it| !it.is_zero() && !is_looking);
         let owner = min_ttl.map_or(0, |_| xxh3_64(name.as_bytes()));
         Caller {
             policy: self.clone(),
@@ -128,9 +168,15 @@ impl Policy {
             ),
             is_configured: crawler.is_some(),
             agent: agent.map(short),
-            mode: crawler.and_then(|it| it.mode).unwrap_or(settings.mode),
+            mode: if is_own {
+                Mode::Enforce
+            } else {
+                crawler.and_then(|it| it.mode).unwrap_or(settings.mode)
+            },
+            purposes: Purposes::declared(purposes.copied()),
             max_wait: crawler.and_then(|it| it.max_wait).unwrap_or(settings.pacing.max_wait).0,
             may_burst: crawler.is_some_and(|it| it.subresources == Subresources::Burst),
+            is_reviewing: grant.is_some_and(|grant| grant.is_reviewing),
             allow_private: grant.is_some_and(|grant| grant.allow_private),
             proxies: own_proxies
                 .map(|it| [it.clone(), it.clone()])
@@ -144,7 +190,7 @@ impl Policy {
     }
 
     /// With no `[[crawler]]` at all, a name is only a label for the journal.
-    pub fn granted(&self, name: &str) -> Result<Option<&Crawler>, Refusal> {
+    fn granted(&self, name: &str) -> Result<Option<&Crawler>, Refusal> {
         let names = self.settings.crawlers().map(|it| it.name.as_str());
         match (self.named(name), nearest(name, names)) {
             (None, Some(guess)) => Err(Refusal::new(

@@ -1,15 +1,15 @@
 //! A verdict on a URL that is not going to be fetched.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use hyper::header::HeaderValue;
 use serde::{Deserialize, Serialize};
 
-use super::{Caller, Errand, Grant, Policy, agent_name};
-use crate::config::{Mode, is_name_byte};
+use super::{Caller, Errand, agent_name};
+use crate::config::{self, Purposes, is_name_byte};
 use crate::refusal::{Reason, Refusal};
 use crate::robots::{Citation, Note, RobotsTxt};
+use crate::signals::{Signal, in_robots_txt};
 use crate::target::Target;
 use crate::text::{printable, span};
 use crate::upstream::Pool;
@@ -30,6 +30,8 @@ pub struct Checked {
     pub agent: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub signals: Vec<Signal>,
     /// Given once for each file.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<Note>,
@@ -49,6 +51,7 @@ impl Checked {
     /// The grounds, for a person.
     pub fn in_words(&self) -> Vec<String> {
         let rule = match (&self.rule, self.line, &self.group) {
+            _ if self.reason == Some(Reason::UsageReserved) => None,
             (Some(rule), Some(line), Some(group)) => {
                 Some(format!("line {line}, in the group for {group}: {rule}"))
             }
@@ -68,10 +71,19 @@ impl Checked {
         let delay = self.delay.filter(|_| self.allowed).map(|it| {
             format!("the site asks for {} between requests", span(Duration::from_secs_f64(it)))
         });
+        let signal = |it: &Signal| {
+            let effect = if it.reserves.is_empty() {
+                String::new()
+            } else {
+                format!(", which reserves {}", it.reserves)
+            };
+            format!("{}: {}{effect}", it.whereabouts(), it.text)
+        };
         let notes = self
-            .notes
+            .signals
             .iter()
-            .map(|note| format!("note: line {} is {} ({})", note.line, note.why, note.text));
+            .map(signal)
+            .chain(self.notes.iter().map(|note| format!("note: {note}")));
         [rule, detail, flag, delay]
             .into_iter()
             .flatten()
@@ -100,27 +112,37 @@ impl Checked {
         delay: Option<Duration>,
     ) -> Self {
         let (rule, line) = citation.map(|it| (it.rule, it.line)).unzip();
-        Self { rule, line, group, delay: delay.map(|it| it.as_secs_f64()), ..self }
+        Self {
+            rule,
+            line: line.filter(|&line| line > 0),
+            group,
+            delay: delay.map(|it| it.as_secs_f64()),
+            ..self
+        }
     }
 
     /// By one file alone.
-    pub fn by_file(url: String, file: &RobotsTxt, agent: Option<&str>) -> Self {
+    pub fn by_file(url: String, file: &RobotsTxt, agent: Option<&str>, purposes: Purposes) -> Self {
         let (target, url) = match Self::target(url) {
             Ok(parsed) => parsed,
             Err(refused) => return *refused,
         };
-        let judgement = file.judge(agent, target.path_and_query().as_str());
-        let allowed = judgement.allowed();
-        let reason = (!allowed).then_some(Reason::RobotsDisallow);
-        Self {
-            url,
-            allowed,
-            reason,
-            sitemaps: file.sitemaps().collect(),
-            agent: agent.map(Into::into),
-            ..Self::default()
-        }
-        .citing(judgement.citation(), judgement.group(), judgement.crawl_delay().delay)
+        static KNOWN: LazyLock<config::Signals> = LazyLock::new(Default::default);
+        let path = target.path_and_query().as_str();
+        let (judgement, signals) =
+            (file.judge(agent, path), in_robots_txt(file, agent, path, &KNOWN));
+        let (reason, citation) = match Signal::first_against(&signals, purposes) {
+            _ if !judgement.allowed() => (Some(Reason::RobotsDisallow), judgement.citation()),
+            Some(signal) => (Some(Reason::UsageReserved), Some(signal.citation())),
+            None => (None, judgement.citation()),
+        };
+        let (allowed, sitemaps, agent) =
+            (reason.is_none(), file.sitemaps().collect(), agent.map(Into::into));
+        Self { url, allowed, reason, sitemaps, agent, signals, ..Self::default() }.citing(
+            citation,
+            judgement.group(),
+            judgement.crawl_delay().delay,
+        )
     }
 
     /// As the gate would judge it. `is_new` says whether a file's notes are still wanted.
@@ -134,12 +156,15 @@ impl Checked {
             Ok(parsed) => parsed,
             Err(refused) => return *refused,
         };
-        let verdict = match Errand::new(caller, &target, pool, false).judge(Duration::ZERO).await {
+        let verdict = match Errand::new(caller, &target, pool, false)
+            .judge(Duration::ZERO, caller.max_wait)
+            .await
+        {
             Ok(verdict) => verdict,
             Err(refusal) => return Self::refused(url, refusal),
         };
         let mut checked = match verdict.objection {
-            Some(it) if it.reason == Reason::RobotsDisallow => {
+            Some(it) if matches!(it.reason, Reason::RobotsDisallow | Reason::UsageReserved) => {
                 Self { detail: None, ..Self::refused(url, it) }
             }
             Some(objection) => Self::refused(url, objection),
@@ -156,33 +181,26 @@ impl Checked {
                 ));
             }
         }
+        checked.signals = verdict.signals;
         checked.agent = caller.agent.as_deref().map(Into::into);
         checked.citing(verdict.citation, verdict.group, verdict.site_delay)
     }
 }
 
-impl Policy {
-    /// The caller that a check is made as. It hears what enforcement would say, whatever the mode.
-    pub fn checker(
-        self: &Arc<Self>,
-        agent: Option<&str>,
-        grant: &Grant,
-    ) -> Result<Caller, Refusal> {
-        let crawler =
-            grant.crawler.as_deref().map(|name| self.granted(name)).transpose()?.flatten();
-        let mut caller = self.caller(crawler, None, None, Some(grant));
-        let given = agent
-            .map(Checked::agent_in)
-            .filter(|&name| name.is_none() || name != caller.agent.as_deref());
-        if let Some(name) = given {
-            caller.agent = name.map(Into::into);
-            caller.user_agent = agent.and_then(|text| HeaderValue::from_str(text).ok());
+/// `None` for a URL that may be fetched, and otherwise the rule or the reason against it.
+pub type Sifted = Option<String>;
+
+/// The same verdict as `Checked::by_gate`, in brief, for a million URLs at a time.
+pub async fn sift(url: String, caller: &Caller, pool: &Arc<Pool>) -> Sifted {
+    let Ok(target) = Target::parse(&url) else { return Some("not a URL".into()) };
+    match Errand::new(caller, &target, pool, false).judge(Duration::ZERO, caller.max_wait).await {
+        Ok(verdict) => {
+            let reason = verdict.objection?.reason;
+            let cited = verdict
+                .citation
+                .filter(|_| matches!(reason, Reason::RobotsDisallow | Reason::UsageReserved));
+            Some(cited.map_or_else(|| reason.name().into(), |it| it.rule))
         }
-        caller.user_agent.get_or_insert(HeaderValue::from_static(concat!(
-            "crawlgate/",
-            env!("CARGO_PKG_VERSION")
-        )));
-        caller.mode = Mode::Enforce;
-        Ok(caller)
+        Err(refusal) => Some(refusal.reason.name().into()),
     }
 }

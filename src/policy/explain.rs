@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::config::Hours;
+use crate::config::{Hours, Purposes};
 use crate::refusal::{Reason, Refusal};
 use crate::robots::{Judgement, RobotsCopy, Unreachable};
+use crate::signals::Signal;
 use crate::target::{Host, Target};
 use crate::text::{printable, shell_word, span};
 
@@ -37,17 +38,27 @@ pub fn disallowed(
     ))
 }
 
-pub fn unreachable(target: &Target, cause: &Unreachable, retry_in: Duration) -> Refusal {
-    let what = format!(
-        "{}/robots.txt cannot be fetched: {}",
-        target.origin,
-        printable(&cause.failure.to_string())
-    );
+pub fn unreachable(file: &Target, cause: &Unreachable, retry_in: Duration) -> Refusal {
+    let what = format!("{file} cannot be fetched: {}", printable(&cause.failure.to_string()));
     let advice = format!(
-        "Until it can, nothing on the site is allowed (RFC 9309 2.3.1.4). {}",
+        "Until it can, what the site allows is unknown, so nothing is. {}",
         cause.failure.advice()
     );
     Refusal::new(Reason::RobotsUnreachable, what).advise(advice.trim_end()).retry_after(retry_in)
+}
+
+pub fn reserved(target: &Target, signal: &Signal, purposes: Purposes) -> Refusal {
+    let uses = signal.reserves.shared_with(purposes);
+    let cause = format!(
+        "{} reserves {uses}, in {}: {}",
+        target.origin,
+        signal.whereabouts(),
+        printable(&signal.text)
+    );
+    Refusal::new(Reason::UsageReserved, cause).advise(format!(
+        "This crawler's purposes are: {purposes}. Ask the site for a licence, or leave the page out. To see all its signals:\n  crawlgate audit {}",
+        shell_word(target.origin.as_str())
+    ))
 }
 
 pub fn paused(target: &Target, left: Duration) -> Refusal {
@@ -68,12 +79,21 @@ pub fn site_denied(host: &Host, why: &str) -> Refusal {
         .advise("The gate's operator can change that in the host's [[site]] entry.")
 }
 
+/// Settings for a person to fill in.
+pub fn review_block(host: &Host) -> String {
+    let today = Timestamp::now().strftime("%F");
+    format!(
+        "[[site]]\nhosts = [\"{host}\"]\nreview = {{ by = \"NAME\", on = \"{today}\", note = \"WHAT THEY FOUND\" }}"
+    )
+}
+
 pub fn unreviewed(host: &Host) -> Refusal {
-    Refusal::new(Reason::SiteUnreviewed, format!("{host} has no review, and require_review is on")).advise(format!(
-        "When someone has checked the site's terms, record it in the settings:\n  [[site]]\n  hosts = [\"{host}\"]\n  \
-         review = {{ by = \"NAME\", on = \"{}\", note = \"WHAT THEY FOUND\" }}",
-        Timestamp::now().strftime("%F")
-    ))
+    Refusal::new(Reason::SiteUnreviewed, format!("{host} has no review, and require_review is on"))
+        .advise(format!(
+            "Go through `crawlgate audit {}`, and then record the review in the settings:\n{}",
+            shell_word(host.as_str()),
+            review_block(host)
+        ))
 }
 
 pub fn outside_hours(host: &Host, hours: &Hours, opens_in: Duration) -> Refusal {

@@ -5,6 +5,8 @@ mod burst;
 mod caller;
 mod check;
 mod explain;
+mod facts;
+mod usage;
 mod verdict;
 
 use std::sync::Arc;
@@ -15,8 +17,9 @@ use tokio_util::sync::CancellationToken;
 pub use agent::{agent_name, is_anonymous};
 pub use burst::Bursts;
 pub use caller::{Caller, Claim, Grant};
-pub use check::Checked;
-pub use explain::paused;
+pub use check::{Checked, Sifted, sift};
+pub use explain::{paused, review_block};
+pub use facts::{Facts, PaceFacts};
 pub use verdict::{Errand, Exception, Verdict};
 
 use crate::config::Settings;
@@ -29,6 +32,7 @@ pub struct Policy {
     pub settings: Arc<Settings>,
     pub network: Arc<Network>,
     pub robots: Arc<RobotsCache>,
+    pub tdm_reps: Arc<RobotsCache>,
     pub pacer: Arc<Pacer>,
     /// Cancelled when another policy takes this one's place, so that waiters are judged again.
     pub superseded: CancellationToken,
@@ -40,7 +44,7 @@ impl Policy {
     pub fn new(
         settings: Arc<Settings>,
         network: Arc<Network>,
-        robots: Arc<RobotsCache>,
+        [robots, tdm_reps]: [Arc<RobotsCache>; 2],
         pacer: Arc<Pacer>,
     ) -> Self {
         let crawlers = settings
@@ -48,11 +52,24 @@ impl Policy {
             .enumerate()
             .map(|(at, crawler)| (crawler.name.clone(), at))
             .collect();
-        Self { settings, network, robots, pacer, superseded: CancellationToken::new(), crawlers }
+        Self {
+            settings,
+            network,
+            robots,
+            tdm_reps,
+            pacer,
+            superseded: CancellationToken::new(),
+            crawlers,
+        }
     }
 
     /// The policy that follows this one, with all that it has learned of sites.
     pub fn with(&self, settings: Arc<Settings>, network: Arc<Network>) -> Self {
-        Self::new(settings, network, self.robots.clone(), self.pacer.clone())
+        Self::new(
+            settings,
+            network,
+            [self.robots.clone(), self.tdm_reps.clone()],
+            self.pacer.clone(),
+        )
     }
 }

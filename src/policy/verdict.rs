@@ -1,4 +1,4 @@
-//! Site policy, then robots.txt: whether a request may be sent, and at what pace.
+//! Site policy, robots.txt, then usage signals: whether a request may be sent, and at what pace.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,10 +7,11 @@ use jiff::Timestamp;
 
 use super::{Caller, explain};
 use crate::cache::Viewer;
-use crate::config::{Mode, Permission, Site, WhenUnreachable};
+use crate::config::{Mode, Permission, Site};
 use crate::pacing::{Clock, Pace, Quota};
 use crate::refusal::Refusal;
 use crate::robots::{Asker, Citation, CrawlDelay, Lookup, RobotsCopy};
+use crate::signals::Signal;
 use crate::target::{Origin, Spelling, Target};
 use crate::upstream::{Failure, Pool, Route};
 
@@ -41,6 +42,7 @@ pub struct Verdict {
     /// `None` for a host that is passed through.
     pub pace: Option<Pace>,
     pub exceptions: Vec<Exception>,
+    pub signals: Vec<Signal>,
     /// Who agreed to the permission that was used, and why.
     pub permitted_by: Option<String>,
 }
@@ -51,7 +53,7 @@ pub struct Errand<'a> {
     pub target: &'a Target,
     pub site: Option<&'a Site>,
     pub route: Route,
-    pool: &'a Arc<Pool>,
+    pub(super) pool: &'a Arc<Pool>,
 }
 
 impl<'a> Errand<'a> {
@@ -90,8 +92,16 @@ impl<'a> Errand<'a> {
         self.site.and_then(Site::shared_key).unwrap_or(self.target.origin.host().as_str())
     }
 
-    /// Waits up to `hold` for an unreachable robots.txt. An `Err` stands in report mode too.
-    pub async fn judge(&self, hold: Duration) -> Result<Verdict, Refusal> {
+    /// Waits up to `hold` for a file that is unreachable, and up to `patience` for a slot to fetch
+    /// one in. An `Err` stands in report mode too.
+    pub async fn judge(&self, hold: Duration, patience: Duration) -> Result<Verdict, Refusal> {
+        let hold = if self.caller.mode == Mode::Enforce { hold } else { Duration::ZERO };
+        let mut verdict = self.judge_rules(hold).await?;
+        self.apply_signals(&mut verdict, hold, patience).await.map(|()| verdict)
+    }
+
+    /// All but the usage signals.
+    pub(super) async fn judge_rules(&self, hold: Duration) -> Result<Verdict, Refusal> {
         let mut verdict = Verdict::default();
         if self.passes_through() {
             verdict.exceptions.push(Exception::PassThrough);
@@ -104,19 +114,21 @@ impl<'a> Errand<'a> {
         }
 
         let (settings, now) = (&self.caller.policy.settings, Timestamp::now());
-        match self.robots_txt(if is_enforced { hold } else { Duration::ZERO }, now).await? {
+        match self.robots_txt(hold, now).await? {
             Lookup::Copy(copy) => verdict.copy = Some(copy),
             Lookup::Paused(left) => return Err(explain::paused(self.target, left)),
-            Lookup::Unreachable { expired: Some(copy), .. }
-                if settings.robots.when_unreachable == WhenUnreachable::LastCopy =>
-            {
+            Lookup::Unreachable { expired: Some(copy), .. } if settings.robots.uses_last_copy() => {
                 verdict.exceptions.push(Exception::LastCopy);
                 verdict.copy = Some(copy);
             }
             Lookup::Unreachable { cause, retry_in, expired } => {
-                verdict
-                    .objection
-                    .get_or_insert_with(|| explain::unreachable(self.target, &cause, retry_in));
+                verdict.objection.get_or_insert_with(|| {
+                    explain::unreachable(
+                        &Target::robots_txt(self.target.origin.clone()),
+                        &cause,
+                        retry_in,
+                    )
+                });
                 // Report mode goes on, at the pace that the site last asked for.
                 let judgement =
                     expired.as_ref().map(|it| it.file.judge(self.caller.agent.as_deref(), "/"));
@@ -133,6 +145,7 @@ impl<'a> Errand<'a> {
             return Some(explain::site_denied(host, why));
         }
         let is_unreviewed = self.caller.policy.settings.require_review
+            && !self.caller.is_reviewing
             && self.site.is_none_or(|it| it.review.is_none());
         is_unreviewed.then(|| explain::unreviewed(host))
     }
@@ -158,7 +171,7 @@ impl<'a> Errand<'a> {
         guarded.filter(Failure::is_guard).map_or(Ok(lookup), |failure| Err(failure.into()))
     }
 
-    fn asker(&self) -> Asker {
+    pub(super) fn asker(&self) -> Asker {
         let policy = self.caller.policy.clone();
         Asker {
             agent: self.caller.agent.clone(),
@@ -166,6 +179,7 @@ impl<'a> Errand<'a> {
             route: self.route.clone(),
             pool: self.pool.clone(),
             settings: policy.settings.clone(),
+            paced: None,
             pause_left: Box::new(move |origin: &Origin| {
                 policy.pacer.pause_left(policy.settings.pace_key(origin.host().as_str()))
             }),

@@ -172,9 +172,9 @@ impl Admission<'_, '_> {
         if self.visit.client.worker.lane.is_full() {
             return Err(cannot_record("the journal"));
         }
-        let verdict = &mut self.visit.verdict;
-        *verdict =
-            errand.judge(errand.caller.policy.settings.robots.hold.0.min(self.patience)).await?;
+        let (caller, verdict) = (errand.caller, &mut self.visit.verdict);
+        let hold = caller.policy.settings.robots.hold.0.min(self.patience);
+        *verdict = errand.judge(hold, caller.max_wait.min(self.patience)).await?;
         verdict.objection.take_if(|_| errand.caller.mode == Mode::Enforce).map_or(Ok(()), Err)
     }
 

@@ -70,6 +70,7 @@ impl Gate {
     pub async fn resume(&self, host: &Host) -> Result<Option<Duration>> {
         let policy = self.policy();
         policy.robots.expire(host).await?;
+        policy.tdm_reps.expire(host).await?;
         let left = policy.pacer.resume(policy.settings.pace_key(host.as_str()));
         // The same settings as a new policy, so that requests which are being held look again.
         self.replace_policy(|old| old.with(old.settings.clone(), old.network.clone()));
@@ -78,9 +79,14 @@ impl Gate {
             format!("ended a pause with {} left", span(left))
         });
         tracing::info!("resumed {host}: {detail}");
-        self.lane.append(&mut Record::of_action("RESUME", host.as_str(), detail));
+        self.note(Record::of_action("RESUME", host.as_str(), detail));
         self.journal.flush().context("the host is resumed, but the journal cannot be written")?;
         Ok(left)
+    }
+
+    /// Journals something that the operator did.
+    pub fn note(&self, mut record: Record) {
+        self.lane.append(&mut record);
     }
 
     /// Adds the requests since the last call to this minute's row in the database.

@@ -13,6 +13,7 @@ mod reply;
 mod socket;
 mod tunnel;
 mod visit;
+mod withhold;
 mod workers;
 
 pub use entrance::Entrance;

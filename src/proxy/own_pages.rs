@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::client::Client;
 use super::reply::Reply;
 use super::visit::Visit;
-use crate::config::{Mode, WhenUnreachable};
+use crate::config::Mode;
 use crate::policy::{Caller, Errand, paused};
 use crate::refusal::Refusal;
 use crate::robots::{Lookup, RobotsCopy};
@@ -66,8 +66,7 @@ pub async fn robots_txt(
     if let Some(objection) = errand.site_objection().filter(|_| caller.mode == Mode::Enforce) {
         return Err(objection);
     }
-    let uses_last_copy =
-        caller.policy.settings.robots.when_unreachable == WhenUnreachable::LastCopy;
+    let uses_last_copy = caller.policy.settings.robots.uses_last_copy();
     let copy = match errand.robots_txt(Duration::ZERO, Timestamp::now()).await? {
         Lookup::Copy(copy) => copy,
         Lookup::Unreachable { expired: Some(copy), .. } if uses_last_copy => copy,

@@ -10,9 +10,10 @@ use super::admission::{Admitted, admit};
 use super::client::Client;
 use super::reply::Reply;
 use super::visit::Visit;
-use super::{fields, own_pages, relay, tunnel};
+use super::{fields, own_pages, relay, tunnel, withhold};
 use crate::cache::{Concluded, Consult, Outcome};
 use crate::refusal::Refusal;
+use crate::target::Target;
 use crate::upstream::{Fault, Upload};
 
 pub async fn answer(client: Arc<Client>, request: Request<Incoming>) -> Response<Reply> {
@@ -36,7 +37,7 @@ pub async fn answer(client: Arc<Client>, request: Request<Incoming>) -> Response
 async fn forward(
     visit: &mut Visit,
     head: &Parts,
-    mut upload: Upload,
+    upload: Upload,
 ) -> Result<Response<Reply>, Refusal> {
     let target = visit.client.target(head).inspect(|target| visit.url = target.masked());
     let identity = visit.identify(&head.headers)?;
@@ -48,28 +49,41 @@ async fn forward(
         return Ok(copy);
     }
 
+    let mut response = fetch(visit, head, &target, upload).await?;
+    let identity = visit.identity().unwrap_or(identity);
+    withhold::unless_reserved(visit, &identity.caller, &target, &mut response)
+        .await
+        .map(|()| response)
+}
+
+async fn fetch(
+    visit: &mut Visit,
+    head: &Parts,
+    target: &Target,
+    mut upload: Upload,
+) -> Result<Response<Reply>, Refusal> {
     let client = visit.client.clone();
-    let mut cache = Consult::new(&client.gate().cache, head, &target);
+    let mut cache = Consult::new(&client.gate().cache, head, target);
     let can_repeat = head.method.is_idempotent() && upload.is_end_stream();
     let mut is_repeat = false;
     loop {
-        // Site policy, robots.txt, the cache, the wait for a slot, and a guarded dial.
+        // Site policy, robots.txt, usage signals, the cache, the wait for a slot, and a guarded dial.
         let (identity, link) =
-            match admit(visit, head, &target, &mut upload, &mut cache, is_repeat).await? {
+            match admit(visit, head, target, &mut upload, &mut cache, is_repeat).await? {
                 Admitted::Cached(hit) => return Ok(hit.map(Reply::from)),
                 Admitted::Cleared(identity, link) => (identity, link),
             };
         let mut request =
-            fields::for_site(head, &target, &identity.caller, std::mem::take(&mut upload));
+            fields::for_site(head, target, &identity.caller, std::mem::take(&mut upload));
         cache.sending(request.headers_mut(), link.address);
         is_repeat = true;
         let response =
-            match link.exchange(&client.worker.pool, &target, request, || visit.sent()).await {
+            match link.exchange(&client.worker.pool, target, request, || visit.sent()).await {
                 // The site closed an idle connection just as it was used. Once more, at its pace.
                 Err(failure) if failure.fault == Fault::Stale && can_repeat => continue,
                 answer => answer?,
             };
-        visit.answered(&target, &response, cache.outcome());
+        visit.answered(target, &response, cache.outcome());
         let response = fields::for_client(response, head, &identity.caller)?;
         if !head.method.is_safe() {
             Box::pin(cache.invalidate(response.status(), response.headers())).await;

@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Either};
+use http_body_util::{BodyExt, Either, StreamBody};
 use hyper::body::{Body, Frame, SizeHint};
 use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
@@ -16,7 +16,7 @@ use super::visit::Visit;
 use crate::cache::{Filling, Stored};
 use crate::headers;
 use crate::journal::Record;
-use crate::refusal::Refusal;
+use crate::refusal::{Reason, Refusal};
 use crate::text::printable;
 use crate::upstream::{Download, Failure};
 
@@ -55,6 +55,32 @@ impl From<Stored> for Reply {
 }
 
 impl Reply {
+    /// The start of the body, which is still delivered whole. It can be a little longer than asked.
+    pub async fn peek(&mut self, length: usize) -> Result<Bytes, Failure> {
+        let Some(mut rest) = self.rest.take() else { return Ok(self.text.clone()) };
+        let mut start = Vec::from(std::mem::take(&mut self.text));
+        self.rest = loop {
+            if start.len() >= length {
+                break Some(rest);
+            }
+            let next = match &mut rest {
+                Either::Left(download) => download.frame().await,
+                Either::Right(other) => other.frame().await,
+            };
+            match next.transpose()?.map(Frame::into_data) {
+                Some(Ok(data)) => start.extend_from_slice(&data),
+                Some(Err(trailers)) => {
+                    break Some(Either::Right(
+                        StreamBody::new(futures_util::stream::iter([Ok(trailers)])).boxed_unsync(),
+                    ));
+                }
+                None => break None,
+            }
+        };
+        self.text = start.into();
+        Ok(self.text.clone())
+    }
+
     pub fn take_download(&mut self) -> Option<Download> {
         match self.rest.take()? {
             Either::Left(download) => Some(download),
@@ -153,7 +179,14 @@ pub fn refusal(refusal: &Refusal, record: &Record, request: &HeaderMap) -> Respo
             Problem { r#type, title: reason.title(), detail: cause, advice, retry_after, record };
         ("application/problem+json", serde_json::to_string(&problem).expect("plain data") + "\n")
     } else {
-        let verb = if record.sent_at.is_some() { "got no answer to" } else { "did not send" };
+        let verb = match record.sent_at.is_some() {
+            _ if *reason == Reason::UsageReserved && !record.cache.is_empty() => {
+                "withheld the answer to"
+            }
+            true if reason.is_error() => "got no answer to",
+            true => "withheld the answer to",
+            false => "did not send",
+        };
         let gap = if advice.is_empty() { "" } else { "\n\n" };
         let text = format!(
             "crawlgate {verb} {} {}\n\n  {cause}{gap}{advice}\n",

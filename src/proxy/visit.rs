@@ -23,6 +23,8 @@ use crate::upstream::Failure;
 /// A client that leaves sooner has changed its mind, as browsers do, and has not timed out.
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(200);
 
+const MOST_SIGNALS: usize = 20;
+
 pub struct Visit {
     pub client: Arc<Client>,
     pub began: Instant,
@@ -83,6 +85,11 @@ impl Visit {
 
     pub fn identify(&mut self, headers: &HeaderMap) -> Result<Arc<Identity>, Refusal> {
         Ok(self.identity.insert(self.client.identify(headers)?).clone())
+    }
+
+    /// As last judged.
+    pub fn identity(&self) -> Option<Arc<Identity>> {
+        self.identity.clone()
     }
 
     pub fn start_waiting(&mut self) {
@@ -215,7 +222,7 @@ impl Visit {
             decision,
             reason,
             rule: verdict.citation.as_ref().map_or("", |it| &it.rule).into(),
-            line: verdict.citation.as_ref().map(|it| it.line),
+            line: verdict.citation.as_ref().map(|it| it.line).filter(|&line| line > 0),
             group: verdict.group.as_deref().unwrap_or_default().into(),
             robots_sha256: verdict
                 .copy
@@ -231,6 +238,12 @@ impl Visit {
             duration_ms: Some(millis(now - self.began)),
             bytes: (was_sent || self.bytes > 0 || self.cache.is_some()).then_some(self.bytes),
             cache: self.cache.map_or("", Outcome::name).into(),
+            signals: verdict
+                .signals
+                .iter()
+                .take(MOST_SIGNALS)
+                .map(|it| Cow::from(&it.text))
+                .collect(),
             exception: exceptions.unwrap_or_default(),
             detail: detail.into(),
             ..Record::default()

@@ -160,7 +160,11 @@ impl Summing {
         self.hosts.row([host], named).volume.add(record);
         self.crawlers.row([crawler], named).volume.add(record);
         if let Some(reason) = record.reason.filter(|_| record.decision != Decision::Allow) {
-            let rule = if reason == Reason::RobotsDisallow { &*record.rule } else { "" };
+            let rule = if matches!(reason, Reason::RobotsDisallow | Reason::UsageReserved) {
+                &*record.rule
+            } else {
+                ""
+            };
             let new = |[host, crawler, decision, reason, rule]: [String; 5]| Refused {
                 host,
                 crawler,

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use hyper::header::HeaderValue;
+use futures_util::future::BoxFuture;
+use hyper::header::{HeaderMap, HeaderValue};
 use jiff::Timestamp;
 use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
@@ -15,12 +16,12 @@ use tokio::sync::{Notify, OnceCell};
 use super::copy::Freshness;
 use super::fetch::fetch;
 use super::schedule::Schedule;
-use super::{RobotsCopy, Unreachable};
+use super::{Document, Fetched, RobotsCopy, Unreachable};
 use crate::config::Settings;
 use crate::store::Store;
-use crate::target::{Host, Origin};
+use crate::target::{Host, Origin, Target};
 use crate::text::printable;
-use crate::upstream::{Pool, Route};
+use crate::upstream::{Failure, Pool, Route};
 
 /// A copy that is evicted comes back from the database, not from the site.
 const MAX_BYTES_HELD: u64 = 512 << 20;
@@ -31,6 +32,7 @@ const GRACE: Duration = Duration::from_secs(1);
 const OUTCOMES: [&str; 3] = ["rules", "none", "unreachable"];
 
 pub struct RobotsCache {
+    document: Document,
     entries: Cache<Origin, Arc<Entry>, foldhash::fast::RandomState>,
     store: Store,
     /// In the order of `OUTCOMES`.
@@ -53,6 +55,10 @@ struct Entry {
 
 pub type PauseLeft = Box<dyn Fn(&Origin) -> Option<Duration> + Send + Sync>;
 
+pub type PacedFetch = Box<
+    dyn Fn(Target, HeaderMap) -> BoxFuture<'static, Result<Option<Fetched>, Failure>> + Send + Sync,
+>;
+
 /// The request on whose behalf a fetch is made. None of its other headers are used.
 pub struct Asker {
     pub agent: Option<Arc<str>>,
@@ -61,6 +67,8 @@ pub struct Asker {
     pub pool: Arc<Pool>,
     pub settings: Arc<Settings>,
     pub pause_left: PauseLeft,
+    /// How to fetch a document that, unlike robots.txt, is judged and takes a slot.
+    pub paced: Option<PacedFetch>,
 }
 
 pub enum Lookup {
@@ -75,7 +83,7 @@ pub enum Lookup {
 }
 
 impl RobotsCache {
-    pub fn new(store: Store) -> Self {
+    pub fn new(document: Document, store: Store) -> Self {
         let entries = Cache::builder()
             .max_capacity(MAX_BYTES_HELD)
             .weigher(|_, entry: &Arc<Entry>| entry.schedule.lock().weight() as u32)
@@ -83,7 +91,7 @@ impl RobotsCache {
             // The default policy would turn newcomers away when full.
             .eviction_policy(EvictionPolicy::lru())
             .build_with_hasher(Default::default());
-        Self { entries, store, fetches: Default::default() }
+        Self { document, entries, store, fetches: Default::default() }
     }
 
     /// The copy, if nothing needs doing about it. Otherwise, call `obtain`.
@@ -135,8 +143,7 @@ impl RobotsCache {
                     (_, Some(left), _) => return Lookup::Paused(left),
                     (_, None, None) => None,
                     (expired, None, Some(outage)) => {
-                        let goes_on = expired.is_some()
-                            && robots.when_unreachable == crate::config::WhenUnreachable::LastCopy;
+                        let goes_on = expired.is_some() && robots.uses_last_copy();
                         let hold =
                             if outage.cause.may_pass() && !goes_on { hold } else { Duration::ZERO };
                         let patience =
@@ -193,7 +200,7 @@ impl RobotsCache {
     }
 
     async fn restore(&self, origin: &Origin, entry: &Arc<Entry>) {
-        match self.store.robots_copies(origin.clone()).await {
+        match self.store.robots_copies(self.document.at(origin)).await {
             Ok(copies) if copies.is_empty() => {}
             Ok(copies) => {
                 copies
@@ -212,26 +219,25 @@ impl RobotsCache {
         asker: Arc<Asker>,
         known: Option<Arc<RobotsCopy>>,
     ) {
-        let fetched = fetch(&origin, &asker, known.as_ref().map(|copy| &copy.answer)).await;
+        let url = self.document.at(&origin);
+        let fetched = fetch(url.clone(), &asker, known.as_ref().map(|copy| &copy.answer)).await;
         match &fetched {
             // Stored before it is used, so that every file which the journal names is kept.
             Ok(copy) => {
-                if let Err(error) = self.store.save_robots_copy(origin.clone(), copy.clone()).await
-                {
-                    tracing::error!("cannot store the robots.txt of {origin}: {error}");
+                if let Err(error) = self.store.save_robots_copy(url.clone(), copy.clone()).await {
+                    tracing::error!("cannot store {url}: {error}");
                 }
             }
             Err(cause) if cause.failure.is_guard() => {}
-            Err(cause) => tracing::warn!(
-                "cannot fetch {origin}/robots.txt: {}",
-                printable(&cause.failure.to_string())
-            ),
+            Err(cause) => {
+                tracing::warn!("cannot fetch {url}: {}", printable(&cause.failure.to_string()))
+            }
         }
         let fetched = fetched.map(RobotsCopy::new);
         self.fetches[fetched.as_ref().map_or(2, |copy| usize::from(!copy.has_file()))]
             .fetch_add(1, Ordering::Relaxed);
         if let Some(known) = known.filter(|_| fetched.is_err()) {
-            self.store.touch_robots_file(origin.clone(), known.answer.sha256.clone()).detach();
+            self.store.touch_robots_file(url, known.answer.sha256.clone()).detach();
         }
         let mut schedule = entry.schedule.lock();
         match fetched {

@@ -1,9 +1,13 @@
 //! A site's answer for robots.txt, parsed, and how long it counts.
 
+use std::any::Any;
+use std::sync::{Arc, LazyLock, OnceLock, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
+use foldhash::HashMap;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 
 use super::{MAX_BYTES, RobotsTxt};
 use crate::store::StoredCopy;
@@ -14,7 +18,8 @@ const REFRESH_AHEAD: Duration = Duration::from_mins(5);
 #[derive(Debug)]
 pub struct RobotsCopy {
     pub answer: StoredCopy,
-    pub file: RobotsTxt,
+    pub file: Arc<RobotsTxt>,
+    derived: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -24,9 +29,35 @@ pub enum Freshness {
     Expired,
 }
 
+/// A site's schemes and subdomains often have the same file, as do all the shops of one platform.
+fn parsed(answer: &StoredCopy) -> Arc<RobotsTxt> {
+    static BY_SHA256: LazyLock<Mutex<HashMap<Box<str>, Weak<RobotsTxt>>>> =
+        LazyLock::new(Mutex::default);
+    if let Some(known) = BY_SHA256.lock().get(answer.sha256.as_str()).and_then(Weak::upgrade) {
+        return known;
+    }
+    let file = Arc::new(RobotsTxt::parse(answer.body.clone()));
+    let mut known = BY_SHA256.lock();
+    if known.len() == known.capacity() {
+        known.retain(|_, file| file.strong_count() > 0);
+        let room = known.len();
+        known.reserve(room);
+    }
+    known.insert(answer.sha256.as_str().into(), Arc::downgrade(&file));
+    file
+}
+
 impl RobotsCopy {
     pub fn new(answer: StoredCopy) -> Self {
-        Self { file: RobotsTxt::parse(answer.body.clone()), answer }
+        Self { file: parsed(&answer), answer, derived: OnceLock::new() }
+    }
+
+    /// The body as another kind of document, read once. A copy is only ever of one kind.
+    pub fn derived<T: Any + Send + Sync>(&self, read: fn(&[u8]) -> T) -> &T {
+        self.derived
+            .get_or_init(|| Box::new(read(&self.answer.body)))
+            .downcast_ref()
+            .expect("a copy is of one kind")
     }
 
     /// Whether the site has a file, as opposed to a 404 or the like.

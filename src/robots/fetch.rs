@@ -1,8 +1,10 @@
 //! Fetches a robots.txt, and says what the answer means (RFC 9309 2.3.1).
 
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use hyper::header::{self, HeaderValue};
+use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Request, Response, StatusCode};
 use jiff::Timestamp;
 
@@ -13,7 +15,7 @@ use crate::store::StoredCopy;
 use crate::target::{Origin, Target};
 use crate::text::span;
 use crate::tls::sha256_hex;
-use crate::upstream::{Download, Failure, Fault, Upload, read_decoded};
+use crate::upstream::{Download, Failure, Fault, Link, Pool, Upload, read_decoded};
 
 const MAX_REDIRECTS: usize = 10;
 const SHORTEST_MAX_AGE: Duration = Duration::from_mins(5);
@@ -45,22 +47,50 @@ fn failure(message: String) -> Unreachable {
     Failure::new(Fault::Other, message).into()
 }
 
+/// The files that a site publishes for crawlers. They are fetched and kept by the same rules.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Document {
+    RobotsTxt,
+    TdmRep,
+}
+
+impl Document {
+    pub fn at(self, origin: &Origin) -> Target {
+        match self {
+            Self::RobotsTxt => Target::robots_txt(origin.clone()),
+            Self::TdmRep => Target::at(origin.clone(), "/.well-known/tdmrep.json"),
+        }
+    }
+}
+
+pub struct Fetched {
+    pub response: Response<Download>,
+    address: Option<IpAddr>,
+}
+
 pub async fn fetch(
-    origin: &Origin,
+    target: Target,
     asker: &Asker,
     known: Option<&StoredCopy>,
 ) -> Result<StoredCopy, Unreachable> {
+    // Waiting for a slot is not the site being slow.
+    match asker.paced {
+        Some(_) => follow(target, asker, known).await,
+        None => in_time(asker, follow(target, asker, known)).await?,
+    }
+}
+
+async fn in_time<T>(asker: &Asker, work: impl Future<Output = T>) -> Result<T, Unreachable> {
     let limit = asker.settings.robots.timeout.0;
     let late = |_| failure(format!("it did not arrive within {} (robots.timeout)", span(limit)));
-    tokio::time::timeout(limit, follow(origin, asker, known)).await.map_err(late)?
+    tokio::time::timeout(limit, work).await.map_err(late)
 }
 
 async fn follow(
-    origin: &Origin,
+    mut target: Target,
     asker: &Asker,
     known: Option<&StoredCopy>,
 ) -> Result<StoredCopy, Unreachable> {
-    let mut target = Target::robots_txt(origin.clone());
     let (mut address, mut redirects) = (None, 0);
     loop {
         let final_url = (redirects > 0).then(|| target.masked());
@@ -73,13 +103,16 @@ async fn follow(
                 failure(format!("it redirects to {}, which has asked for a pause", target.origin));
             return Err(Unreachable { retry_after: Some(left), ..cause });
         }
-        let (response, peer) =
-            get(&target, asker, known).await.map_err(|cause| match &final_url {
-                Some(url) if cause.is_guard() => {
-                    failure(format!("it redirects to {url}, and {cause}"))
-                }
-                _ => cause.into(),
-            })?;
+        let fetched = get(&target, asker, known).await.map_err(|cause| match &final_url {
+            Some(url) if cause.is_guard() => failure(format!("it redirects to {url}, and {cause}")),
+            _ => cause.into(),
+        })?;
+        let Some(Fetched { response, address: peer }) = fetched else {
+            return Ok(finished(StoredCopy {
+                status: StatusCode::NOT_FOUND.as_u16(),
+                ..StoredCopy::default()
+            }));
+        };
         if redirects == 0 {
             address = peer;
         }
@@ -98,7 +131,7 @@ async fn follow(
             (200..300, ..) => {
                 (copy.etag, copy.last_modified) = (text(header::ETAG), text(header::LAST_MODIFIED));
                 copy.content_type = text(header::CONTENT_TYPE);
-                copy.body = read_decoded(response, MAX_BYTES + 1).await?;
+                copy.body = in_time(asker, read_decoded(response, MAX_BYTES + 1)).await??;
             }
             (304, Some(known), _) => {
                 let max_age = copy.max_age.or(known.max_age.filter(|it| !it.is_zero()));
@@ -124,19 +157,20 @@ async fn follow(
                 return Err(Unreachable { status: Some(status), retry_after, ..cause });
             }
         }
-        return Ok(StoredCopy {
-            fetched_at: Timestamp::now(),
-            sha256: sha256_hex(&copy.body),
-            ..copy
-        });
+        return Ok(finished(copy));
     }
 }
 
+fn finished(copy: StoredCopy) -> StoredCopy {
+    StoredCopy { fetched_at: Timestamp::now(), sha256: sha256_hex(&copy.body), ..copy }
+}
+
+/// `None` if robots.txt keeps the gate from asking.
 async fn get(
     target: &Target,
     asker: &Asker,
     known: Option<&StoredCopy>,
-) -> Result<(Response<Download>, Option<std::net::IpAddr>), Failure> {
+) -> Result<Option<Fetched>, Failure> {
     let value = |text: &str| HeaderValue::from_str(text).ok();
     let fields = [
         (header::HOST, value(target.origin.authority())),
@@ -146,17 +180,29 @@ async fn get(
         (header::IF_NONE_MATCH, known.and_then(|it| value(it.etag.as_ref()?))),
         (header::IF_MODIFIED_SINCE, known.and_then(|it| value(it.last_modified.as_ref()?))),
     ];
+    let fields: HeaderMap =
+        fields.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+    if let Some(paced) = &asker.paced {
+        return paced(target.clone(), fields).await;
+    }
     let mut reuse = true;
     loop {
-        let mut request = Request::new(Upload::empty());
-        request
-            .headers_mut()
-            .extend(fields.iter().cloned().filter_map(|(name, value)| Some((name, value?))));
         let link = asker.pool.link(&asker.route, &target.origin, reuse).await?;
-        let address = link.address;
-        match link.exchange(&asker.pool, target, request, || ()).await {
+        match send(link, &asker.pool, target, fields.clone(), || ()).await {
             Err(failure) if failure.fault == Fault::Stale => reuse = false,
-            answer => return Ok((answer?, address)),
+            fetched => return fetched.map(Some),
         }
     }
+}
+
+pub async fn send(
+    link: Box<Link>,
+    pool: &Arc<Pool>,
+    target: &Target,
+    fields: HeaderMap,
+    written: impl FnOnce(),
+) -> Result<Fetched, Failure> {
+    let (mut request, address) = (Request::new(Upload::empty()), link.address);
+    *request.headers_mut() = fields;
+    Ok(Fetched { response: link.exchange(pool, target, request, written).await?, address })
 }

@@ -1,5 +1,6 @@
 //! A parsed robots.txt (RFC 9309), and its verdict on a path.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::index::{Index, Rule, part};
-use super::lines::{self, Key, Line};
+use super::lines::{self, Key, delay_on, is_pattern};
 use crate::target::Spelling;
 
 /// How much of a file is read. Give `parse` one byte more, so that it can tell a cut line.
@@ -23,19 +24,27 @@ pub struct RobotsTxt {
     /// A delay that stands before any group.
     fallback_delay: Option<Duration>,
     sitemaps: Box<[Range<u32>]>,
-    was_cut: bool,
+    statements: Box<[Stated]>,
+    pub(super) was_cut: bool,
 }
 
 /// All that the file says to one name, its groups merged.
 #[derive(Debug)]
 struct Agent {
     name: Range<u32>,
-    rules: Box<[Range<u32>]>,
+    /// Each of its groups, by number, with its rules.
+    groups: Box<[(u32, Range<u32>)]>,
     delay: Option<Duration>,
     /// The first name, in sorted order, of the block of User-agent lines that the delay is for.
     delay_owner: Range<u32>,
     /// Built on first use: most of a file's groups are for other people's crawlers.
     index: OnceLock<Box<Index>>,
+}
+
+impl Agent {
+    fn rules(&self) -> impl Iterator<Item = u32> {
+        self.groups.iter().flat_map(|(_, rules)| rules.clone())
+    }
 }
 
 /// One User-agent line and what applies to it.
@@ -67,33 +76,36 @@ pub struct Judgement<'a> {
 }
 
 /// The line of a robots.txt that decided.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Citation {
     pub rule: String,
     pub line: u32,
 }
 
-/// A line that does less than its author may think.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Note {
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum StatementKind {
+    ContentSignal,
+    ContentUsage,
+    License,
+}
+
+/// A line on what pages may be used for.
+pub struct Statement<'a> {
+    pub kind: StatementKind,
     pub line: u32,
-    pub text: String,
-    pub why: String,
+    pub value: Cow<'a, str>,
+}
+
+#[derive(Debug)]
+struct Stated {
+    kind: StatementKind,
+    line: u32,
+    value: Range<u32>,
+    group: Option<u32>,
 }
 
 fn caseless(name: &[u8]) -> impl Iterator<Item = u8> {
     name.iter().map(u8::to_ascii_lowercase)
-}
-
-fn is_pattern(value: &[u8]) -> bool {
-    matches!(value.first(), Some(b'/' | b'*'))
-}
-
-fn delay_on(line: &Line) -> Option<Duration> {
-    match line.key {
-        Key::CrawlDelay => lines::crawl_delay(line.value),
-        _ => lines::request_rate(line.value),
-    }
 }
 
 impl RobotsTxt {
@@ -112,6 +124,7 @@ impl RobotsTxt {
         };
 
         let (mut rules, mut sitemaps, mut mentions) = (Vec::new(), Vec::new(), Vec::new());
+        let mut statements = Vec::new();
         let mut groups: Vec<Range<u32>> = Vec::new();
         let mut blocks = vec![Block::default()];
         let (mut group_open, mut block_open) = (false, false);
@@ -149,8 +162,21 @@ impl RobotsTxt {
                     let last = blocks.len() - 1;
                     blocks[last].delay = blocks[last].delay.max(delay_on(&line));
                 }
+                Key::ContentSignal | Key::ContentUsage | Key::License => {
+                    let kind = match line.key {
+                        Key::ContentSignal => StatementKind::ContentSignal,
+                        Key::ContentUsage => StatementKind::ContentUsage,
+                        _ => StatementKind::License,
+                    };
+                    statements.push(Stated {
+                        kind,
+                        line: line.number,
+                        value: place(line.value),
+                        group: (groups.len() as u32).checked_sub(1),
+                    });
+                }
                 Key::Sitemap if !line.value.is_empty() => sitemaps.push(place(line.value)),
-                Key::Sitemap | Key::Unenforced => {}
+                _ => {}
             }
         }
         Self {
@@ -158,6 +184,7 @@ impl RobotsTxt {
             rules: rules.into(),
             fallback_delay: blocks[0].delay,
             sitemaps: sitemaps.into(),
+            statements: statements.into(),
             was_cut,
             text,
         }
@@ -171,7 +198,19 @@ impl RobotsTxt {
 
     /// Judges a path whose dot segments are resolved, for an agent's name or for one with none.
     pub fn judge(&self, name: Option<&str>, path_and_query: &str) -> Judgement<'_> {
-        let agent = name.and_then(|name| self.named(name)).or_else(|| self.named("*"));
+        self.judge_as(self.group_for(name), path_and_query)
+    }
+
+    /// By the agent's own group alone, if it has one.
+    pub fn judge_by_name(&self, name: &str, path_and_query: &str) -> Option<Judgement<'_>> {
+        Some(self.judge_as(Some(self.named(name)?), path_and_query))
+    }
+
+    fn group_for(&self, name: Option<&str>) -> Option<&Agent> {
+        name.and_then(|name| self.named(name)).or_else(|| self.named("*"))
+    }
+
+    fn judge_as<'a>(&'a self, agent: Option<&'a Agent>, path_and_query: &str) -> Judgement<'a> {
         let rule = agent.and_then(|agent| {
             let as_sent = self.winner(agent, path_and_query);
             let denies = |rule: &&Rule| !rule.allow;
@@ -188,9 +227,73 @@ impl RobotsTxt {
         if path.exact() == b"/robots.txt" {
             return None;
         }
-        let chosen = agent.rules.iter().cloned().flatten();
+        let chosen = agent.rules();
         let index = agent.index.get_or_init(|| Index::new(&self.text, &self.rules, chosen).into());
         index.winner(&path).map(|position| &self.rules[position as usize])
+    }
+
+    pub fn has_group_for(&self, name: &str) -> bool {
+        self.named(name).is_some()
+    }
+
+    /// Whether it has a group for anyone but `*`, which sorts first.
+    pub fn names_agents(&self) -> bool {
+        self.agents.last().is_some_and(|agent| part(&self.text, &agent.name) != b"*")
+    }
+
+    /// The rules that apply to an agent, in the order of the file.
+    pub fn rules_for(&self, name: &str) -> Vec<Citation> {
+        self.group_for(Some(name))
+            .into_iter()
+            .flat_map(Agent::rules)
+            .map(|at| self.cite(&self.rules[at as usize]))
+            .collect()
+    }
+
+    fn cite(&self, rule: &Rule) -> Citation {
+        let key = if rule.allow { "Allow: " } else { "Disallow: " };
+        Citation {
+            rule: [key, &String::from_utf8_lossy(part(&self.text, &rule.value))].concat(),
+            line: rule.line,
+        }
+    }
+
+    pub fn has_statements(&self) -> bool {
+        !self.statements.is_empty()
+    }
+
+    /// Those in the agent's own groups, or if it has none of this kind, those under `*`.
+    pub fn statements_for(&self, name: Option<&str>, kind: StatementKind) -> Vec<Statement<'_>> {
+        let of = |agent: &Agent| {
+            let is_its = |it: &&Stated| {
+                it.group.is_some_and(|group| {
+                    agent.groups.binary_search_by_key(&group, |it| it.0).is_ok()
+                })
+            };
+            self.statements
+                .iter()
+                .filter(|it| it.kind == kind)
+                .filter(is_its)
+                .map(|it| self.state(it))
+                .collect::<Vec<_>>()
+        };
+        let own = name.and_then(|name| self.named(name)).map(of).filter(|own| !own.is_empty());
+        own.or_else(|| self.named("*").map(of)).unwrap_or_default()
+    }
+
+    pub fn licenses(&self) -> impl Iterator<Item = Statement<'_>> {
+        self.statements
+            .iter()
+            .filter(|it| it.kind == StatementKind::License)
+            .map(|it| self.state(it))
+    }
+
+    fn state(&self, stated: &Stated) -> Statement<'_> {
+        Statement {
+            kind: stated.kind,
+            line: stated.line,
+            value: String::from_utf8_lossy(part(&self.text, &stated.value)),
+        }
     }
 
     pub(super) fn text(&self) -> &Bytes {
@@ -219,43 +322,6 @@ impl RobotsTxt {
         names
     }
 
-    pub fn notes(&self) -> Vec<Note> {
-        let mut in_group = false;
-        let note = |line: Line| {
-            in_group |= line.key == Key::UserAgent;
-            let why = match line.key {
-                Key::Allow | Key::Disallow if line.value.is_empty() => return None,
-                Key::Allow | Key::Disallow if !in_group => {
-                    "ignored: no User-agent line comes before it"
-                }
-                Key::Allow | Key::Disallow if is_pattern(line.value) => return None,
-                Key::Allow | Key::Disallow if line.value.windows(3).any(|it| it == b"://") => {
-                    "ignored: a rule takes a path, not a whole URL"
-                }
-                Key::Allow | Key::Disallow => "ignored: a rule starts with / or *",
-                Key::UserAgent if lines::agent_name(line.value).is_none() => {
-                    "ignored: it names no agent"
-                }
-                Key::CrawlDelay | Key::RequestRate if delay_on(&line).is_none() => {
-                    "ignored: not a delay"
-                }
-                Key::Unenforced => "not enforced: it is no part of RFC 9309",
-                _ => return None,
-            };
-            Some(Note {
-                line: line.number,
-                text: String::from_utf8_lossy(line.text).into(),
-                why: why.into(),
-            })
-        };
-        let cut = self.was_cut.then(|| Note {
-            line: lines::split(&self.text).count() as u32 + 1,
-            text: String::new(),
-            why: "ignored from here on: only the first MiB is read".into(),
-        });
-        lines::read(&self.text).filter_map(note).chain(cut).collect()
-    }
-
     /// Roughly the memory held, with one index built.
     pub fn weight(&self) -> usize {
         2 * self.text.len() + 80 * (self.rules.len() + self.agents.len())
@@ -280,7 +346,9 @@ fn merge(
         let each_group = same.chunk_by(|a, b| a.group == b.group);
         Agent {
             name: same[0].name.clone(),
-            rules: each_group.map(|mentions| groups[mentions[0].group].clone()).collect(),
+            groups: each_group
+                .map(|it| (it[0].group as u32, groups[it[0].group].clone()))
+                .collect(),
             delay: slowest.and_then(|block| block.delay),
             delay_owner: slowest
                 .and_then(|it| it.first_name.clone())
@@ -312,10 +380,7 @@ impl<'a> Judgement<'a> {
     }
 
     pub fn citation(&self) -> Option<Citation> {
-        let rule = self.rule?;
-        let key = if rule.allow { "Allow: " } else { "Disallow: " };
-        let text = [key, &self.file.quote(&rule.value)].concat();
-        Some(Citation { rule: text, line: rule.line })
+        self.rule.map(|rule| self.file.cite(rule))
     }
 
     pub fn crawl_delay(&self) -> CrawlDelay<'a> {

@@ -12,6 +12,9 @@ pub enum Key {
     CrawlDelay,
     RequestRate,
     Sitemap,
+    ContentSignal,
+    ContentUsage,
+    License,
     /// Known to some crawlers, and not enforced here.
     Unenforced,
 }
@@ -23,6 +26,16 @@ const SPELLINGS: &[(&str, Key)] = &[
     ("sitemap", Key::Sitemap),
     ("crawl-delay", Key::CrawlDelay),
     ("request-rate", Key::RequestRate),
+    ("content-signal", Key::ContentSignal),
+    ("content-usage", Key::ContentUsage),
+    ("license", Key::License),
+    ("clean-param", Key::Unenforced),
+    ("host", Key::Unenforced),
+    ("visit-time", Key::Unenforced),
+    ("noindex", Key::Unenforced),
+];
+
+const MISSPELLINGS: &[(&str, Key)] = &[
     ("useragent", Key::UserAgent),
     ("user agent", Key::UserAgent),
     ("user-agents", Key::UserAgent),
@@ -33,9 +46,6 @@ const SPELLINGS: &[(&str, Key)] = &[
     ("disalow", Key::Disallow),
     ("diasllow", Key::Disallow),
     ("disallaw", Key::Disallow),
-    ("clean-param", Key::Unenforced),
-    ("host", Key::Unenforced),
-    ("visit-time", Key::Unenforced),
 ];
 
 pub struct Line<'a> {
@@ -45,6 +55,7 @@ pub struct Line<'a> {
     pub value: &'a [u8],
     /// The line without its comment and the space around it.
     pub text: &'a [u8],
+    pub is_misspelt: bool,
 }
 
 /// Every line of the file. CR, LF and CRLF each end one.
@@ -63,26 +74,40 @@ pub fn split(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 pub fn read(text: &[u8]) -> impl Iterator<Item = Line<'_>> {
     split(text).zip(1..).filter_map(|(line, number)| {
         let text = line[..memchr::memchr(b'#', line).unwrap_or(line.len())].trim_ascii();
-        let (key, value) = with_colon(text).or_else(|| as_two_words(text))?;
-        Some(Line { number, key, value, text })
+        let with = |spellings| with_colon(text, spellings);
+        let misspelt =
+            || with(MISSPELLINGS).or_else(|| as_two_words(text)).map(|pair| (pair, true));
+        let ((key, value), is_misspelt) =
+            with(SPELLINGS).map(|pair| (pair, false)).or_else(misspelt)?;
+        Some(Line { number, key, value, text, is_misspelt })
     })
 }
 
-fn key(word: &[u8]) -> Option<Key> {
-    let known =
-        SPELLINGS.iter().find(|(spelling, _)| word.eq_ignore_ascii_case(spelling.as_bytes()));
-    known.map(|&(_, key)| key)
+fn key(word: &[u8], spellings: &[(&str, Key)]) -> Option<Key> {
+    spellings
+        .iter()
+        .find(|(spelling, _)| word.eq_ignore_ascii_case(spelling.as_bytes()))
+        .map(|&(_, key)| key)
 }
 
-fn with_colon(text: &[u8]) -> Option<(Key, &[u8])> {
+fn with_colon<'a>(text: &'a [u8], spellings: &[(&str, Key)]) -> Option<(Key, &'a [u8])> {
     let colon = text.iter().position(|&byte| byte == b':')?;
-    Some((key(text[..colon].trim_ascii_end())?, text[colon + 1..].trim_ascii_start()))
+    Some((key(text[..colon].trim_ascii_end(), spellings)?, text[colon + 1..].trim_ascii_start()))
 }
 
 fn as_two_words(text: &[u8]) -> Option<(Key, &[u8])> {
     let mut words = text.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
-    let pair = (key(words.next()?)?, words.next()?);
-    words.next().is_none().then_some(pair)
+    let (first, second) = (words.next()?, words.next()?);
+    let key = key(first, SPELLINGS).or_else(|| key(first, MISSPELLINGS))?;
+    words.next().is_none().then_some((key, second))
+}
+
+pub fn is_pattern(value: &[u8]) -> bool {
+    matches!(value.first(), Some(b'/' | b'*'))
+}
+
+pub fn delay_on(line: &Line) -> Option<Duration> {
+    if line.key == Key::CrawlDelay { crawl_delay(line.value) } else { request_rate(line.value) }
 }
 
 /// The name on a User-agent line: `*`, a product token, or nothing.
@@ -96,12 +121,12 @@ pub fn agent_name(value: &[u8]) -> Option<&str> {
 }
 
 /// The delay on a Crawl-delay line.
-pub fn crawl_delay(value: &[u8]) -> Option<Duration> {
+fn crawl_delay(value: &[u8]) -> Option<Duration> {
     leading_number(value).map(|(seconds, _)| saturating(seconds))
 }
 
 /// The delay on a Request-rate line, such as `3/1m`.
-pub fn request_rate(value: &[u8]) -> Option<Duration> {
+fn request_rate(value: &[u8]) -> Option<Duration> {
     let (requests, rest) = leading_number(value).filter(|&(requests, _)| requests > 0.0)?;
     let (period, unit) = leading_number(rest.trim_ascii().strip_prefix(b"/")?.trim_ascii())?;
     let unit = match unit.trim_ascii().first().map(u8::to_ascii_lowercase) {

@@ -6,12 +6,14 @@ mod fetch;
 mod file;
 mod index;
 mod lines;
+mod notes;
 mod schedule;
 
 pub use cache::{Asker, Lookup, OriginState, RobotsCache};
 pub use copy::RobotsCopy;
-pub use fetch::Unreachable;
-pub use file::{Citation, CrawlDelay, Judgement, MAX_BYTES, Note, RobotsTxt};
+pub use fetch::{Document, Fetched, Unreachable, send};
+pub use file::{Citation, CrawlDelay, Judgement, MAX_BYTES, RobotsTxt, Statement, StatementKind};
+pub use notes::Note;
 
 #[cfg(test)]
 mod tests;

@@ -9,7 +9,7 @@ use rusqlite::{Connection, OpenFlags, OptionalExtension};
 use serde::Serialize;
 
 use super::{Pending, Store, StoreError};
-use crate::target::Origin;
+use crate::target::Target;
 
 /// A copy is used for up to a day after the site was last asked, and a Retry-After adds another.
 const IN_USE_AFTER_SEEN: Duration = Duration::from_hours(48);
@@ -106,11 +106,12 @@ impl std::iter::Sum for Traffic {
 
 impl Store {
     /// Notes that an expired copy may still be in use, so that it is kept.
-    pub fn touch_robots_file(&self, origin: Origin, sha256: String) -> Pending<()> {
+    pub fn touch_robots_file(&self, url: Target, sha256: String) -> Pending<()> {
         self.run(move |database| {
             let touch = "UPDATE robots_history SET last_seen = ? WHERE host = ? AND origin = ? AND sha256 = ?";
-            let values = (Timestamp::now().as_microsecond(), origin.host().as_str(), origin.as_str(), sha256);
-            database.prepare_cached(touch)?.execute(values).map(drop)
+            let (host, origin) = super::robots::key(&url);
+let values = (Timestamp::now().as_microsecond(), host, origin, sha256);
+database.prepare_cached(touch)?.execute(values).map(drop)
         })
     }
 
@@ -157,14 +158,13 @@ impl Store {
 mod tests {
     use super::*;
     use crate::store::StoredCopy;
-    use crate::target::Target;
 
     #[tokio::test]
     async fn a_file_is_kept_for_as_long_as_a_record_can_name_it() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("state.db");
         let (store, origin) =
-            (Store::open(&path).unwrap(), Target::parse("http://a.test").unwrap().origin);
+            (Store::open(&path).unwrap(), Target::parse("http://a.test/robots.txt").unwrap());
         let day = |number: i64| Timestamp::from_second(number * 86_400).unwrap();
         for (fetched, sha256) in
             [(1, "gone"), (2, "still-used"), (3, "named"), (9, "named"), (20, "current")]

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::database::{from_json, to_json};
 use super::{Pending, Store};
-use crate::target::Origin;
+use crate::target::Target;
 
 /// A site's answer for robots.txt.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -32,22 +32,31 @@ pub struct StoredCopy {
     pub body: Bytes,
 }
 
+/// The `host` and `origin` columns. For a document other than robots.txt, the latter has its path.
+pub(super) fn key(url: &Target) -> (&str, String) {
+    (
+        url.origin.host().as_str(),
+        if url.is_robots_txt() { url.origin.to_string() } else { url.to_string() },
+    )
+}
+
 impl Store {
-    pub fn robots_copies(&self, origin: Origin) -> Pending<Vec<StoredCopy>> {
+    pub fn robots_copies(&self, url: Target) -> Pending<Vec<StoredCopy>> {
         self.run(move |database| {
             let mut select = database.prepare_cached(
                 "SELECT details, body FROM robots_copies JOIN robots_files USING (sha256) WHERE host = ? AND origin = ?",
             )?;
-            let copies = select.query_map((origin.host().as_str(), origin.as_str()), |row| {
+            let copies = select.query_map(key(&url), |row| {
                 Ok(StoredCopy { body: row.get::<_, Vec<u8>>(1)?.into(), ..from_json(row, 0)? })
             })?;
             copies.collect()
         })
     }
 
-    pub fn save_robots_copy(&self, origin: Origin, copy: StoredCopy) -> Pending<()> {
+    pub fn save_robots_copy(&self, url: Target, copy: StoredCopy) -> Pending<()> {
         self.run(move |database| {
-            let (host, origin) = (origin.host().as_str(), origin.as_str());
+            let (host, origin) = key(&url);
+            let origin = &*origin;
             let (sha256, seen) = (&copy.sha256, copy.fetched_at.as_microsecond());
             let only_for = copy.only_for.as_deref().unwrap_or_default();
             let statement = |sql| database.prepare_cached(sql);

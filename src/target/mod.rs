@@ -75,7 +75,11 @@ impl Target {
     }
 
     pub fn robots_txt(origin: Origin) -> Self {
-        Self { origin, path: PathAndQuery::from_static("/robots.txt") }
+        Self::at(origin, "/robots.txt")
+    }
+
+    pub fn at(origin: Origin, path: &'static str) -> Self {
+        Self { origin, path: PathAndQuery::from_static(path) }
     }
 
     /// Where a link or a redirect on this page leads.

@@ -124,6 +124,11 @@ impl Pattern {
         Self(spelled)
     }
 
+    /// In the common spelling, which is what the longest match goes by.
+    pub fn length(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn matches(&self, path: &Spelling) -> bool {
         let loose = path.loose().filter(|_| self.0.contains(&b'?'));
         matches(&self.0, loose.unwrap_or(path.exact()))

@@ -35,8 +35,17 @@ pub async fn read_decoded(response: Response<Download>, limit: usize) -> Result<
     Ok(decoded.into_boxed_slice().into())
 }
 
+/// As much as can be made of the start of a body, up to `limit` bytes.
+pub fn decode_start(headers: &HeaderMap, start: &[u8], limit: usize) -> Vec<u8> {
+    let mut decoded = Vec::new();
+    // It is bound to break off, and what came before that is kept.
+    _ = decoder(headers, start, 2 * limit)
+        .and_then(|decoder| decoder.take(limit as u64).read_to_end(&mut decoded));
+    decoded
+}
+
 /// No coding is given more than `limit` bytes, so stacking them cannot multiply the work.
-fn decoder<'a>(
+pub fn decoder<'a>(
     headers: &HeaderMap,
     encoded: &'a [u8],
     limit: usize,
@@ -52,7 +61,9 @@ fn decoder<'a>(
         reader = match coding.as_str() {
             "gzip" | "x-gzip" => Box::new(MultiGzDecoder::new(inner)),
             // Some servers leave out the zlib wrapper that `deflate` calls for.
-            "deflate" if encoded[0] & 0x0f == 8 => Box::new(ZlibDecoder::new(inner)),
+            "deflate" if encoded.first().is_some_and(|byte| byte & 0x0f == 8) => {
+                Box::new(ZlibDecoder::new(inner))
+            }
             "deflate" => Box::new(DeflateDecoder::new(inner)),
             "br" => Box::new(brotli_decompressor::Decompressor::new(inner, 4096)),
             "zstd" => Box::new(zstd::Decoder::new(inner)?),

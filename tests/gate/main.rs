@@ -16,5 +16,7 @@ mod reload;
 mod review;
 mod robots;
 mod running;
+mod signals;
 mod sites;
+mod survey;
 mod upstreams;

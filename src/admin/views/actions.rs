@@ -31,11 +31,11 @@ pub struct Check {
 place!(Check, "/check");
 
 pub async fn check(admin: Arc<Admin>, asked: Asked) -> Result<Check, Problem> {
-    let agent = Some(asked.agent.trim()).filter(|it| !it.is_empty());
+    let agent = Some(asked.agent.trim().to_owned()).filter(|it| !it.is_empty());
     let caller = admin
         .gate
         .policy()
-        .checker(agent, &Grant::default())
+        .caller_for(&Grant { agent, is_own: true, ..Grant::default() })
         .map_err(|refusal| Problem::bad(refusal.cause))?;
     Ok(Check {
         checked: Some(Checked::by_gate(asked.url.clone(), &caller, &admin.pool, |_| true).await),

@@ -1,0 +1,90 @@
+//! What `check`, `audit` and `sitemap` have in common: whom the gate is to answer as.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use indicatif::ProgressBar;
+
+use super::{Place, local, variables};
+use crate::app::Channel;
+use crate::app::protocol::Options;
+use crate::config::Purpose;
+use crate::survey::{Progress, Scout};
+use crate::text::printable;
+
+#[derive(clap::Args)]
+pub struct Asker {
+    /// The name to be judged as, or a whole User-Agent [default: identity.user_agent]
+    #[arg(long, value_name = "NAME")]
+    pub agent: Option<String>,
+    #[command(flatten)]
+    pub crawling: Crawling,
+}
+
+/// And what `run` has too.
+#[derive(clap::Args)]
+pub struct Crawling {
+    /// The [[crawler]] to act as, or with none in the settings, a name for the journal
+    #[arg(long, value_name = "NAME")]
+    pub crawler: Option<String>,
+    /// What the pages are for, beside any purposes in the settings. May be repeated
+    #[arg(long, value_enum, value_delimiter = ',')]
+    pub purpose: Vec<Purpose>,
+    /// Let requests reach loopback and private addresses
+    #[arg(long, env = "CRAWLGATE_ALLOW_PRIVATE", value_parser = clap::builder::FalseyValueParser::new())]
+    pub allow_private: bool,
+}
+
+impl Crawling {
+    pub fn options(&self) -> Options {
+        let (crawler, purposes) = (self.crawler.clone(), self.purpose.clone());
+        Options {
+            crawler,
+            purposes,
+            allow_private: self.allow_private,
+            proxies: variables::inherited_proxies(),
+            ..Options::default()
+        }
+    }
+}
+
+impl Asker {
+    pub fn options(&self) -> Options {
+        Options { agent: self.agent.clone(), is_own: true, ..self.crawling.options() }
+    }
+
+    pub async fn scout(&self, place: &Place, is_reviewing: bool) -> Result<Scout> {
+        Scout::new(attach(place).await?, Options { is_reviewing, ..self.options() }).await
+    }
+}
+
+pub async fn attach(place: &Place) -> Result<Channel> {
+    let source = place.source()?;
+    local::attach(&source, &source.load()?).await
+}
+
+/// Says on a terminal what is being waited for, since each fetch waits for its slot.
+pub struct Spinner(pub ProgressBar);
+
+impl Spinner {
+    pub fn start() -> Self {
+        let bar = ProgressBar::new_spinner();
+        if !bar.is_hidden() {
+            bar.enable_steady_tick(Duration::from_millis(120));
+        }
+        Self(bar)
+    }
+
+    pub fn show(&self, progress: &Progress) {
+        if let Progress::Fetching(what, left) = progress {
+            let more = if *left > 0 { format!(", and then {left} more") } else { String::new() };
+            self.0.set_message(format!("Fetching {}{more}", printable(what)));
+        }
+    }
+}
+
+impl Drop for Spinner {
+    fn drop(&mut self) {
+        self.0.finish_and_clear();
+    }
+}

@@ -1,0 +1,73 @@
+//! `crawlgate sitemap`.
+
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use super::Place;
+use super::asking::{Asker, Spinner};
+use super::output::tell;
+use crate::survey::{Progress, Walk};
+use crate::text::{counted, grouped, printable};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exit code: 0 if any sitemap could be read, 1 if none could, 2 on an error."
+)]
+pub struct Args {
+    #[command(flatten)]
+    asker: Asker,
+    /// Read no more sitemaps than this. Each takes a slot
+    #[arg(long, value_name = "N", default_value_t = 50_000)]
+    max_sitemaps: usize,
+    /// A URL, a host such as shop.example, or the URL of one sitemap
+    site: String,
+}
+
+pub async fn execute(args: Args, place: &Place) -> Result<ExitCode> {
+    let (mut scout, spinner) = (args.asker.scout(place, false).await?, Spinner::start());
+    if io::stdout().is_terminal() {
+        // The URLs themselves show that it is at work.
+        spinner.0.set_draw_target(indicatif::ProgressDrawTarget::hidden());
+    }
+    let (site, facts) = scout.find(&args.site, false).await?;
+    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let walk = Walk::of(&mut scout, &site, &facts, args.max_sitemaps, |progress| {
+        spinner.show(&progress);
+        match progress {
+            Progress::Allowed(url) => writeln!(out, "{}", printable(url))?,
+            Progress::Read(file) => {
+                out.flush()?;
+                file.problem.iter().for_each(|problem| {
+                    spinner.0.suspend(|| tell(printable(&format!("{}: {problem}", file.url))))
+                });
+            }
+            Progress::Fetching(..) => {}
+        }
+        Ok(())
+    });
+    let walk = walk.await?;
+    drop(spinner);
+    walk.limits_reached.iter().for_each(tell);
+    match walk.most_excluding().first() {
+        _ if walk.files.is_empty() => tell(format_args!(
+            "the robots.txt of {} names no sitemap, and there is no /sitemap.xml",
+            site.origin
+        )),
+        Some((rule, count)) => tell(format_args!(
+            "{} of {} may be fetched. {} are ruled out by {}",
+            grouped(walk.allowed),
+            counted(walk.urls, "URL"),
+            grouped(*count),
+            printable(rule)
+        )),
+        None => tell(format_args!(
+            "{} of {} may be fetched",
+            grouped(walk.allowed),
+            counted(walk.urls, "URL")
+        )),
+    }
+    scout.finish().await?;
+    Ok(u8::from(walk.files.iter().all(|file| file.problem.is_some() && file.urls == 0)).into())
+}

@@ -1,0 +1,166 @@
+//! What the gate knows of a site before anything is crawled, for `audit` and `sitemap`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Caller, Errand, is_anonymous};
+use crate::config::{Purpose, Purposes};
+use crate::refusal::{Reason, Refusal};
+use crate::robots::{Citation, Note, RobotsTxt};
+use crate::signals::{Signal, TdmRep, all_in_robots_txt};
+use crate::target::Target;
+use crate::upstream::Pool;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Facts {
+    pub robots: RobotsFacts,
+    /// Why the site's root may not be fetched, if it may not.
+    pub refusal: Option<(Reason, String)>,
+    pub ai_crawlers: Vec<AiCrawler>,
+    pub purposes: Purposes,
+    pub signals: Vec<Signal>,
+    pub identity: Identity,
+    pub pace: PaceFacts,
+    pub review: Option<ReviewFacts>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct RobotsFacts {
+    /// `None` if it gave no usable answer.
+    pub status: Option<u16>,
+    pub redirected_to: Option<String>,
+    pub group: Option<String>,
+    pub rules: Vec<Citation>,
+    /// The site's, in seconds.
+    pub delay: Option<f64>,
+    pub notes: Vec<Note>,
+    pub sitemaps: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AiCrawler {
+    pub name: String,
+    pub purpose: Purpose,
+    /// Whether the site has a group for it.
+    pub named: bool,
+    /// `allowed`, `partly disallowed` or `disallowed`.
+    pub treatment: String,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Identity {
+    pub user_agent: String,
+    pub agent: Option<String>,
+    pub names_us: bool,
+    pub gives_contact: bool,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct PaceFacts {
+    /// The one in force, in seconds.
+    pub delay: f64,
+    pub hours_per_day: f64,
+    pub daily_limit: Option<u32>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReviewFacts {
+    pub by: String,
+    pub on: String,
+    pub note: Option<String>,
+}
+
+impl Facts {
+    /// With `is_thorough`, it fetches tdmrep.json too, whatever the purposes.
+    pub async fn gather(
+        caller: &Caller,
+        root: &Target,
+        pool: &Arc<Pool>,
+        is_thorough: bool,
+    ) -> Result<Self, Refusal> {
+        let (errand, settings, agent) = (
+            Errand::new(caller, root, pool, false),
+            &caller.policy.settings,
+            caller.agent.as_deref(),
+        );
+        let verdict = errand.judge_rules(Duration::ZERO).await?;
+        let user_agent = caller
+            .user_agent
+            .as_ref()
+            .map(|it| String::from_utf8_lossy(it.as_bytes()).into_owned())
+            .unwrap_or_default();
+        let mut facts = Self {
+            refusal: verdict.objection.map(|it| (it.reason, it.cause)),
+            purposes: caller.purposes,
+            identity: Identity {
+                names_us: !is_anonymous(agent),
+                gives_contact: user_agent.contains("://") || user_agent.contains('@'),
+                agent: agent.map(Into::into),
+                user_agent,
+            },
+            pace: PaceFacts {
+                delay: verdict.pace.map_or(0.0, |pace| pace.longest().as_secs_f64()),
+                hours_per_day: errand
+                    .site
+                    .and_then(|site| site.hours.as_ref())
+                    .map_or(24.0, |hours| hours.length()),
+                daily_limit: errand.site.and_then(|site| site.daily_limit).map(u32::from),
+            },
+            review: errand.site.and_then(|site| site.review.as_ref()).map(|it| ReviewFacts {
+                by: it.by.clone(),
+                on: it.on.to_string(),
+                note: it.note.clone(),
+            }),
+            ..Self::default()
+        };
+        let Some(copy) = verdict.copy else { return Ok(facts) };
+        facts.robots = RobotsFacts {
+            status: Some(copy.answer.status),
+            redirected_to: copy.answer.final_url.clone(),
+            group: verdict.group,
+            rules: copy.file.rules_for(agent.unwrap_or("*")),
+            delay: verdict.site_delay.map(|it| it.as_secs_f64()),
+            notes: copy.file.notes(),
+            sitemaps: copy.file.sitemaps().collect(),
+        };
+        let lists = settings
+            .signals
+            .lists()
+            .flat_map(|(purpose, names)| names.iter().map(move |name| (purpose, &name.0)));
+        facts.ai_crawlers =
+            lists.map(|(purpose, name)| AiCrawler::in_file(&copy.file, name, purpose)).collect();
+        facts.signals = all_in_robots_txt(&copy.file, agent, &settings.signals);
+        if is_thorough {
+            match errand.tdm_rep(Duration::ZERO, caller.max_wait).await.and_then(|found| found) {
+                Ok(copy) => facts
+                    .signals
+                    .extend(copy.iter().flat_map(|copy| copy.derived(TdmRep::parse).signals())),
+                Err(refusal) => facts.robots.notes.push(Note {
+                    line: 0,
+                    text: String::new(),
+                    why: refusal.cause,
+                }),
+            }
+        }
+        Ok(facts)
+    }
+}
+
+impl AiCrawler {
+    fn in_file(file: &RobotsTxt, name: &str, purpose: Purpose) -> Self {
+        let has = |key: &str| file.rules_for(name).iter().any(|it| it.rule.starts_with(key));
+        let treatment = match file.judge(Some(name), "/").allowed() {
+            false if !has("Allow") => "disallowed",
+            true if !has("Disallow") => "allowed",
+            _ => "partly disallowed",
+        };
+        Self {
+            name: name.into(),
+            purpose,
+            named: file.has_group_for(name),
+            treatment: treatment.into(),
+        }
+    }
+}

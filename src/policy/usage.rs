@@ -1,0 +1,160 @@
+//! Usage signals that are known before a page is fetched.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use hyper::HeaderMap;
+use jiff::Timestamp;
+
+use super::{Caller, Errand, Verdict, explain};
+use crate::config::{Mode, Purpose, Purposes};
+use crate::pacing::Clearing;
+use crate::refusal::{Reason, Refusal};
+use crate::robots::{Asker, Document, Fetched, Lookup, RobotsCopy, send};
+use crate::signals::{Signal, TdmRep, in_robots_txt};
+use crate::target::Target;
+use crate::upstream::{Failure, Fault, Pool};
+
+/// Even a request that will not wait gives a fetch that needs no waiting this long.
+const GRACE: Duration = Duration::from_secs(1);
+
+impl Verdict {
+    /// Notes signals, and objects to the first that stands against the caller's purposes.
+    pub fn heed(&mut self, signals: Vec<Signal>, caller: &Caller, target: &Target) {
+        if let Some(signal) =
+            Signal::first_against(&signals, caller.purposes).filter(|_| self.objection.is_none())
+        {
+            self.objection = Some(explain::reserved(target, signal, caller.purposes));
+            self.citation = Some(signal.citation());
+        }
+        self.signals.extend(signals);
+    }
+}
+
+impl Errand<'_> {
+    pub(super) async fn apply_signals(
+        &self,
+        verdict: &mut Verdict,
+        hold: Duration,
+        patience: Duration,
+    ) -> Result<(), Refusal> {
+        let (Some(copy), caller) = (&verdict.copy, self.caller) else { return Ok(()) };
+        let path = self.target.path_and_query().as_str();
+        verdict.heed(
+            in_robots_txt(
+                &copy.file,
+                caller.agent.as_deref(),
+                path,
+                &caller.policy.settings.signals,
+            ),
+            caller,
+            self.target,
+        );
+        if caller.purposes.has(Purpose::Tdm) && verdict.objection.is_none() {
+            match Box::pin(self.tdm_rep(hold, patience)).await? {
+                Ok(Some(copy)) => verdict.heed(
+                    copy.derived(TdmRep::parse).signal_for(path).into_iter().collect(),
+                    caller,
+                    self.target,
+                ),
+                Ok(None) => {}
+                Err(unreachable) => verdict.objection = Some(unreachable),
+            }
+        }
+        Ok(())
+    }
+
+    /// The origin's tdmrep.json, or the objection that not knowing it makes. An outer `Err` is a wait.
+    pub(super) async fn tdm_rep(
+        &self,
+        hold: Duration,
+        patience: Duration,
+    ) -> Result<Result<Option<Arc<RobotsCopy>>, Refusal>, Refusal> {
+        let (policy, origin) = (&self.caller.policy, &self.target.origin);
+        if let Some(copy) = policy.tdm_reps.fresh(
+            origin,
+            self.caller.agent.as_deref(),
+            policy.settings.robots.ttl.0,
+            Timestamp::now(),
+        ) {
+            return Ok(Ok(Some(copy)));
+        }
+        self.quota()?;
+        // The file itself is no use of the site's pages.
+        let caller = Arc::new(Caller {
+            purposes: Purposes::default(),
+            mode: Mode::Enforce,
+            ..self.caller.clone()
+        });
+        let (pool, http2) = (self.pool.clone(), self.route.http2);
+        let paced = move |target, fields| {
+            paced_fetch(caller.clone(), pool.clone(), http2, target, fields).boxed()
+        };
+        let asker = Asker { paced: Some(Box::new(paced)), ..self.asker() };
+        let late = |_| {
+            Refusal::new(
+                Reason::WaitExceeded,
+                format!("no slot came in time to fetch {origin}/.well-known/tdmrep.json"),
+            )
+            .retry_after(GRACE)
+        };
+        Ok(
+            match tokio::time::timeout(
+                patience.max(GRACE),
+                policy.tdm_reps.obtain(origin, asker, hold),
+            )
+            .await
+            .map_err(late)?
+            {
+                Lookup::Copy(copy) => Ok(Some(copy)),
+                Lookup::Paused(left) => return Err(explain::paused(self.target, left)),
+                Lookup::Unreachable { expired: Some(copy), .. }
+                    if policy.settings.robots.uses_last_copy() =>
+                {
+                    Ok(Some(copy))
+                }
+                Lookup::Unreachable { cause, retry_in, .. } => {
+                    Err(explain::unreachable(&Document::TdmRep.at(origin), &cause, retry_in))
+                }
+            },
+        )
+    }
+}
+
+/// A fetch of the gate's own that is judged and takes a slot. `None` if the site disallows it.
+async fn paced_fetch(
+    caller: Arc<Caller>,
+    pool: Arc<Pool>,
+    http2: bool,
+    target: Target,
+    fields: HeaderMap,
+) -> Result<Option<Fetched>, Failure> {
+    let refused = |refusal: Refusal| Failure::new(Fault::Other, refusal.cause);
+    let errand = Errand::new(&caller, &target, &pool, http2);
+    let verdict = errand.judge_rules(Duration::ZERO).await.map_err(refused)?;
+    let pace = match (verdict.objection, verdict.pace) {
+        (Some(objection), _) if objection.reason == Reason::RobotsUnreachable => {
+            return Err(refused(objection));
+        }
+        (None, Some(pace)) => pace,
+        _ => return Ok(None),
+    };
+    let (pacer, host) = (&caller.policy.pacer, target.origin.host().as_str());
+    let mut turn = pacer
+        .turn(errand.pace_key(), host, &caller.crawler, pace)
+        .ok_or(Failure::new(Fault::Other, "too many requests are waiting"))?;
+    loop {
+        turn.progress(false).await;
+        // A new connection, since a reused one that turned out to be closed would cost another slot.
+        let link =
+            pool.link(&errand.route, &target.origin, false).await.inspect_err(|_| turn.stamp())?;
+        let cleared = turn.clear(&caller.crawler, errand.quota().map_err(refused)?).await;
+        if cleared.map_err(|error| Failure::new(Fault::Other, error))? == Clearing::Go {
+            let fetched = send(link, &pool, &target, fields, || turn.stamp()).await?;
+            let (response, backoff) = (&fetched.response, caller.policy.settings.pacing.backoff.0);
+            turn.answered(response.status(), response.headers(), target.to_string(), backoff);
+            return Ok(Some(fetched));
+        }
+    }
+}

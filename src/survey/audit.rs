@@ -1,0 +1,112 @@
+//! Gathers the checklist for one site.
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::links::{self, Link};
+use super::{Progress, Scout, Walk};
+use crate::policy::{Facts, PaceFacts};
+use crate::signals::{HTML_BYTES, in_fields, in_html};
+use crate::target::Target;
+use crate::upstream::decode_start;
+
+/// The links that matter are in the footer.
+const HOME_PAGE_BYTES: usize = 8 << 20;
+
+pub const QUESTIONS: [&str; 4] = [
+    "Do the site's terms of service allow this crawl, and this use?",
+    "Is there an official API, a feed or a data licence to use instead?",
+    "Do the pages need a login, and what was agreed to get one?",
+    "Do the pages hold personal data, and on what basis would you keep it?",
+];
+
+#[derive(Debug, Serialize)]
+pub struct Audit {
+    pub site: String,
+    #[serde(flatten)]
+    pub facts: Facts,
+    pub sitemaps: Walk,
+    /// For the allowed URLs on this site, at the pace in force.
+    pub crawl_seconds: f64,
+    /// Why the home page could not be read, if it could not.
+    pub home_page_problem: Option<String>,
+    pub links: Vec<Link>,
+    /// What only a person can settle.
+    pub questions: [&'static str; 4],
+    /// To fill in, if the site has no review.
+    pub site_block: Option<String>,
+}
+
+impl Audit {
+    pub async fn of(
+        scout: &mut Scout,
+        site: &str,
+        most_sitemaps: usize,
+        mut tell: impl FnMut(Progress) -> Result<()>,
+    ) -> Result<Self> {
+        tell(Progress::Fetching(&format!("the robots.txt of {site}"), 0))?;
+        let (url, mut facts) = scout.find(site, true).await?;
+        let root = Target::new(url.origin.clone(), None)?;
+        tell(Progress::Fetching(&root.to_string(), 0))?;
+        let (mut links, mut home_page_problem) = (Vec::new(), None);
+        match scout.get(root, HOME_PAGE_BYTES).await {
+            Ok(page) => {
+                let (html, agent) = (
+                    decode_start(&page.fields, &page.body, HOME_PAGE_BYTES),
+                    facts.identity.agent.as_deref(),
+                );
+                facts.signals.extend(in_fields(&page.fields, agent));
+                facts.signals.extend(in_html(&html[..html.len().min(HTML_BYTES)], agent));
+                links = links::worth_reading(&page.url, &encoding_rs::UTF_8.decode(&html).0);
+            }
+            Err(error) => home_page_problem = Some(format!("{error:#}")),
+        }
+        let sitemaps = Walk::of(scout, &url, &facts, most_sitemaps, tell).await?;
+        let here =
+            sitemaps.allowed - sitemaps.other_hosts.values().map(|it| it.allowed).sum::<u64>();
+        Ok(Self {
+            site: url.origin.to_string(),
+            crawl_seconds: crawl_seconds(here, &facts.pace),
+            site_block: facts
+                .review
+                .is_none()
+                .then(|| crate::policy::review_block(url.origin.host())),
+            facts,
+            sitemaps,
+            home_page_problem,
+            links,
+            questions: QUESTIONS,
+        })
+    }
+}
+
+/// Whole days while the hours or the daily limit bind, and then what is left.
+fn crawl_seconds(pages: u64, pace: &PaceFacts) -> f64 {
+    let in_hours = (pace.hours_per_day * 3600.0 / pace.delay).floor().max(1.0);
+    let per_day = pace.daily_limit.map_or(in_hours, |limit| in_hours.min(limit.into()));
+    if pace.hours_per_day >= 24.0 && per_day == in_hours || pages as f64 <= per_day {
+        return pages as f64 * pace.delay;
+    }
+    let full_days = ((pages - 1) as f64 / per_day).floor();
+    full_days * 86_400.0 + (pages as f64 - full_days * per_day) * pace.delay
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hours_and_a_daily_limit_stretch_a_crawl() {
+        for (delay, hours_per_day, daily_limit, seconds) in [
+            (2.0, 24.0, None, 10_000.0),
+            (0.0, 24.0, None, 0.0),
+            (2.0, 1.0, None, 2.0 * 86_400.0 + 2800.0),
+            (2.0, 24.0, Some(1000), 4.0 * 86_400.0 + 2000.0),
+        ] {
+            assert_eq!(
+                crawl_seconds(5000, &PaceFacts { delay, hours_per_day, daily_limit }),
+                seconds
+            );
+        }
+    }
+}

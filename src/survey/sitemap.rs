@@ -1,0 +1,233 @@
+//! Reads one sitemap as sites really publish them, going by its bytes and not by its name or type.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+use anyhow::{Result, bail, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::bufread::MultiGzDecoder;
+use quick_xml::events::Event;
+
+/// The protocol allows 50 MB.
+pub const MOST_BYTES: usize = 64 << 20;
+/// Sitemaps have four or five.
+const MOST_DEPTH: usize = 64;
+const LONGEST_URL: usize = 32 << 10;
+const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
+
+#[derive(Debug, PartialEq)]
+pub enum Listed {
+    Page(String),
+    Sitemap(String),
+}
+
+type Text<'a> = BufReader<Box<dyn Read + 'a>>;
+
+pub enum Sitemap<'a> {
+    Xml(Box<Xml<'a>>),
+    Lines(Text<'a>),
+}
+
+pub struct Xml<'a> {
+    reader: quick_xml::Reader<Text<'a>>,
+    buffer: Vec<u8>,
+    open: Vec<Element>,
+    text: String,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Element {
+    /// `url`, or a feed's `item` or `entry`.
+    Page,
+    Sitemap,
+    Address,
+    Other,
+}
+
+/// Fails, where `Take` would seem to end.
+struct Bounded<R>(R, usize);
+
+impl<R: Read> Read for Bounded<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.0.read(buffer)?;
+        self.1 = self.1.checked_sub(read).ok_or_else(|| {
+            io::Error::other(format!("the limit of {} MiB was reached", MOST_BYTES >> 20))
+        })?;
+        Ok(read)
+    }
+}
+
+impl<'a> Sitemap<'a> {
+    pub fn open(body: impl Read + 'a) -> Result<Self> {
+        let mut raw = BufReader::new(body);
+        let unzipped: Box<dyn Read> = if raw.fill_buf()?.starts_with(GZIP_MAGIC) {
+            Box::new(MultiGzDecoder::new(raw))
+        } else {
+            Box::new(raw)
+        };
+        let decoded = DecodeReaderBytesBuilder::new()
+            .encoding(Some(encoding_rs::UTF_8))
+            .bom_override(true)
+            .build(Bounded(unzipped, MOST_BYTES));
+        let mut text: Text = BufReader::with_capacity(64 << 10, Box::new(decoded));
+        while let blank @ 1.. =
+            text.fill_buf()?.iter().take_while(|byte| byte.is_ascii_whitespace()).count()
+        {
+            text.consume(blank);
+        }
+        if !text.fill_buf()?.starts_with(b"<") {
+            return Ok(Self::Lines(text));
+        }
+        let mut reader = quick_xml::Reader::from_reader(text);
+        (reader.config_mut().allow_dangling_amp, reader.config_mut().check_end_names) =
+            (true, false);
+        Ok(Self::Xml(
+            Xml { reader, buffer: Vec::new(), open: Vec::new(), text: String::new() }.into(),
+        ))
+    }
+
+    pub fn next(&mut self) -> Result<Option<Listed>> {
+        match self {
+            Self::Xml(xml) => xml.next(),
+            Self::Lines(text) => loop {
+                let mut line = String::new();
+                if text.by_ref().take(LONGEST_URL as u64).read_line(&mut line)? == 0 {
+                    return Ok(None);
+                }
+                ensure!(line.len() < LONGEST_URL, "it is neither XML nor a list of URLs");
+                if !line.trim().is_empty() && !line.starts_with('#') {
+                    return Ok(Some(Listed::Page(line.trim().into())));
+                }
+            },
+        }
+    }
+}
+
+impl Xml<'_> {
+    fn next(&mut self) -> Result<Option<Listed>> {
+        loop {
+            self.buffer.clear();
+            let is_in_address =
+                self.open.last() == Some(&Element::Address) && self.text.len() <= LONGEST_URL;
+            match self.reader.read_event_into(&mut self.buffer)? {
+                Event::Start(tag) => {
+                    let is_in_entry =
+                        matches!(self.open.last(), Some(Element::Page | Element::Sitemap));
+                    ensure!(self.open.len() < MOST_DEPTH, "its elements nest too deeply");
+                    self.open.push(match tag.local_name().as_ref() {
+                        "urlset" | "sitemapindex" | "rss" | "feed" | "RDF" => Element::Other,
+                        root if self.open.is_empty() => {
+                            bail!("it is not a sitemap: it starts with <{root:.40}>")
+                        }
+                        "url" | "item" | "entry" => Element::Page,
+                        "sitemap" => Element::Sitemap,
+                        // An image's `loc` is in an element of its own.
+                        "loc" | "link" if is_in_entry => Element::Address,
+                        _ => Element::Other,
+                    });
+                }
+                // Atom's. A sitemap's `xhtml:link` has a prefix.
+                Event::Empty(tag)
+                    if tag.name().as_ref() == "link"
+                        && self.open.last() == Some(&Element::Page) =>
+                {
+                    let value = |name| {
+                        anyhow::Ok(
+                            tag.try_get_attribute(name)?.map(|it| it.value.replace("&amp;", "&")),
+                        )
+                    };
+                    if let (Some(url), None | Some("alternate")) =
+                        (value("href")?, value("rel")?.as_deref())
+                    {
+                        return Ok(Some(Listed::Page(url)));
+                    }
+                }
+                Event::Text(text) if is_in_address => self.text.push_str(&text),
+                Event::CData(text) if is_in_address => self.text.push_str(&text),
+                Event::GeneralRef(name) if is_in_address => {
+                    match (name.resolve_char_ref(), quick_xml::escape::resolve_xml_entity(&name)) {
+                        (Ok(Some(character)), _) => self.text.push(character),
+                        (_, Some(text)) => self.text.push_str(text),
+                        // A bare `&` that happened to be followed by a `;`.
+                        _ => self.text.extend(["&", &name, ";"]),
+                    }
+                }
+                Event::End(_)
+                    if self.open.pop() == Some(Element::Address) && !self.text.is_empty() =>
+                {
+                    let url = self.text.trim().to_owned();
+                    self.text.clear();
+                    return Ok(Some(if self.open.last() == Some(&Element::Sitemap) {
+                        Listed::Sitemap(url)
+                    } else {
+                        Listed::Page(url)
+                    }));
+                }
+                Event::Eof if self.open.is_empty() => return Ok(None),
+                Event::Eof => bail!("it ends in the middle"),
+                _ => {}
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    /// What it lists, and then any error.
+    fn read(body: &[u8]) -> Vec<String> {
+        let (mut sitemap, mut found) = (Sitemap::open(body).unwrap(), Vec::new());
+        loop {
+            match sitemap.next() {
+                Ok(Some(Listed::Page(url))) => found.push(url),
+                Ok(Some(Listed::Sitemap(url))) => found.push(format!("sitemap {url}")),
+                Ok(None) => return found,
+                Err(error) => return [found, vec![error.to_string()]].concat(),
+            }
+        }
+    }
+
+    fn gzip(bytes: &[u8]) -> Vec<u8> {
+        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        encoder.write_all(bytes).unwrap();
+        encoder.finish().unwrap()
+    }
+
+    #[test]
+    fn every_way_of_publishing_gives_the_same_url() {
+        for text in [
+            "<urlset><url><loc>http://a.test/?a=1&amp;b=2</loc></url></urlset>",
+            "\u{feff}\r\n\r\n<?xml version='1.0'?><urlset><url><loc>\r\n http://a.test/?a=1&b=2 </loc></url></urlset>",
+            "<s:urlset xmlns:s='x'><s:url><s:loc><![CDATA[http://a.test/?a=1&b=2]]></s:loc></s:url></s:urlset>",
+            "<urlset><url><i:image><i:loc>no</i:loc></i:image><x:link href='no'/><loc>http://a.test/?a=1&#38;b=2</loc></url></urlset>",
+            "<rss><channel><link>no</link><item><link>http://a.test/?a=1&amp;b=2</link></item></channel></rss>",
+            "<feed><entry><link rel='edit' href='no'/><link href='http://a.test/?a=1&amp;b=2'/></entry></feed>",
+            "\u{feff}\r\nhttp://a.test/?a=1&b=2\r\n\r\n",
+        ] {
+            let utf16: Vec<_> = format!("\u{feff}{}", text.trim_start_matches('\u{feff}'))
+                .encode_utf16()
+                .flat_map(u16::to_le_bytes)
+                .collect();
+            for body in [text.as_bytes(), &gzip(text.as_bytes()), &utf16] {
+                assert_eq!(read(body), ["http://a.test/?a=1&b=2"], "{text}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_broken_one_gives_what_it_has_and_then_says_so() {
+        assert_eq!(
+            read(b"<sitemapindex><sitemap><loc>/a</loc></sitemap><sitemap><loc>/b"),
+            ["sitemap /a", "it ends in the middle"]
+        );
+        assert_eq!(read(b"<!doctype html><html>"), ["it is not a sitemap: it starts with <html>"]);
+        let padding = gzip(
+            &b"<a/>".repeat(1 << 18).iter().chain(&[b' '; 1 << 22]).copied().collect::<Vec<_>>(),
+        )
+        .repeat(14);
+        let said = read(&[gzip(b"<urlset>"), padding].concat());
+        assert!(said[0].contains("limit of 64 MiB"), "{said:?}");
+    }
+}
