@@ -1,13 +1,13 @@
 //! Starts the origin and the proxies. A proxy has the first core, and all else shares the second.
 
 use std::fs::{self, File};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Command};
 use std::time::Duration;
 
 use crate::rows::{Extra, MANY_HOSTS, Row, host, robots_txt};
-use crate::support::{Client, Home, Ran, TestCa, Wire, eventually};
+use crate::support::{Client, Home, Ran, TestCa, Wire, eventually, free_port};
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Proxy {
@@ -31,10 +31,6 @@ pub struct Bench {
     admin_port: u16,
     /// Its home also has the CA that the proxies sign with.
     nginx: Server,
-}
-
-fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
 /// Squid and nginx give up root, so their folder must be open to all.
@@ -70,14 +66,8 @@ impl Server {
         Self { port, process, home }
     }
 
-    /// User and system, over all its threads.
     pub fn cpu_time(&self) -> Duration {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.process.id())).unwrap();
-        let stats = threads
-            .filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
-        stats
-            .map(|stat| Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap()))
-            .sum()
+        crate::support::cpu_time(self.process.id())
     }
 
     pub fn peak_mib(&self) -> u64 {

@@ -108,6 +108,24 @@ pub fn render(admin: &Admin) -> String {
         out.sample("", &[("tier", tier)], bytes);
     }
 
+    let cluster = policy.pacer.cluster.as_deref();
+    out.gauge(
+        "cluster_up",
+        "Whether the cluster's server can be reached. 1 with no cluster.",
+        u8::from(!policy.pacer.is_cut_off()),
+    );
+    out.gauge(
+        "cluster_ca_mismatch",
+        "Whether another gate has a different CA.",
+        u8::from(cluster.is_some_and(|it| it.has_other_ca.load(Relaxed))),
+    );
+    out.family(
+        "counter",
+        "cluster_round_trips_total",
+        "Calls to the cluster's server, but for heartbeats.",
+    )
+    .sample("", &[], cluster.map_or(0, |it| it.round_trips.load(Relaxed)));
+
     let health = &gate.journal.health;
     out.gauge(
         "journal_writable",

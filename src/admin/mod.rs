@@ -53,6 +53,10 @@ impl Admin {
         let checks = [
             (self.entrance.is_closing(), "The gate is stopping."),
             (
+                self.gate.policy().pacer.is_cut_off(),
+                "The cluster's server cannot be reached, so no request is sent.",
+            ),
+            (
                 self.gate.journal.health.is_full(),
                 "The journal cannot be written, so requests are refused.",
             ),

@@ -16,6 +16,7 @@ use super::upkeep::Upkeep;
 use super::{control, socket};
 use crate::admin::Admin;
 use crate::cache::Cache;
+use crate::cluster::Cluster;
 use crate::config::{self, Listen, Settings, Source};
 use crate::journal::Journal;
 use crate::pacing::Pacer;
@@ -23,7 +24,7 @@ use crate::policy::Policy;
 use crate::proxy::{Entrance, Gate, Workers};
 use crate::robots::{Document, RobotsCache};
 use crate::store::{StateDir, Store};
-use crate::tls::{Authority, ClientFiles, Leaves};
+use crate::tls::{Authority, ClientFiles, Leaves, fingerprint};
 use crate::upstream::{Network, Pool};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -31,6 +32,8 @@ const TICK: Duration = Duration::from_millis(250);
 const LINGER: Duration = Duration::from_secs(60);
 /// How long a stop waits for transfers.
 const DRAIN_TIME: Duration = Duration::from_secs(20);
+
+const JOIN_TIME: Duration = Duration::from_millis(1500);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Role {
@@ -83,19 +86,39 @@ impl App {
         .with_context(|| format!("cannot use {}", state.journal().display()))?;
         let store = Store::open(&state.database())
             .with_context(|| format!("cannot open {}", state.database().display()))?;
+        let (news, mut hearing) = tokio::sync::mpsc::unbounded_channel();
+        let cluster = Cluster::start(
+            &settings.cluster,
+            &fingerprint(&authority.chain[0]),
+            state.cluster_epoch(),
+            news,
+        )?;
         let pacer = Arc::new(
-            Pacer::restore(store.clone(), &settings)
+            Pacer::restore(store.clone(), cluster.clone(), &settings)
                 .await
                 .context("cannot read the state database")?,
         );
 
         let documents = [Document::RobotsTxt, Document::TdmRep]
-            .map(|it| Arc::new(RobotsCache::new(it, store.clone())));
+            .map(|it| Arc::new(RobotsCache::new(it, store.clone(), cluster.clone())));
         let policy = Policy::new(settings.clone(), network, documents, pacer);
         let cache = Cache::open(&state.cache(), &settings.cache)
             .with_context(|| format!("cannot use {}", state.cache().display()))?;
         let gate =
             Arc::new(Gate::new(policy, Leaves::new(authority)?, journal.clone(), store, cache));
+        if let Some(cluster) = cluster {
+            let gate = gate.clone();
+            tokio::spawn(async move {
+                while let Some(news) = hearing.recv().await {
+                    gate.hear(news).await;
+                }
+            });
+            // It starts either way, but its first requests should not be refused for want of a moment.
+            let gives_up = Instant::now() + JOIN_TIME;
+            while !cluster.is_up() && Instant::now() < gives_up {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        }
         let workers = Workers::start(&journal)?;
         let control = socket::listen(&state)?;
         let listen = settings.listen.0;
@@ -158,6 +181,9 @@ impl App {
         sessions.join_all().await;
         self.workers.stop();
         upkeep.stop();
+        if let Some(cluster) = &self.gate.policy().pacer.cluster {
+            cluster.leave().await;
+        }
         self.gate.store_traffic();
         // This waits for the cache's writes, whose failure has been logged.
         _ = self.gate.cache.usage().await;

@@ -1,9 +1,10 @@
 //! `crawlgate log`.
 
 use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime};
@@ -14,6 +15,7 @@ use crate::config::HostName;
 use crate::journal::{Decision, Filter, Id, Reader, Record, parse_time};
 use crate::refusal::Reason;
 use crate::review::Explained;
+use crate::store::StateDir;
 use crate::text::{counted, printable};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(100);
@@ -21,7 +23,7 @@ const FOLLOW_EVERY: Duration = Duration::from_millis(100);
 #[derive(clap::Args)]
 pub struct Args {
     /// Show this one record, with the robots.txt that was in force then
-    #[arg(conflicts_with_all = ["denied", "reason", "Scope", "follow"])]
+    #[arg(conflicts_with_all = ["denied", "reason", "host", "crawler", "since", "until", "follow"])]
     id: Option<Id>,
     /// Only refusals, and what report mode would have refused
     #[arg(long)]
@@ -54,6 +56,9 @@ pub struct Scope {
     /// Up to this time
     #[arg(long, value_name = "TIME", value_parser = time)]
     until: Option<Timestamp>,
+    /// Also read the journal in this state directory of another gate. May be repeated
+    #[arg(long, value_name = "DIR")]
+    merge: Vec<PathBuf>,
 }
 
 fn time(text: &str) -> Result<Timestamp, String> {
@@ -66,6 +71,21 @@ fn reason() -> impl TypedValueParser<Value = Reason> {
 }
 
 impl Scope {
+    pub fn states(&self, place: &Place) -> Result<Vec<StateDir>> {
+        let mut states = vec![place.state_to_read()?];
+        for state in self.merge.iter().map(|path| StateDir::new(path)) {
+            ensure!(
+                state.journal().is_dir(),
+                "{} is not a gate's state directory: it has no journal",
+                state.path().display()
+            );
+            state.check_format()?;
+            let real = |it: &StateDir| it.path().canonicalize().ok();
+            states.extend(states.iter().all(|known| real(known) != real(&state)).then_some(state));
+        }
+        Ok(states)
+    }
+
     pub fn filter(self) -> Result<Filter> {
         let host = self.host.map(|host| host.0.parse()).transpose()?;
         Ok(Filter {
@@ -79,9 +99,10 @@ impl Scope {
 }
 
 pub fn execute(args: Args, place: &Place) -> Result<()> {
-    let state = place.state_to_read()?;
+    let states = args.scope.states(place)?;
+    let state = &states[0];
     if let Some(id) = args.id {
-        let found = Explained::find(&state, id)?.with_context(|| {
+        let found = Explained::find(&states, id)?.with_context(|| {
             format!("no record in {} has the id {id}", state.journal().display())
         })?;
         return Ok(print(if args.json {
@@ -91,7 +112,7 @@ pub fn execute(args: Args, place: &Place) -> Result<()> {
         })?);
     }
     let filter = Filter { denied: args.denied, reason: args.reason, ..args.scope.filter()? };
-    let mut reader = Reader::new(&state.journal(), filter);
+    let mut reader = Reader::new(states.iter().map(StateDir::journal), filter);
     let (mut out, zone) =
         (BufWriter::with_capacity(64 << 10, io::stdout().lock()), TimeZone::system());
     let mut count = 0;

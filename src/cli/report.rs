@@ -9,7 +9,7 @@ use super::Place;
 use super::log::{Scope, tell_of_damage};
 use crate::journal::Reader;
 use crate::review::{Format, Report, render};
-use crate::store::History;
+use crate::store::{History, StateDir};
 
 #[derive(clap::Args)]
 #[command(
@@ -25,8 +25,8 @@ pub struct Args {
 }
 
 pub fn execute(args: Args, place: &Place) -> Result<()> {
-    let (state, filter) = (place.state_to_read()?, args.scope.filter()?);
-    let mut reader = Reader::new(&state.journal(), filter.clone());
+    let (states, filter) = (args.scope.states(place)?, args.scope.filter()?);
+    let mut reader = Reader::new(states.iter().map(StateDir::journal), filter.clone());
     // It draws only on a terminal.
     let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template(
         "Reading the journal {wide_bar} {percent}%, {eta} left",
@@ -37,7 +37,7 @@ pub fn execute(args: Args, place: &Place) -> Result<()> {
         shown.set_length(total);
         shown.set_position(total - left);
     }));
-    let report = Report::of(&mut reader, &filter, &History::open(&state.database())?);
+    let report = Report::of(&mut reader, &filter, &History::open(&states)?);
     bar.finish_and_clear();
     tell_of_damage(&reader);
     let mut out = BufWriter::new(io::stdout().lock());

@@ -29,6 +29,7 @@ const SETTABLE: &[(&str, Setter)] = settable![
     cache.enabled, cache.heuristic, cache.memory_size, cache.disk_size,
     journal.max_age, journal.max_size, journal.stdout,
     admin.enabled, admin.listen, admin.hosts, admin.token, admin.token_file,
+    cluster.url, cluster.url_file, cluster.sentinel_password, cluster.trust, cluster.name, cluster.prefix,
 ];
 
 /// Reads a value written as in the file, as bare text, or as a list with commas.

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use etcetera::BaseStrategy;
 use serde::{Deserialize, Serialize};
 
 use super::validate::{self, Place, Problem};
-use super::{Listen, Secret, Settings, environment};
+use super::{Listen, Settings, environment};
 use crate::text::{nearest, printable};
 
 /// Where a setting is wrong, and the likely fix. It never quotes the line, which may hold a secret.
@@ -137,7 +138,13 @@ impl Display for Source {
             Some(file) => write!(f, "{}", file.display())?,
             None => f.write_str("the default settings")?,
         }
-        self.policy_variables().try_for_each(|(name, value)| write!(f, " with {name}={value}"))
+        self.policy_variables().try_for_each(|(name, value)| {
+            write!(
+                f,
+                " with {name}={}",
+                if name.starts_with("CRAWLGATE_CLUSTER_") { "***" } else { value }
+            )
+        })
     }
 }
 
@@ -163,9 +170,14 @@ fn anchor_paths(settings: &mut Settings, folder: &Path) -> Vec<PathBuf> {
     if !settings.state_dir.as_os_str().is_empty() {
         settings.state_dir = absolute(&settings.state_dir, folder);
     }
-    let tls = &mut settings.tls;
+    let (tls, cluster) = (&mut settings.tls, &mut settings.cluster);
     let files = (tls.extra_roots.iter_mut().chain(&mut tls.ca_cert).chain(&mut tls.ca_key))
         .chain(&mut settings.admin.token_file)
+        .chain(
+            [&mut cluster.url_file, &mut cluster.sentinel_password_file, &mut cluster.trust]
+                .into_iter()
+                .flatten(),
+        )
         .chain(settings.sites.iter_mut().flat_map(|site| &mut site.get_mut().trust))
         .chain(settings.crawlers.iter_mut().flat_map(|it| &mut it.get_mut().password_file))
         .chain(settings.upstreams.iter_mut().flat_map(|it| &mut it.get_mut().urls_file));
@@ -177,6 +189,15 @@ fn anchor_paths(settings: &mut Settings, folder: &Path) -> Vec<PathBuf> {
 }
 
 fn read_secrets(settings: &mut Settings) -> Result<(), Problem> {
+    let cluster = &mut settings.cluster;
+    read_password("url", &mut cluster.url, &cluster.url_file, &cluster.url_env)
+        .and(read_password(
+            "sentinel_password",
+            &mut cluster.sentinel_password,
+            &cluster.sentinel_password_file,
+            &cluster.sentinel_password_env,
+        ))
+        .map_err(|it| Problem(Place::Key("cluster"), it))?;
     let admin = &mut settings.admin;
     read_password("token", &mut admin.token, &admin.token_file, &admin.token_env)
         .map_err(|it| Problem(Place::Key("admin"), it))?;
@@ -206,9 +227,9 @@ fn read_secrets(settings: &mut Settings) -> Result<(), Problem> {
     Ok(())
 }
 
-fn read_password(
+fn read_password<T: FromStr<Err = &'static str>>(
     key: &str,
-    password: &mut Option<Secret>,
+    password: &mut Option<T>,
     file: &Option<PathBuf>,
     variable: &Option<String>,
 ) -> Result<(), String> {

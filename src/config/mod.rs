@@ -1,5 +1,6 @@
 //! Settings: what they are, where they come from, and what makes them wrong.
 
+mod cluster_url;
 mod environment;
 mod hours;
 mod load;
@@ -10,6 +11,7 @@ mod sites;
 mod validate;
 mod values;
 
+pub use cluster_url::ClusterUrl;
 pub use hours::Hours;
 pub use load::{Mistake, Source};
 pub use proxy_url::{ProxyKind, ProxyUrl};

@@ -10,7 +10,7 @@ use toml::Spanned;
 use super::sites::{Site, SiteIndex};
 use super::values::{Address, AgentName, Range, Secret, Size, Span, UserAgent};
 pub use super::values::{HostName, Listen};
-use super::{ProxyUrl, Purpose};
+use super::{ClusterUrl, ProxyUrl, Purpose};
 
 /// Declares a table of settings, each with its default.
 macro_rules! table {
@@ -46,6 +46,7 @@ table!(Settings {
     cache: Cache = Cache::default(),
     journal: Journal = Journal::default(),
     admin: Admin = Admin::default(),
+    cluster: Cluster = Cluster::default(),
     #[serde(rename = "crawler", skip_serializing_if = "Vec::is_empty")]
     crawlers: Vec<Spanned<Crawler>> = Vec::new(),
     #[serde(rename = "site", skip_serializing_if = "Vec::is_empty")]
@@ -136,6 +137,25 @@ table!(Journal {
     max_size: Size = Size(10 << 30),
     stdout: bool = false,
 });
+
+table!(
+    #[derive(Clone, PartialEq)]
+    Cluster {
+        url: Option<ClusterUrl> = None,
+        #[serde(skip_serializing)]
+        url_file: Option<PathBuf> = None,
+        #[serde(skip_serializing)]
+        url_env: Option<String> = None,
+        sentinel_password: Option<Secret> = None,
+        #[serde(skip_serializing)]
+        sentinel_password_file: Option<PathBuf> = None,
+        #[serde(skip_serializing)]
+        sentinel_password_env: Option<String> = None,
+        trust: Option<PathBuf> = None,
+        name: Option<String> = None,
+        prefix: String = "crawlgate".into(),
+    }
+);
 
 table!(Admin {
     enabled: bool = true,
@@ -235,6 +255,7 @@ impl Settings {
             ("cache.memory_size", keep(&mut self.cache.memory_size, &old.cache.memory_size)),
             ("cache.disk_size", keep(&mut self.cache.disk_size, &old.cache.disk_size)),
             ("journal.stdout", keep(&mut self.journal.stdout, &old.journal.stdout)),
+            ("cluster", keep(&mut self.cluster, &old.cluster)),
             ("admin.enabled", keep(&mut self.admin.enabled, &old.admin.enabled)),
             ("admin.listen", keep(&mut self.admin.listen, &old.admin.listen)),
         ];

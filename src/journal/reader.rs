@@ -1,6 +1,6 @@
 //! Reads records in order of time across files, whether or not a gate is writing them.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::{self, BufRead, Seek};
 use std::path::{Path, PathBuf};
 
@@ -12,14 +12,14 @@ const LINES_PER_PROGRESS: u64 = 1 << 15;
 const LOOK_BACK_BYTES: u64 = 16 << 20;
 
 pub struct Reader {
-    folder: PathBuf,
+    folders: Vec<PathBuf>,
     filter: Filter,
-    seen: BTreeSet<(Stream, jiff::Timestamp)>,
+    seen: BTreeSet<(PathBuf, Stream, jiff::Timestamp)>,
     /// Each is opened only when the others have reached its first record.
     unopened: VecDeque<Segment>,
     open: Vec<Cursor>,
-    /// For each stream, the newest file read to its end, which may yet grow.
-    tails: [Option<Cursor>; 2],
+    /// For each folder and stream, the newest file read to its end, which may yet grow.
+    tails: BTreeMap<(PathBuf, Stream), Cursor>,
     /// Lines that are not records, and sealed files that break off. Both are passed over.
     pub damaged: u64,
     /// Told now and then how many bytes are left to read.
@@ -34,18 +34,11 @@ struct Cursor {
 }
 
 impl Reader {
-    pub fn new(folder: &Path, filter: Filter) -> Self {
-        let (folder, seen, unopened) = (folder.into(), BTreeSet::new(), VecDeque::new());
-        Self {
-            folder,
-            filter,
-            seen,
-            unopened,
-            open: Vec::new(),
-            tails: [None, None],
-            damaged: 0,
-            on_progress: None,
-        }
+    /// Several folders are the journals of several gates, read as one.
+    pub fn new(folders: impl IntoIterator<Item = impl AsRef<Path>>, filter: Filter) -> Self {
+        let folders = folders.into_iter().map(|folder| folder.as_ref().into()).collect();
+        let (seen, unopened, open, tails) = Default::default();
+        Self { folders, filter, seen, unopened, open, tails, damaged: 0, on_progress: None }
     }
 
     /// Passes each matching record, and its line, to `each`. Call it again for what has come since.
@@ -85,8 +78,14 @@ impl Reader {
 
     fn look_for_more(&mut self) -> io::Result<()> {
         // Listed first: once a later file is seen, the earlier one is complete.
-        let segments = Segment::list(&self.folder)?;
-        for tail in std::mem::take(&mut self.tails).into_iter().flatten() {
+        let mut segments = self
+            .folders
+            .iter()
+            .map(|folder| Segment::list(folder))
+            .collect::<io::Result<Vec<_>>>()?
+            .concat();
+        segments.sort();
+        for tail in std::mem::take(&mut self.tails).into_values() {
             self.take_up(tail)?;
         }
         let Filter { since, until, .. } = self.filter;
@@ -97,8 +96,11 @@ impl Reader {
         let wanted = segments
             .into_iter()
             .filter(|it| it.stream == Stream::Refused || !self.filter.only_refusals());
-        self.unopened
-            .extend(wanted.filter(is_in_time).filter(|it| self.seen.insert((it.stream, it.first))));
+        self.unopened.extend(
+            wanted
+                .filter(is_in_time)
+                .filter(|it| self.seen.insert((it.folder().into(), it.stream, it.first))),
+        );
         Ok(())
     }
 
@@ -129,15 +131,15 @@ impl Reader {
     }
 
     fn keep_tail(&mut self, cursor: Cursor) {
-        let tail = &mut self.tails[cursor.segment.stream as usize];
+        let place = (cursor.segment.folder().into(), cursor.segment.stream);
         // By when it was written, which still finds the open file after the clock has been set back.
         let age = |it: &Cursor| {
             (it.opened.file.metadata().and_then(|it| it.modified()).ok(), it.segment.first)
         };
         if cursor.segment.last.is_none()
-            && tail.as_ref().is_none_or(|tail| age(tail) < age(&cursor))
+            && self.tails.get(&place).is_none_or(|tail| age(tail) < age(&cursor))
         {
-            *tail = Some(cursor);
+            self.tails.insert(place, cursor);
         }
     }
 

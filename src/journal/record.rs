@@ -85,6 +85,8 @@ record! {
     #[serde(borrow, default)] signals: Vec<Cow<'a, str>>,
     #[serde(borrow, default)] exception: Cow<'a, str>,
     #[serde(borrow, default)] detail: Cow<'a, str>,
+    /// In a fleet.
+    #[serde(borrow, default)] gate: Cow<'a, str>,
 }
 
 impl<'a> Record<'a> {

@@ -30,7 +30,7 @@ fn numbers(reader: &mut Reader) -> Vec<usize> {
 }
 
 fn all(folder: &Path, filter: Filter) -> Vec<usize> {
-    numbers(&mut Reader::new(folder, filter))
+    numbers(&mut Reader::new([folder], filter))
 }
 
 #[test]
@@ -60,7 +60,7 @@ fn lanes_and_streams_are_read_as_one_in_order_of_time() {
 #[test]
 fn a_torn_line_harms_nothing_and_a_follower_carries_on_into_the_next_file() {
     let folder = tempfile::tempdir().unwrap();
-    let mut follower = Reader::new(folder.path(), Filter::default());
+    let mut follower = Reader::new([folder.path()], Filter::default());
     let journal = start(folder.path());
     let lane = journal.lane();
     for number in 0..2 {
@@ -129,7 +129,7 @@ fn sealing_changes_nothing_that_a_reader_or_a_follower_sees() {
     let journal = start(folder.path());
     journal.set_retention(Retention { max_size: 1 << 20, ..KEEP });
     let (lane, mut follower, mut followed) =
-        (journal.lane(), Reader::new(folder.path(), Filter::default()), Vec::new());
+        (journal.lane(), Reader::new([folder.path()], Filter::default()), Vec::new());
     for batch in 0..20 {
         (0..500).for_each(|number| drop(append(&lane, batch * 500 + number, Decision::Deny)));
         journal.flush().unwrap();
@@ -152,7 +152,7 @@ fn sealing_changes_nothing_that_a_reader_or_a_follower_sees() {
     );
 
     std::fs::write(&segments[1].path, "not zstd").unwrap();
-    let mut reader = Reader::new(folder.path(), Filter::default());
+    let mut reader = Reader::new([folder.path()], Filter::default());
     assert_eq!((numbers(&mut reader).last(), reader.damaged), (Some(&9999), 1));
 }
 

@@ -22,6 +22,8 @@ pub struct Ledger {
     pub(super) count: DayCount,
     /// After a crash, the latest that a request can have gone out unrecorded.
     pub(super) crashed_before: Option<Instant>,
+    /// For some sets of clocks, when the cluster said to ask again.
+    pub(super) deferred: Vec<(u64, Instant)>,
     pub(super) in_flight: u32,
 }
 
@@ -61,12 +63,22 @@ impl Ledger {
     /// When the clocks and the pause allow a request, whatever is in flight.
     pub fn earliest(&self, pace: &Pace, now: Instant) -> Instant {
         let mut due = self.pause.until.map_or(now, |until| until.max(now));
+        due = self
+            .deferred
+            .iter()
+            .filter(|(clocks, _)| *clocks == pace.clocks())
+            .fold(due, |due, &(_, until)| due.max(until));
         for &(clock, delay) in pace.gaps().iter().filter(|(_, delay)| !delay.is_zero()) {
             let stamped = self.find(clock).and_then(|stamp| stamp.at).map(|at| at + delay);
             let assumed = self.crashed_before.map(|at| at + delay.min(LONG_DELAY));
             due = due.max(stamped.max(assumed).unwrap_or(now));
         }
         due
+    }
+
+    pub fn defer(&mut self, pace: &Pace, until: Instant) {
+        self.deferred.retain(|(clocks, _)| *clocks != pace.clocks());
+        self.deferred.push((pace.clocks(), until));
     }
 
     pub fn lease(&mut self, pace: &Pace) {

@@ -4,6 +4,7 @@
 //! go; the queue knows only whose turn it is, and asks the ledger the rest. `pacer` and `turn`
 //! add the locks, the timers and the database.
 
+mod fleet;
 mod ledger;
 mod pace;
 mod pacer;

@@ -10,6 +10,10 @@ use serde::{Deserialize, Serialize};
 pub struct Clock(u64);
 
 impl Clock {
+    pub fn number(self) -> u64 {
+        self.0
+    }
+
     /// For the operator's delay.
     pub const OPERATOR: Self = Self(1);
     /// For the delay that a permission sets.
@@ -51,6 +55,11 @@ impl Pace {
 
     pub fn longest(&self) -> Duration {
         self.gaps().iter().map(|&(_, delay)| delay).max().unwrap_or_default()
+    }
+
+    /// Equal for paces with the same clocks.
+    pub(super) fn clocks(&self) -> u64 {
+        self.gaps().iter().fold(0, |all, (clock, _)| all.rotate_left(7) ^ clock.0)
     }
 
     /// The same clocks with other delays.

@@ -15,6 +15,7 @@ use super::ledger::{DayCount, Ledger};
 use super::queue::{Queue, Signal};
 use super::saved::Saved;
 use super::{Pace, Quota, Turn, now};
+use crate::cluster::Cluster;
 use crate::config::Settings;
 use crate::store::{Pending, Store, StoreError};
 
@@ -27,12 +28,14 @@ pub struct Pacer {
     shards: [Mutex<HashMap<Arc<str>, Arc<Host>>>; SHARDS],
     hasher: RandomState,
     store: Store,
+    pub cluster: Option<Arc<Cluster>>,
 }
 
 /// One host, or several that share a pace.
 pub(super) struct Host {
     pub key: Arc<str>,
     pub state: Mutex<State>,
+    pub cluster: Option<Arc<Cluster>>,
     store: Store,
 }
 
@@ -82,11 +85,16 @@ impl Host {
 }
 
 impl Pacer {
-    pub async fn restore(store: Store, settings: &Settings) -> Result<Self, StoreError> {
+    pub async fn restore(
+        store: Store,
+        cluster: Option<Arc<Cluster>>,
+        settings: &Settings,
+    ) -> Result<Self, StoreError> {
         let (rows, crashed) = store.begin_pacing::<Saved>().await?;
         let pacer = Self {
             shards: std::array::from_fn(|_| Mutex::default()),
             hasher: RandomState::default(),
+            cluster,
             store,
         };
         let (now, wall) = (now(), Timestamp::now());
@@ -106,13 +114,14 @@ impl Pacer {
         &self.shards[self.hasher.hash_one(key) as usize % SHARDS]
     }
 
-    fn host(&self, key: &str) -> Arc<Host> {
+    pub(super) fn host(&self, key: &str) -> Arc<Host> {
         let mut shard = self.shard(key).lock();
         shard.get(key).cloned().unwrap_or_else(|| {
             let host = Arc::new(Host {
                 key: key.into(),
                 state: Mutex::default(),
                 store: self.store.clone(),
+                cluster: self.cluster.clone(),
             });
             shard.insert(host.key.clone(), host.clone());
             host
@@ -152,6 +161,7 @@ impl Pacer {
         let host = self.known(key)?;
         let mut state = host.state.lock();
         let left = std::mem::take(&mut state.ledger.pause).left(now());
+        state.ledger.deferred.clear();
         host.save(&mut state).detach();
         state.advance(now);
         left
@@ -161,6 +171,9 @@ impl Pacer {
     pub fn regroup(&self, settings: &Settings) {
         for old in self.all().collect::<Vec<_>>() {
             let mut state = old.state.lock();
+            // What the cluster said was for the old delays.
+            state.ledger.deferred.clear();
+            state.advance(now);
             let hosts: Vec<String> = if old.is_shared() {
                 state.members.extract_if(.., |host| settings.pace_key(host) != &*old.key).collect()
             } else if settings.pace_key(&old.key) != &*old.key {

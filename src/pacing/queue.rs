@@ -74,6 +74,14 @@ impl<W> Queue<W> {
         }
     }
 
+    /// Gives a crawler back a turn that it was granted and could not use.
+    pub fn give_back_turn(&mut self, crawler: &str) {
+        self.lanes
+            .iter_mut()
+            .filter(|lane| *lane.crawler == *crawler)
+            .for_each(|lane| lane.turn = 0);
+    }
+
     /// Returns the waiter, unless it had left or been granted its turn.
     pub fn leave(&mut self, ticket: Ticket) -> Option<W> {
         self.next.take_if(|(next, _)| *next == ticket);

@@ -71,7 +71,7 @@ impl Saved {
             },
             crashed_before: self.crashed_before.map(instant),
             count: self.count,
-            in_flight: 0,
+            ..Ledger::default()
         }
     }
 }

@@ -192,7 +192,7 @@ impl Fixture {
 
     async fn start(&self) -> Pacer {
         let store = Store::open(&self.folder.path().join("state.db")).unwrap();
-        Pacer::restore(store, &settings("")).await.unwrap()
+        Pacer::restore(store, None, &settings("")).await.unwrap()
     }
 
     fn turn(&self, pacer: &Pacer, key: &str, delay: u64) -> Turn {
@@ -232,7 +232,7 @@ async fn a_pause_takes_back_a_turn_that_was_granted() {
     let mut second = it.turn(&pacer, "a.test", 0);
     assert!(second.is_granted());
     first.answered(StatusCode::TOO_MANY_REQUESTS, &HeaderMap::new(), "/", seconds(10));
-    assert_eq!(second.clear(&it.crawler, None).await.unwrap(), Clearing::Paused);
+    assert_eq!(second.clear(&it.crawler, None).await.unwrap(), Clearing::Later);
     assert_eq!(pacer.resume("a.test"), Some(seconds(10)));
     assert!(second.is_granted());
 }

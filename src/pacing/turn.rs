@@ -8,11 +8,13 @@ use hyper::{HeaderMap, StatusCode};
 use jiff::Timestamp;
 use tokio::sync::watch;
 
+use super::fleet::Leasing;
 use super::ledger::{DayCount, LONG_DELAY};
 use super::pacer::{Host, State};
 use super::pause::Pushback;
 use super::queue::{Signal, Ticket};
 use super::{Pace, Quota, now};
+use crate::cluster::Lease;
 use crate::headers::retry_after;
 use crate::store::{Pending, StoreError};
 
@@ -29,6 +31,8 @@ pub struct Turn {
     pace: Pace,
     ticket: Ticket,
     stage: Stage,
+    /// In a fleet.
+    lease: Option<Box<Lease>>,
 }
 
 enum Stage {
@@ -48,8 +52,8 @@ pub enum Progress {
 #[derive(Debug, PartialEq)]
 pub enum Clearing {
     Go,
-    /// A pause began after the turn was granted, so it is waiting again.
-    Paused,
+    /// A pause began after the turn was granted, or another gate goes first, so it is waiting again.
+    Later,
     DayUsedUp,
 }
 
@@ -62,9 +66,9 @@ impl Turn {
             return None;
         }
         let ticket = state.queue.ticket();
-        let stage = enter(&mut state, ticket, crawler, pace);
+        let stage = enter(&mut state, ticket, crawler, pace, false);
         drop(state);
-        Some(Self { host, pace, ticket, stage })
+        Some(Self { host, pace, ticket, stage, lease: None })
     }
 
     pub fn pace(&self) -> &Pace {
@@ -86,7 +90,8 @@ impl Turn {
         let mut state = self.host.state.lock();
         withdraw(&mut state, &self.stage, self.ticket, &self.pace);
         self.pace = pace;
-        self.stage = enter(&mut state, self.ticket, crawler, pace);
+        let had_turn = self.is_granted();
+        (self.stage, self.lease) = (enter(&mut state, self.ticket, crawler, pace, had_turn), None);
     }
 
     pub fn is_granted(&self) -> bool {
@@ -139,15 +144,31 @@ impl Turn {
         crawler: &Arc<str>,
         quota: Option<Quota>,
     ) -> Result<Clearing, StoreError> {
+        let mut fleet_count = None;
+        if let Some(cluster) = &self.host.cluster {
+            match Box::pin(self.host.lease(cluster, &self.pace, quota)).await {
+                Leasing::Got(lease, count) => {
+                    (self.lease, fleet_count) = (Some(lease), Some(count))
+                }
+                Leasing::DayUsedUp => return Ok(Clearing::DayUsedUp),
+                Leasing::Later => {}
+            }
+        }
         let mut stamp_is_stored = false;
         loop {
             let (write, reserved) = {
                 let mut state = self.host.state.lock();
-                if state.ledger.pause.until.is_some_and(|until| until > now()) {
+                let has_window = self.host.cluster.is_none()
+                    || self.lease.as_ref().is_some_and(|it| now() < it.window.end);
+                if !has_window || state.ledger.pause.until.is_some_and(|until| until > now()) {
                     drop(state);
                     self.rejoin(crawler, self.pace);
-                    return Ok(Clearing::Paused);
+                    return Ok(Clearing::Later);
                 }
+                // The cluster has counted it already.
+                let quota = quota.filter(|&it| {
+                    fleet_count.map(|count| state.adopt_count(Some(it), count)).is_none()
+                });
                 let quota = quota.map(|quota| (quota, Timestamp::now()));
                 match self.write_ahead(&mut state, quota, stamp_is_stored) {
                     Some(write) => (write, state.reserved),
@@ -204,6 +225,11 @@ impl Turn {
         let (mut state, now) = (self.host.state.lock(), now());
         state.ledger.stamp(&self.pace, now);
         self.stage = Stage::Sent(now);
+        match (&mut self.lease, &self.host.cluster) {
+            (Some(lease), _) => lease.confirm(),
+            (None, Some(cluster)) => cluster.stamp(&self.host.key, &self.pace.numbered()),
+            (None, None) => {}
+        }
         if self.pace.longest() > LONG_DELAY {
             self.host.save(&mut state).detach();
         }
@@ -221,8 +247,9 @@ impl Turn {
         let Stage::Sent(sent_at) = self.stage else { return None };
         let mut state = self.host.state.lock();
         if !matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
-            if !status.is_server_error() {
+            if !status.is_server_error() && !state.ledger.pause.backoff.is_zero() {
                 state.ledger.pause.succeed(sent_at);
+                self.host.publish_pause(&state);
             }
             return None;
         }
@@ -235,13 +262,20 @@ impl Turn {
         let now = now();
         state.ledger.pause.push_back(&pushback, now);
         let left = state.ledger.pause.left(now)?;
+        self.host.publish_pause(&state);
         self.host.save(&mut state).detach();
         state.advance(|| now);
         Some(left)
     }
 }
 
-fn enter(state: &mut State, ticket: Ticket, crawler: &Arc<str>, pace: Pace) -> Stage {
+fn enter(
+    state: &mut State,
+    ticket: Ticket,
+    crawler: &Arc<str>,
+    pace: Pace,
+    had_turn: bool,
+) -> Stage {
     let now = now();
     if state.queue.is_empty() && state.ledger.due(&pace, now) == Some(now) {
         state.ledger.lease(&pace);
@@ -249,6 +283,9 @@ fn enter(state: &mut State, ticket: Ticket, crawler: &Arc<str>, pace: Pace) -> S
     }
     let (sender, signal) = watch::channel(Signal::Behind);
     state.queue.join(ticket, crawler, pace, sender);
+    if had_turn {
+        state.queue.give_back_turn(crawler);
+    }
     state.advance(|| now);
     Stage::Waiting(signal)
 }

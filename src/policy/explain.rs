@@ -113,3 +113,12 @@ pub fn daily_limit(host: &Host, limit: u32, resets_in: Duration) -> Refusal {
     ))
     .retry_after(resets_in)
 }
+
+pub fn cut_off() -> Refusal {
+    Refusal::new(
+        Reason::ClusterUnavailable,
+        "the gate cannot reach the cluster's server, so it cannot know whose turn it is",
+    )
+    .advise("It recovers by itself. The gate's log says what is wrong.")
+    .retry_after(Duration::from_millis(250))
+}

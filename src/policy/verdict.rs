@@ -244,8 +244,12 @@ impl<'a> Errand<'a> {
             .with(Clock::group(asked.owner), asked.delay.unwrap_or_default())
     }
 
-    /// The site's daily limit if it has one, or a refusal while its hours or that limit rule out sending.
+    /// The site's daily limit if it has one, or a refusal while its hours, that limit or a cluster
+    /// that is away rule out sending.
     pub fn quota(&self) -> Result<Option<Quota>, Refusal> {
+        if self.caller.policy.pacer.is_cut_off() && !self.passes_through() {
+            return Err(explain::cut_off());
+        }
         let Some(site) =
             self.site.filter(|site| site.hours.is_some() || site.daily_limit.is_some())
         else {

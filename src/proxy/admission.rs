@@ -113,7 +113,10 @@ impl Admission<'_, '_> {
             }
             let quota = match verdict.and_then(|()| errand.quota()) {
                 Ok(quota) => quota,
-                Err(refusal) if refusal.status == StatusCode::TOO_MANY_REQUESTS => {
+                Err(refusal)
+                    if refusal.status == StatusCode::TOO_MANY_REQUESTS
+                        || refusal.reason == Reason::ClusterUnavailable =>
+                {
                     Box::pin(self.hold(&errand, refusal)).await?;
                     continue;
                 }
@@ -161,6 +164,8 @@ impl Admission<'_, '_> {
             if self.clear(&errand, quota).await? {
                 return Ok(Admitted::Cleared(identity.clone(), link));
             }
+            pool.put_back(link);
+            has_redialled = false;
         }
     }
 
@@ -291,6 +296,9 @@ impl Admission<'_, '_> {
 }
 
 fn wait_exceeded(errand: &Errand, turn: &Turn, waited: Duration) -> Refusal {
+    if let Err(refusal) = errand.quota() {
+        return refusal;
+    }
     let refusal = match errand.caller.policy.pacer.pause_left(errand.pace_key()) {
         Some(left) => crate::policy::paused(errand.target, left),
         None => Refusal::new(

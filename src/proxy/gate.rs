@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use crate::cache::Cache;
+use crate::cluster::News;
 use crate::journal::{CrawlerCounts, Decision, Journal, Lane, Record};
 use crate::meters::Meters;
 use crate::policy::{Bursts, Policy};
@@ -19,6 +20,8 @@ use crate::text::span;
 use crate::tls::Leaves;
 
 pub struct Gate {
+    /// Empty unless it is one of a fleet.
+    pub name: String,
     pub(super) policy: ArcSwap<Policy>,
     pub leaves: Leaves,
     pub journal: Arc<Journal>,
@@ -43,6 +46,7 @@ impl Gate {
         cache: Arc<Cache>,
     ) -> Self {
         Self {
+            name: policy.pacer.cluster.as_ref().map(|it| it.name.clone()).unwrap_or_default(),
             policy: ArcSwap::from_pointee(policy),
             leaves,
             lane: journal.lane(),
@@ -69,11 +73,13 @@ impl Gate {
     /// Ends a host's pause and drops its robots.txt copies. Returns how much of the pause was left.
     pub async fn resume(&self, host: &Host) -> Result<Option<Duration>> {
         let policy = self.policy();
-        policy.robots.expire(host).await?;
-        policy.tdm_reps.expire(host).await?;
-        let left = policy.pacer.resume(policy.settings.pace_key(host.as_str()));
-        // The same settings as a new policy, so that requests which are being held look again.
-        self.replace_policy(|old| old.with(old.settings.clone(), old.network.clone()));
+        let key = policy.settings.pace_key(host.as_str());
+        // Asked first: this gate hears its own news too, and the pause would be gone by then.
+        let left = policy.pacer.pause_left(key);
+        if let Some(cluster) = &policy.pacer.cluster {
+            cluster.resume(host.as_str(), key).await?;
+        }
+        self.resume_here(Some(host), key).await?;
 
         let detail = left.map_or("there was no pause".into(), |left| {
             format!("ended a pause with {} left", span(left))
@@ -84,8 +90,34 @@ impl Gate {
         Ok(left)
     }
 
+    async fn resume_here(&self, refetched: Option<&Host>, key: &str) -> Result<()> {
+        let policy = self.policy();
+        if let Some(host) = refetched {
+            policy.robots.expire(host).await?;
+            policy.tdm_reps.expire(host).await?;
+        }
+        policy.pacer.resume(key);
+        // The same settings as a new policy, so that requests which are being held look again.
+        self.replace_policy(|old| old.with(old.settings.clone(), old.network.clone()));
+        Ok(())
+    }
+
+    /// Acts on what other gates have done.
+    pub async fn hear(&self, news: News) {
+        match news {
+            News::Joined => self.policy().pacer.publish_all(),
+            News::Pause(key, pause) => self.policy().pacer.adopt_pause(&key, pause),
+            News::Resume(host, key) => {
+                if let Err(error) = self.resume_here(host.parse().ok().as_ref(), &key).await {
+                    tracing::error!("cannot resume {key}: {error:#}");
+                }
+            }
+        }
+    }
+
     /// Journals something that the operator did.
     pub fn note(&self, mut record: Record) {
+        record.gate = self.name.clone().into();
         self.lane.append(&mut record);
     }
 

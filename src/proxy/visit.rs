@@ -246,6 +246,7 @@ impl Visit {
                 .collect(),
             exception: exceptions.unwrap_or_default(),
             detail: detail.into(),
+            gate: self.client.gate().name.as_str().into(),
             ..Record::default()
         };
         self.client.worker.lane.append(&mut record);

@@ -32,7 +32,7 @@ pub struct QuotedLine {
 }
 
 impl Explained {
-    pub fn find(state: &StateDir, id: Id) -> anyhow::Result<Option<Self>> {
+    pub fn find(states: &[StateDir], id: Id) -> anyhow::Result<Option<Self>> {
         let filter = Filter {
             id: Some(id),
             since: Some(id.time()),
@@ -40,7 +40,7 @@ impl Explained {
             ..Filter::default()
         };
         let mut found = None;
-        Reader::new(&state.journal(), filter).read(|record, line| {
+        Reader::new(states.iter().map(StateDir::journal), filter).read(|record, line| {
             found = Some((
                 serde_json::from_slice(line)?,
                 record.robots_sha256.to_string(),
@@ -49,7 +49,7 @@ impl Explained {
             Ok(())
         })?;
         let Some((record, sha256, line)) = found else { return Ok(None) };
-        let body = History::open(&state.database())?.robots_file(&sha256)?;
+        let body = History::open(states)?.robots_file(&sha256)?;
         Ok(Some(Self {
             record,
             robots_txt: body.map(|body| excerpt(&RobotsTxt::parse(body), line)),

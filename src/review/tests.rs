@@ -58,9 +58,7 @@ fn gaps_go_by_when_requests_were_sent_and_by_their_own_group() {
             ..Record::default()
         });
     }
-    let evidence = gathering
-        .finish(&Filter::default(), &History::open("/no/database".as_ref()).unwrap())
-        .unwrap();
+    let evidence = gathering.finish(&Filter::default(), &History::open(&[]).unwrap()).unwrap();
     assert_eq!(evidence.shortest_gap_ms, Some(100.0));
     assert_eq!((evidence.gaps[0].shortest_gap_ms, evidence.gaps[0].too_short), (Some(1500.0), 1));
 }

@@ -13,12 +13,13 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::{Notify, OnceCell};
 
-use super::copy::Freshness;
+use super::copy::{Freshness, life, prime};
 use super::fetch::fetch;
-use super::schedule::Schedule;
+use super::schedule::{Schedule, agent_key};
 use super::{Document, Fetched, RobotsCopy, Unreachable};
+use crate::cluster::{Claimed, Cluster};
 use crate::config::Settings;
-use crate::store::Store;
+use crate::store::{Store, StoredCopy};
 use crate::target::{Host, Origin, Target};
 use crate::text::printable;
 use crate::upstream::{Failure, Pool, Route};
@@ -33,6 +34,7 @@ const OUTCOMES: [&str; 3] = ["rules", "none", "unreachable"];
 
 pub struct RobotsCache {
     document: Document,
+    cluster: Option<Arc<Cluster>>,
     entries: Cache<Origin, Arc<Entry>, foldhash::fast::RandomState>,
     store: Store,
     /// In the order of `OUTCOMES`.
@@ -83,7 +85,7 @@ pub enum Lookup {
 }
 
 impl RobotsCache {
-    pub fn new(document: Document, store: Store) -> Self {
+    pub fn new(document: Document, store: Store, cluster: Option<Arc<Cluster>>) -> Self {
         let entries = Cache::builder()
             .max_capacity(MAX_BYTES_HELD)
             .weigher(|_, entry: &Arc<Entry>| entry.schedule.lock().weight() as u32)
@@ -91,7 +93,7 @@ impl RobotsCache {
             // The default policy would turn newcomers away when full.
             .eviction_policy(EvictionPolicy::lru())
             .build_with_hasher(Default::default());
-        Self { document, entries, store, fetches: Default::default() }
+        Self { document, cluster, entries, store, fetches: Default::default() }
     }
 
     /// The copy, if nothing needs doing about it. Otherwise, call `obtain`.
@@ -220,7 +222,7 @@ impl RobotsCache {
         known: Option<Arc<RobotsCopy>>,
     ) {
         let url = self.document.at(&origin);
-        let fetched = fetch(url.clone(), &asker, known.as_ref().map(|copy| &copy.answer)).await;
+        let fetched = self.fetch_once(&url, &asker, known.as_ref().map(|copy| &copy.answer)).await;
         match &fetched {
             // Stored before it is used, so that every file which the journal names is kept.
             Ok(copy) => {
@@ -234,8 +236,6 @@ impl RobotsCache {
             }
         }
         let fetched = fetched.map(RobotsCopy::new);
-        self.fetches[fetched.as_ref().map_or(2, |copy| usize::from(!copy.has_file()))]
-            .fetch_add(1, Ordering::Relaxed);
         if let Some(known) = known.filter(|_| fetched.is_err()) {
             self.store.touch_robots_file(url, known.answer.sha256.clone()).detach();
         }
@@ -253,6 +253,36 @@ impl RobotsCache {
         drop(schedule);
         self.reweigh(&origin, &entry);
         entry.fetch_ended.notify_waiters();
+    }
+
+    /// From another gate, if one has it or is fetching it.
+    async fn fetch_once(
+        &self,
+        url: &Target,
+        asker: &Asker,
+        known: Option<&StoredCopy>,
+    ) -> Result<StoredCopy, Unreachable> {
+        let robots = &asker.settings.robots;
+        if let Some(cluster) = &self.cluster {
+            let agent = agent_key(asker.agent.as_deref()).to_ascii_lowercase();
+            let time_to_fetch = robots.timeout.0
+                + if asker.paced.is_some() { asker.settings.pacing.max_wait.0 } else { GRACE };
+            if let Claimed::Copy(copy) =
+                cluster.claim_copy(url, &agent, prime(robots.ttl.0), time_to_fetch).await
+            {
+                return Ok(*copy);
+            }
+        }
+        let fetched = fetch(url.clone(), asker, known).await;
+        self.fetches[fetched.as_ref().map_or(2, |copy| usize::from(copy.status >= 300))]
+            .fetch_add(1, Ordering::Relaxed);
+        if let Some(cluster) = &self.cluster {
+            cluster.publish_copy(
+                url,
+                fetched.as_ref().ok().map(|copy| (copy, prime(life(copy, robots.ttl.0)))),
+            );
+        }
+        fetched
     }
 
     /// moka weighs an entry, and starts its life, only when it is inserted.

@@ -47,6 +47,15 @@ fn parsed(answer: &StoredCopy) -> Arc<RobotsTxt> {
     file
 }
 
+pub fn life(answer: &StoredCopy, ttl: Duration) -> Duration {
+    answer.max_age.map_or(ttl, |max_age| max_age.min(ttl))
+}
+
+/// The part of a life before a refresh is due.
+pub fn prime(life: Duration) -> Duration {
+    life - REFRESH_AHEAD.min(life / 10)
+}
+
 impl RobotsCopy {
     pub fn new(answer: StoredCopy) -> Self {
         Self { file: parsed(&answer), answer, derived: OnceLock::new() }
@@ -83,10 +92,10 @@ impl RobotsCopy {
     }
 
     pub fn freshness(&self, ttl: Duration, now: Timestamp) -> Freshness {
-        let life = self.answer.max_age.map_or(ttl, |max_age| max_age.min(ttl));
+        let life = life(&self.answer, ttl);
         match self.age(now).map(|age| life.saturating_sub(age)) {
             None | Some(Duration::ZERO) => Freshness::Expired,
-            Some(left) if left <= REFRESH_AHEAD && left <= life / 10 => Freshness::Expiring,
+            Some(left) if left <= life - prime(life) => Freshness::Expiring,
             Some(_) => Freshness::Fresh,
         }
     }

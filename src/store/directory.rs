@@ -34,6 +34,11 @@ impl StateDir {
         self.0.join("cache")
     }
 
+    /// The epoch of the cluster's data that the gate last saw.
+    pub fn cluster_epoch(&self) -> PathBuf {
+        self.0.join("cluster-epoch")
+    }
+
     pub fn socket(&self) -> PathBuf {
         self.0.join("gate.sock")
     }

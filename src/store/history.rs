@@ -1,6 +1,5 @@
 //! What reviewing needs from the past: every robots.txt that a record names, and traffic by the minute.
 
-use std::path::Path;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -8,7 +7,7 @@ use jiff::Timestamp;
 use rusqlite::{Connection, OpenFlags, OptionalExtension};
 use serde::Serialize;
 
-use super::{Pending, Store, StoreError};
+use super::{Pending, StateDir, Store, StoreError};
 use crate::target::Target;
 
 /// A copy is used for up to a day after the site was last asked, and a Retry-After adds another.
@@ -22,39 +21,52 @@ pub struct Version {
     pub sha256: String,
 }
 
-/// Reads the database, whether or not a gate has it open. With no database, it finds nothing.
-pub struct History(Option<Connection>);
+/// Reads the databases of one gate or several, whether or not they run. Missing ones hold nothing.
+pub struct History(Vec<Connection>);
 
 impl History {
-    pub fn open(path: &Path) -> Result<Self, StoreError> {
-        let open = || Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY);
-        Ok(Self(path.exists().then(open).transpose()?))
+    pub fn open(states: &[StateDir]) -> Result<Self, StoreError> {
+        let open = |path| Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY);
+        Ok(Self(
+            states
+                .iter()
+                .map(StateDir::database)
+                .filter(|path| path.exists())
+                .map(open)
+                .collect::<Result<_, _>>()?,
+        ))
     }
 
     pub fn robots_file(&self, sha256: &str) -> Result<Option<Bytes>, StoreError> {
-        let Some(database) = &self.0 else { return Ok(None) };
-        let body =
-            database.query_row("SELECT body FROM robots_files WHERE sha256 = ?", [sha256], |row| {
-                row.get::<_, Vec<u8>>(0)
-            });
-        Ok(body.optional()?.map(Bytes::from))
+        let select = "SELECT body FROM robots_files WHERE sha256 = ?";
+        let body = self.0.iter().find_map(|it| {
+            it.query_row(select, [sha256], |row| row.get::<_, Vec<u8>>(0)).optional().transpose()
+        });
+        Ok(body.transpose()?.map(Bytes::from))
     }
 
     /// By origin, and then oldest first.
     pub fn robots_versions(&self, host: &str) -> Result<Vec<Version>, StoreError> {
-        let Some(database) = &self.0 else { return Ok(Vec::new()) };
-        let mut select =
-            database.prepare("SELECT origin, first_seen, status, sha256 FROM robots_history WHERE host = ? ORDER BY origin, first_seen")?;
-        let versions = select.query_map([host], |row| {
-            let first_seen = Timestamp::from_microsecond(row.get(1)?).unwrap_or_default();
-            Ok(Version {
-                origin: row.get(0)?,
-                first_seen,
-                status: row.get(2)?,
-                sha256: row.get(3)?,
-            })
-        })?;
-        Ok(versions.collect::<Result<_, _>>()?)
+        let mut versions = Vec::new();
+        for database in &self.0 {
+            let mut select = database.prepare(
+                "SELECT origin, first_seen, status, sha256 FROM robots_history WHERE host = ?",
+            )?;
+            let version = |row: &rusqlite::Row| {
+                let first_seen = Timestamp::from_microsecond(row.get(1)?).unwrap_or_default();
+                Ok(Version {
+                    origin: row.get(0)?,
+                    first_seen,
+                    status: row.get(2)?,
+                    sha256: row.get(3)?,
+                })
+            };
+            versions.extend(select.query_map([host], version)?.collect::<Result<Vec<_>, _>>()?);
+        }
+        versions.sort_by(|a, b| (&a.origin, a.first_seen).cmp(&(&b.origin, b.first_seen)));
+        versions
+            .dedup_by(|a, b| (&a.origin, a.status, &a.sha256) == (&b.origin, b.status, &b.sha256));
+        Ok(versions)
     }
 }
 
@@ -178,7 +190,7 @@ mod tests {
         }
         store.touch_robots_file(origin.clone(), "still-used".into()).await.unwrap();
         store.forget_before(day(10)).await.unwrap();
-        let history = History::open(&path).unwrap();
+        let history = History::open(&[StateDir::new(folder.path())]).unwrap();
         let kept = ["gone", "still-used", "named", "current"]
             .map(|it| history.robots_file(it).unwrap().is_some());
         assert_eq!(kept, [false, true, true, true]);

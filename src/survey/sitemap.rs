@@ -184,7 +184,7 @@ mod tests {
                 Ok(Some(Listed::Page(url))) => found.push(url),
                 Ok(Some(Listed::Sitemap(url))) => found.push(format!("sitemap {url}")),
                 Ok(None) => return found,
-                Err(error) => return [found, vec![error.to_string()]].concat(),
+                Err(error) => return [found, vec![format!("{error:#}")]].concat(),
             }
         }
     }

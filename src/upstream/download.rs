@@ -43,7 +43,7 @@ impl Download {
 
     fn give_back(&mut self) {
         if let Some((link, pool)) = self.link.take() {
-            pool.put(link);
+            pool.put_back(link);
         }
     }
 }

@@ -94,8 +94,8 @@ impl Pool {
         }
     }
 
-    /// Takes back a link whose exchange has ended.
-    pub(super) fn put(&self, mut link: Box<Link>) {
+    /// Takes back a link whose exchange has ended, or never began.
+    pub fn put_back(&self, mut link: Box<Link>) {
         if !link.is_shared() && link.is_ready() {
             self.keep(link);
         }

@@ -13,7 +13,7 @@ use serde_json::Value;
 use toml::Table;
 
 use super::site::NAMES;
-use super::{Client, TestCa, Wire, eventually};
+use super::{Client, Redis, TestCa, Wire, eventually};
 
 /// What tests start from. The name server is a closed port, so that no look-up leaves loopback.
 const BASE: &str = r#"
@@ -29,7 +29,8 @@ network = { allow_private = ["127.0.0.0/8", "::1"], nameservers = ["127.0.0.1:9"
 #[derive(Clone)]
 pub struct Home(Arc<Folder>);
 
-struct Folder(tempfile::TempDir);
+/// With TEST_EVERY_GATE_IN_A_FLEET set, it has a Redis too, so that every test runs on that store.
+struct Folder(tempfile::TempDir, Option<Redis>);
 
 /// A command that has ended.
 #[derive(Debug)]
@@ -81,7 +82,10 @@ fn merge(base: &mut Table, over: Table) {
 impl Home {
     /// `settings` is TOML, laid over the base.
     pub fn new(settings: &str) -> Self {
-        let home = Self(Arc::new(Folder(tempfile::tempdir().unwrap())));
+        let home = Self(Arc::new(Folder(
+            tempfile::tempdir().unwrap(),
+            std::env::var_os("TEST_EVERY_GATE_IN_A_FLEET").map(|_| Redis::start(&[])),
+        )));
         home.write("test-ca.pem", TestCa::shared().pem());
         home.configure(settings);
         home
@@ -90,7 +94,8 @@ impl Home {
     pub fn configure(&self, settings: &str) {
         let mut all: Table = BASE.parse().unwrap();
         let pinned = NAMES.map(|name| format!("network.resolve.'{name}' = '127.0.0.1'\n")).concat();
-        for over in [&pinned, settings] {
+        let fleet = self.0.1.as_ref().map(Redis::settings).unwrap_or_default();
+        for over in [&pinned, &fleet, settings] {
             merge(&mut all, over.parse().unwrap());
         }
         fs::rename(self.write("draft.toml", all.to_string()), self.path("gate.toml")).unwrap();

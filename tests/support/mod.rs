@@ -6,14 +6,18 @@
 )]
 
 mod client;
+mod crowd;
 mod gate;
+mod redis;
 mod site;
 mod wire;
 
 use std::time::{Duration, Instant};
 
 pub use client::Client;
+pub use crowd::{gaps, while_crawling};
 pub use gate::{Gate, Home, Ran};
+pub use redis::{Redis, free_port};
 pub use site::{Seen, Site, TestCa, ok, respond};
 pub use wire::{Message, Wire};
 
@@ -52,4 +56,12 @@ pub fn memory_kib(process: u32, figure: &str) -> u64 {
         .lines()
         .find(|line| line.starts_with(figure))
         .map_or(0, |line| line.split_whitespace().nth(1).unwrap().parse().unwrap())
+}
+
+/// User and system, over all its threads. Linux only.
+pub fn cpu_time(process: u32) -> Duration {
+    let threads = std::fs::read_dir(format!("/proc/{process}/task")).unwrap();
+    let stats = threads
+        .filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+    stats.map(|stat| Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap())).sum()
 }

@@ -81,7 +81,8 @@ place!(Detail, "/refusals");
 
 pub async fn record(admin: Arc<Admin>, id: String) -> Result<Detail, Problem> {
     let id = id.parse().map_err(Problem::bad)?;
-    let found = spawn_blocking(move || Explained::find(&admin.state, id)).await??;
+    let found =
+        spawn_blocking(move || Explained::find(std::slice::from_ref(&admin.state), id)).await??;
     Ok(Detail {
         decision: found.ok_or(Problem::not_found("The journal has no record with this id."))?,
     })

@@ -1,0 +1,74 @@
+//! Copies of robots.txt, fetched once for the fleet.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::Cluster;
+use super::session::{arguments, micros, text};
+use crate::store::StoredCopy;
+use crate::target::Target;
+
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(50);
+
+pub enum Claimed {
+    Copy(Box<StoredCopy>),
+    /// This gate is to fetch it, and then to `publish_copy`. So is every gate while the server is away.
+    Ours,
+}
+
+impl Cluster {
+    /// A copy that is younger than `oldest`, waiting for one that another gate is fetching.
+    pub async fn claim_copy(
+        &self,
+        url: &Target,
+        agent: &str,
+        oldest: Duration,
+        time_to_fetch: Duration,
+    ) -> Claimed {
+        loop {
+            let arguments = arguments![url, agent, oldest.as_micros(), time_to_fetch.as_micros()];
+            let Ok(reply) = self
+                .ask(
+                    "claim",
+                    self.gate(),
+                    vec![self.key("robots", url.origin.host().as_str())],
+                    arguments,
+                )
+                .await
+            else {
+                return Claimed::Ours;
+            };
+            match (text(&reply, 0), serde_json::from_str(text(&reply, 2)), reply.get(3)) {
+                ("busy", ..) => tokio::time::sleep(ASK_AGAIN_AFTER).await,
+                (_, Ok(details), Some(body)) => {
+                    // By its age, since the gates' clocks need not agree.
+                    let fetched_at = Timestamp::now() - micros(text(&reply, 1));
+                    return Claimed::Copy(
+                        StoredCopy { fetched_at, body: body.clone().into(), ..details }.into(),
+                    );
+                }
+                _ => return Claimed::Ours,
+            }
+        }
+    }
+
+    /// With no copy, the fetch failed, and another gate may try.
+    pub fn publish_copy(&self, url: &Target, copy: Option<(&StoredCopy, Duration)>) {
+        let (agent, good_for) = copy
+            .map(|(copy, good_for)| (copy.only_for.as_deref().unwrap_or_default(), good_for))
+            .unwrap_or_default();
+        let mut arguments = arguments![url, agent, good_for.as_micros()];
+        arguments.extend(copy.map_or_else(Default::default, |(copy, _)| {
+            [serde_json::to_vec(copy).expect("plain data"), copy.body.to_vec()]
+        }));
+        if self.is_up() {
+            self.tell(
+                "publish",
+                self.gate(),
+                vec![self.key("robots", url.origin.host().as_str())],
+                arguments,
+            );
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! What a fleet of gates shares through Redis or Valkey.
+//!
+//! The server holds numbers and compares them, on its own clock. Which clocks a request has, how
+//! long a pause is and whose turn it is within a gate are decided by the same code as in one gate.
+
+mod copies;
+mod leases;
+mod server;
+mod session;
+
+pub use copies::Claimed;
+pub use leases::{Ask, Lease, Offer, SharedPause};
+pub use session::{Cluster, News, Unavailable};

@@ -1,0 +1,356 @@
+//! Keeps one connection to the server, on a thread of its own, and says whether it can be trusted.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, ensure};
+use arc_swap::ArcSwap;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use redis::aio::MultiplexedConnection;
+use redis::{Cmd, cmd};
+use tokio::sync::{mpsc, oneshot};
+
+use super::SharedPause;
+use super::server::{Finder, Server};
+use crate::config;
+
+const SCRIPT: &str = include_str!("fleet.lua");
+const BEAT_EVERY: Duration = Duration::from_millis(250);
+/// How long a beat vouches for the server. The script's SETTLE must be longer.
+const TRUST: Duration = Duration::from_secs(1);
+const RECONNECT_AFTER: Duration = Duration::from_millis(100);
+/// Before founding an epoch on an empty server, a gate leaves this long for others to say that it has lost its data.
+const FOUND_AFTER: Duration = Duration::from_millis(600);
+const REPLY_TIME: Duration = Duration::from_millis(1500);
+
+#[derive(Debug, thiserror::Error)]
+#[error("the cluster's server cannot be reached")]
+pub struct Unavailable;
+
+pub enum News {
+    /// The server may know nothing of this gate's pauses and counts.
+    Joined,
+    Pause(String, SharedPause),
+    /// The host, and the key that it is paced under.
+    Resume(String, String),
+}
+
+pub(super) type Reply = Vec<Vec<u8>>;
+
+struct Call {
+    operation: &'static str,
+    gate: Arc<str>,
+    keys: Vec<String>,
+    arguments: Vec<Vec<u8>>,
+    reply: Option<oneshot::Sender<Reply>>,
+}
+
+pub struct Cluster {
+    pub name: String,
+    prefix: String,
+    calls: mpsc::UnboundedSender<Call>,
+    standing: ArcSwap<Standing>,
+    pub round_trips: AtomicU64,
+    pub has_other_ca: AtomicBool,
+    pub(super) last_lease: AtomicU64,
+}
+
+struct Standing {
+    /// New with each connection, so that whatever was lost with the last one lapses with it.
+    gate: Arc<str>,
+    trusted_until: Instant,
+}
+
+struct Keeper {
+    cluster: Arc<Cluster>,
+    finder: Finder,
+    news: mpsc::UnboundedSender<News>,
+    ca: String,
+    /// Remembers the epoch over a restart of the gate.
+    token_file: PathBuf,
+    token: String,
+    script: String,
+    /// The server's time at the last news heard.
+    cursor: u64,
+}
+
+pub(super) fn text(reply: &Reply, at: usize) -> &str {
+    reply.get(at).and_then(|bytes| str::from_utf8(bytes).ok()).unwrap_or_default()
+}
+
+pub(super) fn micros(text: &str) -> Duration {
+    Duration::from_micros(text.parse().unwrap_or_default())
+}
+
+fn random_name() -> String {
+    let mut bytes = [0; 8];
+    aws_lc_rs::rand::fill(&mut bytes).expect("the system has randomness");
+    format!("{:016x}", u64::from_le_bytes(bytes))
+}
+
+impl Cluster {
+    /// `None` if the settings name no cluster. `ca` is the fingerprint of this gate's CA.
+    pub fn start(
+        settings: &config::Cluster,
+        ca: &str,
+        token_file: PathBuf,
+        news: mpsc::UnboundedSender<News>,
+    ) -> Result<Option<Arc<Self>>> {
+        let Some(url) = &settings.url else { return Ok(None) };
+        let (calls, queue) = mpsc::unbounded_channel();
+        let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let cluster = Arc::new(Self {
+            name: settings.name.clone().unwrap_or_else(host_name),
+            prefix: settings.prefix.clone(),
+            calls,
+            standing: ArcSwap::from_pointee(Standing {
+                gate: "".into(),
+                trusted_until: Instant::now(),
+            }),
+            round_trips: AtomicU64::new(0),
+            has_other_ca: AtomicBool::new(false),
+            last_lease: AtomicU64::new(0),
+        });
+        let keeper = Keeper {
+            cluster: cluster.clone(),
+            finder: Finder::new(url, settings)?,
+            news,
+            ca: ca[..16].into(),
+            token: std::fs::read_to_string(&token_file).unwrap_or_default(),
+            token_file,
+            script: String::new(),
+            cursor: 0,
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        std::thread::Builder::new()
+            .name("cluster".into())
+            .spawn(move || runtime.block_on(keeper.keep(queue)))?;
+        Ok(Some(cluster))
+    }
+
+    pub fn is_up(&self) -> bool {
+        Instant::now() < self.standing.load().trusted_until
+    }
+
+    pub(super) fn gate(&self) -> Arc<str> {
+        self.standing.load().gate.clone()
+    }
+
+    /// The braces make a host's keys one hash tag.
+    pub(super) fn key(&self, kind: &str, name: &str) -> String {
+        format!("{}:{kind}:{{{name}}}", self.prefix)
+    }
+
+    /// Calls reach the server in the order that they are made. One made while it is away waits for it.
+    pub(super) fn tell(
+        &self,
+        operation: &'static str,
+        gate: Arc<str>,
+        keys: Vec<String>,
+        arguments: Vec<Vec<u8>>,
+    ) {
+        _ = self.calls.send(Call { operation, gate, keys, arguments, reply: None });
+    }
+
+    pub(super) async fn ask(
+        &self,
+        operation: &'static str,
+        gate: Arc<str>,
+        keys: Vec<String>,
+        arguments: Vec<Vec<u8>>,
+    ) -> Result<Reply, Unavailable> {
+        let (sender, reply) = oneshot::channel();
+        if self.is_up() {
+            _ = self.calls.send(Call { operation, gate, keys, arguments, reply: Some(sender) });
+            return tokio::time::timeout(REPLY_TIME, reply)
+                .await
+                .ok()
+                .and_then(Result::ok)
+                .ok_or(Unavailable);
+        }
+        Err(Unavailable)
+    }
+
+    /// Frees this gate's places at once, after all that it has told the server.
+    pub async fn leave(&self) {
+        _ = self.ask("leave", self.gate(), Vec::new(), Vec::new()).await;
+    }
+}
+
+/// Arguments of any types that print.
+macro_rules! arguments {
+    ($($argument:expr),*) => { Vec::from([$($argument.to_string().into_bytes()),*]) };
+}
+pub(super) use arguments;
+
+impl Keeper {
+    async fn keep(mut self, mut calls: mpsc::UnboundedReceiver<Call>) {
+        let (mut last_failure, began) = (None, Instant::now());
+        loop {
+            let failure = match self.join(began.elapsed() >= FOUND_AFTER).await {
+                Ok(Some((server, gate))) => {
+                    if last_failure.take().is_some() {
+                        tracing::warn!(
+                            "the cluster's server at {} can be reached again",
+                            server.address
+                        );
+                    }
+                    Some(self.serve(server, gate, &mut calls).await)
+                }
+                joined => joined.err(),
+            };
+            self.cluster.standing.store(
+                Standing { gate: self.cluster.gate(), trusted_until: Instant::now() }.into(),
+            );
+            if let Some(failure) =
+                failure.map(|it| format!("{it:#}")).filter(|it| last_failure.as_ref() != Some(it))
+            {
+                tracing::error!(
+                    "cannot use the cluster's server, so no request is sent: {failure}"
+                );
+                last_failure = Some(failure);
+            }
+            tokio::time::sleep(RECONNECT_AFTER).await;
+        }
+    }
+
+    fn command(&self, operation: &str, gate: &str, keys: &[String], arguments: &[Vec<u8>]) -> Cmd {
+        let common =
+            ["epoch", "gates", "news"].map(|name| format!("{}:{name}", self.cluster.prefix));
+        let mut command = cmd("EVALSHA");
+        command
+            .arg(&self.script)
+            .arg(common.len() + keys.len())
+            .arg(&common)
+            .arg(keys)
+            .arg(operation)
+            .arg(&self.token)
+            .arg(gate);
+        arguments.iter().fold(&mut command, |command, argument| command.arg(argument.as_slice()));
+        command
+    }
+
+    /// `None` while an empty server is being left for others to speak up about.
+    async fn join(&mut self, may_found: bool) -> Result<Option<(Server, Arc<str>)>> {
+        let mut server = self.finder.connect().await?;
+        self.script =
+            cmd("SCRIPT").arg("LOAD").arg(SCRIPT).query_async(&mut server.connection).await?;
+        let join = self.command(
+            "join",
+            "",
+            &[],
+            &arguments![server.identity, random_name(), u8::from(may_found)],
+        );
+        let reply: Reply = join.query_async(&mut server.connection).await?;
+        let token = text(&reply, 0);
+        if token.is_empty() {
+            return Ok(None);
+        }
+        if token != self.token {
+            if !self.token.is_empty() {
+                tracing::warn!(
+                    "the cluster's server has changed or lost its data, so every host counts as just visited"
+                );
+            }
+            (self.token, self.cursor) = (token.into(), 0);
+            crate::store::write_atomically(&self.token_file, token.as_bytes(), 0o600)
+                .unwrap_or_else(|error| {
+                    tracing::error!("cannot write {}: {error}", self.token_file.display())
+                });
+        }
+        Ok(Some((server, format!("{}/{}", random_name(), self.ca).into())))
+    }
+
+    /// Returns what broke the connection.
+    async fn serve(
+        &mut self,
+        mut server: Server,
+        gate: Arc<str>,
+        calls: &mut mpsc::UnboundedReceiver<Call>,
+    ) -> anyhow::Error {
+        if let Err(error) = self.beat(&mut server, &gate).await {
+            return error;
+        }
+        _ = self.news.send(News::Joined);
+        let (mut pending, mut beats) = (FuturesUnordered::new(), tokio::time::interval(BEAT_EVERY));
+        beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        loop {
+            let step = tokio::select! {
+                biased;
+                Some(ended) = pending.next() => ended,
+                _ = beats.tick() => self.beat(&mut server, &gate).await,
+                Some(call) = calls.recv() => {
+                    // An answer that nobody waits for any more would only take a slot.
+                    if call.reply.as_ref().is_none_or(|reply| !reply.is_closed()) {
+                        self.cluster.round_trips.fetch_add(1, Relaxed);
+                        let command = self.command(call.operation, &call.gate, &call.keys, &call.arguments);
+                        pending.push(perform(command, server.connection.clone(), call.reply));
+                    }
+                    Ok(())
+                }
+            };
+            if let Err(error) = step {
+                return error;
+            }
+        }
+    }
+
+    async fn beat(&mut self, server: &mut Server, gate: &Arc<str>) -> Result<()> {
+        let began = Instant::now();
+        ensure!(self.finder.primary().await? == server.address, "Sentinel names another primary");
+        let reply: Reply = self
+            .command("beat", gate, &[], &arguments![self.cursor])
+            .query_async(&mut server.connection)
+            .await?;
+        let now: u64 = text(&reply, 0).parse()?;
+        let is_catching_up = std::mem::replace(&mut self.cursor, now) == 0;
+        for news in
+            (2..reply.len()).filter_map(|at| News::parse(text(&reply, at), now, is_catching_up))
+        {
+            _ = self.news.send(news);
+        }
+        let has_other_ca = text(&reply, 1).split(' ').any(|other| !other.ends_with(&self.ca));
+        if !self.cluster.has_other_ca.swap(has_other_ca, Relaxed) && has_other_ca {
+            tracing::error!(
+                "ANOTHER GATE IN THE CLUSTER HAS A DIFFERENT CA. Clients that trust one will fail at the other: \
+                 give every gate the same tls.ca_cert and tls.ca_key"
+            );
+        }
+        self.cluster
+            .standing
+            .store(Standing { gate: gate.clone(), trusted_until: began + TRUST }.into());
+        Ok(())
+    }
+}
+
+async fn perform(
+    command: Cmd,
+    mut connection: MultiplexedConnection,
+    reply: Option<oneshot::Sender<Reply>>,
+) -> Result<()> {
+    let answer = command.query_async(&mut connection).await.map_err(|error| anyhow!(error))?;
+    reply.into_iter().zip([answer]).for_each(|(reply, answer)| drop(reply.send(answer)));
+    Ok(())
+}
+
+impl News {
+    /// Of an old resume, only its end to the pause still matters, and not its refetch.
+    fn parse(text: &str, now: u64, is_old: bool) -> Option<Self> {
+        let mut words = text.splitn(3, ' ');
+        let (kind, time, rest) = (words.next()?, words.next()?.parse::<u64>().ok()?, words.next()?);
+        let (first, rest) = rest.split_once(' ')?;
+        if kind == "resume" {
+            return Some(Self::Resume(if is_old { "" } else { first }.into(), rest.into()));
+        }
+        let (url_hash, key) = rest.split_once(' ')?;
+        let pause = SharedPause {
+            left: Duration::from_micros(time.saturating_sub(now)),
+            backoff: micros(first),
+            url_hash: url_hash.parse().ok()?,
+        };
+        (!is_old || !pause.left.is_zero()).then(|| Self::Pause(key.into(), pause))
+    }
+}

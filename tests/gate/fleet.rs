@@ -1,0 +1,218 @@
+//! Several gates and a real Redis. `tests/fleet` runs these, and then every other test on Redis too.
+
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use rustix::process::Signal;
+
+use crate::pacing::HOURLY;
+use crate::robots::NO_CART;
+use crate::support::*;
+
+const DELAY: Duration = Duration::from_millis(100);
+
+fn fleet<const N: usize>(settings: &str) -> [Gate; N] {
+    std::array::from_fn(|number| {
+        Gate::start(&format!("cluster.name = 'gate-{number}'\n{settings}"))
+    })
+}
+
+/// By the gates' own times, which a slow machine cannot squeeze as it can the site's.
+fn assert_no_short_gap(homes: &[Home]) {
+    let others: Vec<_> =
+        homes[1..].iter().map(|home| format!("--merge={}", home.path("state").display())).collect();
+    let args: Vec<_> =
+        ["log", "--json"].into_iter().chain(others.iter().map(String::as_str)).collect();
+    let records = homes[0].run(&args).success().json_lines();
+    assert!(
+        records.is_sorted_by_key(|record| record["time"].to_string())
+            && records.iter().any(|record| record["gate"] == "gate-1")
+    );
+    let mut sent: Vec<Timestamp> =
+        records.iter().filter_map(|record| record["sent_at"].as_str()?.parse().ok()).collect();
+    sent.sort();
+    let shortest = sent.windows(2).map(|pair| pair[1].duration_since(pair[0])).min().unwrap();
+    assert!(shortest.unsigned_abs() >= DELAY, "{shortest:?}");
+}
+
+/// Crawls through three gates, with `trouble` in the middle. Those that it names must get their turns after it.
+fn crawl_through(settings: &str, trouble: impl FnOnce(&[Gate; 3]) -> &'static [usize]) -> Site {
+    let (gates, site) = (fleet::<3>(settings), Site::with_robots("http", "Crawl-delay: 0.1"));
+    let until_served = |numbers: &[usize]| {
+        let before = site.pages().len();
+        let served = |gate: &usize| {
+            site.pages()[before..]
+                .iter()
+                .filter(|seen| seen.path().starts_with(&format!("/{gate}/")))
+                .count()
+                >= 3
+        };
+        eventually("each gate's turns", || numbers.iter().all(served).then_some(()));
+    };
+    while_crawling(&gates.each_ref().map(|gate| gate.address), 9, &site, || {
+        until_served(&[0, 1, 2]);
+        until_served(trouble(&gates));
+    });
+    assert_no_short_gap(&gates.map(|gate| (gate.home.clone(), gate.stop()).0));
+    site
+}
+
+#[test]
+#[ignore = "needs Redis: tests/fleet"]
+fn gates_keep_one_pace_with_one_fetch_of_robots_and_every_key_expires() {
+    let redis = Redis::start(&[]);
+    assert_eq!(crawl_through(&redis.settings(), |_| &[0, 1, 2]).robots_fetches(), 1);
+    let keys = redis.ask("KEYS *");
+    let keys: Vec<_> = keys.lines().filter(|line| line.starts_with("crawlgate")).collect();
+    assert!(
+        keys.len() >= 3
+            && keys.iter().all(|key| !redis.ask(&format!("PTTL {key}")).starts_with(":-")),
+        "{keys:?}"
+    );
+}
+
+#[test]
+#[ignore = "needs Redis: tests/fleet"]
+fn a_gate_that_dies_or_freezes_harms_nobody() {
+    let redis = Redis::start(&[]);
+    crawl_through(&redis.settings(), |gates| {
+        gates[0].signal(Signal::KILL);
+        gates[1].signal(Signal::STOP);
+        std::thread::sleep(Duration::from_secs(5));
+        gates[1].signal(Signal::CONT);
+        &[1, 2]
+    });
+}
+
+#[test]
+#[ignore = "needs Redis: tests/fleet"]
+fn gates_recover_from_a_restart_and_from_a_flush() {
+    for is_flush in [false, true] {
+        let mut redis = Redis::start(&[]);
+        crawl_through(&redis.settings(), |_| {
+            if is_flush {
+                drop(redis.ask("FLUSHALL"))
+            } else {
+                redis.restart()
+            }
+            std::thread::sleep(Duration::from_secs(1));
+            &[0, 1, 2]
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs Redis: tests/fleet"]
+fn gates_follow_a_sentinel_failover() {
+    let [_primary, _replica, sentinel] = Redis::with_sentinel();
+    let url = format!(
+        "cluster.url = 'redis+sentinel://127.0.0.1:{},127.0.0.1:{}/gates'",
+        free_port(),
+        sentinel.port
+    );
+    crawl_through(&url, |gates| {
+        assert!(sentinel.ask("SENTINEL failover gates").starts_with("+OK"));
+        gates.iter().for_each(|gate| drop(gate.wait_for_log("has changed or lost its data")));
+        &[0, 1, 2]
+    });
+}
+
+#[test]
+#[ignore = "needs Redis: tests/fleet"]
+fn without_redis_nothing_is_sent_but_refusals_and_hits_go_on() {
+    let mut redis = Redis::start(&[]);
+    let (gate, site) = (
+        Gate::start(&redis.settings()),
+        Site::answering("http", |_| respond("200 OK\r\nCache-Control: max-age=600", NO_CART)),
+    );
+    gate.get(&site.url("/kept"));
+    redis.kill();
+    eventually("not being ready", || {
+        gate.admin("GET /readyz", "").text().contains("cluster").then_some(())
+    });
+    let began = Instant::now();
+    let outcomes = ["/kept", "/cart/1", "/new"]
+        .map(|path| gate.client().with("Prefer: wait=1").get(&site.url(path)).outcome());
+    assert_eq!(outcomes, ["200", "403 robots_disallow", "503 cluster_unavailable"]);
+    assert!(began.elapsed() >= Duration::from_secs(1));
+
+    let mut waiter = gate.client().start("GET", &site.url("/new")).unwrap();
+    redis.restart();
+    assert_eq!(
+        (waiter.read().unwrap().status(), gate.admin("GET /readyz", "").status()),
+        (200, 200)
+    );
+}
+
+#[test]
+#[ignore = "needs Redis: tests/fleet"]
+fn pauses_and_counts_are_shared_and_published_again_and_a_resume_reaches_all() {
+    let mut redis = Redis::start(&[]);
+    let settings = format!(
+        "{}pacing.max_wait = '3s'\nsite = [{{ hosts = ['other.test'], daily_limit = 5 }}]",
+        redis.settings()
+    );
+    let gates = fleet::<2>(&settings);
+    let site = Site::with_pages("http", |seen| {
+        if seen.path() == "/busy" { respond("429 Slow\r\nRetry-After: 900", "") } else { ok("") }
+    });
+    let limited = site.url_at("other.test", "/");
+    let answers = std::thread::scope(|scope| {
+        gates
+            .each_ref()
+            .map(|gate| scope.spawn(|| gate.client().get_all(vec![limited.clone(); 6])))
+            .map(|it| it.join().unwrap())
+    });
+    assert_eq!(answers.concat().iter().filter(|answer| answer.status() == 200).count(), 5);
+    gates[0].get(&site.url("/busy"));
+    assert_eq!(gates[1].get(&site.url("/a")).outcome(), "429 wait_exceeded");
+
+    redis.restart();
+    let newcomer = Gate::start(&settings);
+    let outcomes = newcomer
+        .client()
+        .get_all([site.url("/a"), limited])
+        .iter()
+        .map(Message::outcome)
+        .collect::<Vec<_>>();
+    assert_eq!(outcomes, ["429 wait_exceeded", "429 daily_limit"]);
+    newcomer.home.run(&["resume", "site.test"]).success();
+    assert!(gates.iter().all(|gate| gate.get(&site.url("/a")).status() == 200));
+}
+
+#[test]
+#[ignore = "needs Redis: tests/fleet"]
+fn a_place_in_flight_is_shared_and_a_dead_gate_does_not_keep_it() {
+    let redis = Redis::start(&[]);
+    let [doomed, other] = fleet(&format!("{}pacing.max_in_flight = 1", redis.settings()));
+    let site = Site::start("127.0.0.1:0", None, |seen, wire| {
+        if seen.path() == "/slow" { !wire.is_closed() } else { !wire.send(ok("")).is_closed() }
+    });
+    let _slow = doomed.client().start("GET", &site.url("/slow"));
+    eventually("the slow request", || site.pages().pop());
+    assert_eq!(other.client().with("Prefer: wait=1").get(&site.url("/a")).status(), 429);
+    drop(doomed);
+    assert_eq!(other.get(&site.url("/a")).status(), 200);
+}
+
+#[test]
+#[ignore = "needs Redis: tests/fleet"]
+fn tls_and_a_password_work_and_another_ca_is_called_out() {
+    let (files, (certificate, key), port) = (Home::new(""), TestCa::shared().issue(), free_port());
+    let [certificate, key] = [("cert", certificate.pem()), ("key", key.serialize_pem())]
+        .map(|(kind, pem)| format!("tls-{kind}-file {}", files.write(kind, pem).display()));
+    let _redis = Redis::start(&[
+        &format!("tls-port {port}"),
+        &certificate,
+        &key,
+        "tls-auth-clients no",
+        "requirepass hunter/2",
+    ]);
+    let settings = format!(
+        "pacing.max_wait = '0s'\ncluster.url = 'rediss://:hunter/2@127.0.0.1:{port}/3'\ncluster.trust = 'test-ca.pem'"
+    );
+    let (gates, site) = (fleet::<2>(&settings), Site::with_robots("http", HOURLY));
+    assert_eq!(gates.each_ref().map(|gate| gate.get(&site.url("/")).status()), [200, 429]);
+    assert!(gates.iter().all(|gate| !gate.wait_for_log("DIFFERENT CA").contains("hunter")));
+    assert!(!gates[0].home.run(&["config"]).success().out.contains("hunter"));
+}
