@@ -5,13 +5,13 @@ mod support;
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::Command;
+use std::time::Duration;
 
 use crawlgate::journal::{Decision, Journal, Record, Retention, Time};
 use crawlgate::refusal::Reason;
 use jiff::Timestamp;
-use support::Home;
+use support::{Home, timed};
 
 const RECORDS: u32 = 10_000_000;
 const PER_FILE: u32 = 150_000;
@@ -42,18 +42,6 @@ fn main() {
         timed(args, &mut home.command(&args.split(' ').collect::<Vec<_>>()));
     }
     println!("{:8.1}x jq", jq.div_duration_f64(timed("report", &mut home.command(&["report"]))));
-}
-
-fn timed(what: &str, command: &mut Command) -> Duration {
-    let (began, mut child, mut peak_kib) =
-        (Instant::now(), command.stdout(Stdio::null()).spawn().unwrap(), 0);
-    while child.try_wait().unwrap().is_none() {
-        peak_kib = peak_kib.max(support::memory_kib(child.id(), "VmHWM"));
-        std::thread::sleep(began.elapsed() / 100);
-    }
-    assert!(child.wait().unwrap().success());
-    println!("{:8.3} s {:4} MiB  {what}", began.elapsed().as_secs_f64(), peak_kib >> 10);
-    began.elapsed()
 }
 
 fn write_journal(home: &Home) {

@@ -9,6 +9,7 @@ pub mod cache;
 pub mod cli;
 pub mod cluster;
 pub mod config;
+pub mod descriptors;
 pub mod headers;
 pub mod journal;
 pub mod meters;

@@ -73,7 +73,7 @@ impl App {
         role: Role,
         lock: File,
     ) -> Result<Arc<Self>> {
-        raise_file_limit();
+        crate::descriptors::raise_limit();
         let (state, settings) = (StateDir::new(&settings.state_dir), Arc::new(settings));
         let network = Arc::new(Network::new(settings.clone(), Arc::default())?);
         let authority = Authority::open(&settings.tls, state.path())?;
@@ -211,12 +211,4 @@ async fn admin_listener(wanted: Listen) -> Result<TcpListener> {
         bound => bound,
     };
     bound.with_context(|| format!("cannot listen on {wanted} (admin.listen)"))
-}
-
-/// Every waiting request holds a socket, and the usual soft limit is 1,024 or less.
-fn raise_file_limit() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    let limit = getrlimit(Resource::Nofile);
-    // macOS reports no hard limit, and refuses more than this.
-    _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum.or(Some(10_240)), ..limit });
 }

@@ -41,6 +41,9 @@ fn work(gate: &Gate, stop: &mpsc::Receiver<()>) {
     let (mut tidied_at, mut forgot_at, mut tidied_state) = (None, None, None);
     while stop.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
         gate.store_traffic();
+        if gate.policy().pacer.is_crowded() {
+            gate.policy().pacer.sweep();
+        }
         let state = gate.journal.state_of_files();
         if tidied_state.replace(state) == Some(state)
             && !is_due(tidied_at, TIDY_EVERY.min(state.1.max_age / 4))

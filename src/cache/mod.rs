@@ -22,5 +22,12 @@ pub use disk::Usage;
 pub use fill::Filling;
 pub use tiers::{Cache, Purge};
 
+/// The pure rules, for the fuzzer.
+pub mod rules {
+    pub use super::answer::{Selection, select};
+    pub use super::freshness::{Freshness, may_share};
+    pub use super::wishes::{Fit, Wishes};
+}
+
 #[cfg(test)]
 mod tests;

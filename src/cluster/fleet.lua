@@ -38,7 +38,7 @@ local function keep_until(name, time)
 end
 
 local function announce(news)
-  redis.call("ZADD", news_key, whole(now), news)
+  redis.call("ZADD", news_key, whole(now), gate .. " " .. news)
   redis.call("ZREMRANGEBYSCORE", news_key, "-inf", whole(now - 2 * DAY))
   keep_until(news_key, now + 2 * DAY)
 end
@@ -103,7 +103,7 @@ local function read_host()
     local kind, name = string.sub(field, 1, 2), string.sub(field, 3)
     if kind == "l " then
       local gaps = words(value)
-      local starts = tonumber(table.remove(gaps, 1))
+      local starts = tonumber(table.remove(gaps, 1) or "")
       if starts and starts + WINDOW <= now then
         stamp(gaps, starts + WINDOW)
         note(gaps, starts + WINDOW)

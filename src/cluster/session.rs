@@ -307,8 +307,8 @@ impl Keeper {
             .await?;
         let now: u64 = text(&reply, 0).parse()?;
         let is_catching_up = std::mem::replace(&mut self.cursor, now) == 0;
-        for news in
-            (2..reply.len()).filter_map(|at| News::parse(text(&reply, at), now, is_catching_up))
+        for news in (2..reply.len())
+            .filter_map(|at| News::parse(text(&reply, at), gate, now, is_catching_up))
         {
             _ = self.news.send(news);
         }
@@ -338,7 +338,8 @@ async fn perform(
 
 impl News {
     /// Of an old resume, only its end to the pause still matters, and not its refetch.
-    fn parse(text: &str, now: u64, is_old: bool) -> Option<Self> {
+    fn parse(text: &str, own_gate: &str, now: u64, is_old: bool) -> Option<Self> {
+        let (_, text) = text.split_once(' ').filter(|(gate, _)| *gate != own_gate)?;
         let mut words = text.splitn(3, ' ');
         let (kind, time, rest) = (words.next()?, words.next()?.parse::<u64>().ok()?, words.next()?);
         let (first, rest) = rest.split_once(' ')?;

@@ -122,7 +122,9 @@ impl Ledger {
     /// Whether the ledger has had no say in anything for `rest`.
     pub fn has_rested(&self, rest: Duration, now: Instant, wall: Timestamp) -> bool {
         let stamps = self.clocks.iter().filter_map(|stamp| Some(stamp.at? + stamp.delay));
-        let mut ends = stamps.chain(self.pause.until).chain(self.crashed_before);
+        // The next backoff doubles this one, so that is remembered for as long again.
+        let pause = self.pause.until.map(|until| until + self.pause.backoff);
+        let mut ends = stamps.chain(pause).chain(self.crashed_before.map(|at| at + LONG_DELAY));
         self.in_flight == 0 && self.count.on(wall) == 0 && ends.all(|end| end + rest <= now)
     }
 

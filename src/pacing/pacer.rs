@@ -23,6 +23,11 @@ const SHARDS: usize = 64;
 /// How long a host is remembered after it last held anything back, in case its delay is raised.
 const REST: Duration = Duration::from_mins(10);
 
+/// With more hosts than this, each is forgotten as soon as it holds nothing back.
+const CROWDED: usize = 100_000;
+/// Hosts that do bind are never forgotten, so past this many, new ones are refused.
+const MOST_HOSTS: usize = 4_000_000;
+
 /// Not a cache: evicting a host that still binds would give it a second set of clocks.
 pub struct Pacer {
     shards: [Mutex<HashMap<Arc<str>, Arc<Host>>>; SHARDS],
@@ -90,7 +95,11 @@ impl Pacer {
         cluster: Option<Arc<Cluster>>,
         settings: &Settings,
     ) -> Result<Self, StoreError> {
-        let (rows, crashed) = store.begin_pacing::<Saved>().await?;
+        let (rows, crashed) = match store.begin_pacing::<Saved>().await {
+            // The store has set it aside.
+            Err(error) if error.is_damage => store.begin_pacing().await?,
+            begun => begun?,
+        };
         let pacer = Self {
             shards: std::array::from_fn(|_| Mutex::default()),
             hasher: RandomState::default(),
@@ -136,9 +145,11 @@ impl Pacer {
         self.shards.iter().flat_map(|shard| shard.lock().values().cloned().collect::<Vec<_>>())
     }
 
-    /// Asks for a turn at `host`, which is paced under `key`. `None` if its queue is full.
+    /// Asks for a turn at `host`, which is paced under `key`. `None` if there is no room.
     pub fn turn(&self, key: &str, host: &str, crawler: &Arc<str>, pace: Pace) -> Option<Turn> {
-        let paced = self.host(key);
+        let paced = self.known(key).or_else(|| {
+            (self.shard(key).lock().len() < MOST_HOSTS / SHARDS).then(|| self.host(key))
+        })?;
         if key != host {
             let members = &mut paced.state.lock().members;
             if !members.contains(host) {
@@ -202,13 +213,18 @@ impl Pacer {
         }
     }
 
+    pub fn is_crowded(&self) -> bool {
+        self.shards[0].lock().len() > CROWDED / SHARDS
+    }
+
     /// Forgets the hosts that nothing uses and nothing binds.
     pub fn sweep(&self) {
         let (now, wall) = (now(), Timestamp::now());
+        let rest = if self.is_crowded() { Duration::ZERO } else { REST };
         for shard in &self.shards {
             let mut shard = shard.lock();
             let rested = shard.extract_if(|_, host| {
-                Arc::strong_count(host) == 1 && host.state.lock().ledger.has_rested(REST, now, wall)
+                Arc::strong_count(host) == 1 && host.state.lock().ledger.has_rested(rest, now, wall)
             });
             let stored: Vec<_> = rested
                 .filter(|(_, host)| host.state.lock().is_stored)

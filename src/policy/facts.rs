@@ -92,7 +92,10 @@ impl Facts {
             .map(|it| String::from_utf8_lossy(it.as_bytes()).into_owned())
             .unwrap_or_default();
         let mut facts = Self {
-            refusal: verdict.objection.map(|it| (it.reason, it.cause)),
+            refusal: verdict
+                .objection
+                .filter(|it| it.reason != Reason::UsageReserved)
+                .map(|it| (it.reason, it.cause)),
             purposes: caller.purposes,
             identity: Identity {
                 names_us: !is_anonymous(agent),
@@ -134,9 +137,7 @@ impl Facts {
         facts.signals = all_in_robots_txt(&copy.file, agent, &settings.signals);
         if is_thorough {
             match errand.tdm_rep(Duration::ZERO, caller.max_wait).await.and_then(|found| found) {
-                Ok(copy) => facts
-                    .signals
-                    .extend(copy.iter().flat_map(|copy| copy.derived(TdmRep::parse).signals())),
+                Ok(copy) => facts.signals.extend(copy.derived(TdmRep::parse).signals()),
                 Err(refusal) => facts.robots.notes.push(Note {
                     line: 0,
                     text: String::new(),

@@ -8,11 +8,11 @@ use hyper::HeaderMap;
 use jiff::Timestamp;
 
 use super::{Caller, Errand, Verdict, explain};
-use crate::config::{Mode, Purpose, Purposes};
+use crate::config::{Mode, Purposes};
 use crate::pacing::Clearing;
 use crate::refusal::{Reason, Refusal};
 use crate::robots::{Asker, Document, Fetched, Lookup, RobotsCopy, send};
-use crate::signals::{Signal, TdmRep, in_robots_txt};
+use crate::signals::{Signal, TdmRep};
 use crate::target::Target;
 use crate::upstream::{Failure, Fault, Pool};
 
@@ -33,34 +33,19 @@ impl Verdict {
 }
 
 impl Errand<'_> {
-    pub(super) async fn apply_signals(
+    pub(super) async fn apply_tdm_rep(
         &self,
         verdict: &mut Verdict,
         hold: Duration,
         patience: Duration,
     ) -> Result<(), Refusal> {
-        let (Some(copy), caller) = (&verdict.copy, self.caller) else { return Ok(()) };
-        let path = self.target.path_and_query().as_str();
-        verdict.heed(
-            in_robots_txt(
-                &copy.file,
-                caller.agent.as_deref(),
-                path,
-                &caller.policy.settings.signals,
-            ),
-            caller,
-            self.target,
-        );
-        if caller.purposes.has(Purpose::Tdm) && verdict.objection.is_none() {
-            match Box::pin(self.tdm_rep(hold, patience)).await? {
-                Ok(Some(copy)) => verdict.heed(
-                    copy.derived(TdmRep::parse).signal_for(path).into_iter().collect(),
-                    caller,
-                    self.target,
-                ),
-                Ok(None) => {}
-                Err(unreachable) => verdict.objection = Some(unreachable),
+        match self.tdm_rep(hold, patience).await? {
+            Ok(copy) => {
+                let signal =
+                    copy.derived(TdmRep::parse).signal_for(self.target.path_and_query().as_str());
+                verdict.heed(signal.into_iter().collect(), self.caller, self.target);
             }
+            Err(unreachable) => verdict.objection = Some(unreachable),
         }
         Ok(())
     }
@@ -70,7 +55,7 @@ impl Errand<'_> {
         &self,
         hold: Duration,
         patience: Duration,
-    ) -> Result<Result<Option<Arc<RobotsCopy>>, Refusal>, Refusal> {
+    ) -> Result<Result<Arc<RobotsCopy>, Refusal>, Refusal> {
         let (policy, origin) = (&self.caller.policy, &self.target.origin);
         if let Some(copy) = policy.tdm_reps.fresh(
             origin,
@@ -78,7 +63,7 @@ impl Errand<'_> {
             policy.settings.robots.ttl.0,
             Timestamp::now(),
         ) {
-            return Ok(Ok(Some(copy)));
+            return Ok(Ok(copy));
         }
         self.quota()?;
         // The file itself is no use of the site's pages.
@@ -107,12 +92,12 @@ impl Errand<'_> {
             .await
             .map_err(late)?
             {
-                Lookup::Copy(copy) => Ok(Some(copy)),
+                Lookup::Copy(copy) => Ok(copy),
                 Lookup::Paused(left) => return Err(explain::paused(self.target, left)),
                 Lookup::Unreachable { expired: Some(copy), .. }
                     if policy.settings.robots.uses_last_copy() =>
                 {
-                    Ok(Some(copy))
+                    Ok(copy)
                 }
                 Lookup::Unreachable { cause, retry_in, .. } => {
                     Err(explain::unreachable(&Document::TdmRep.at(origin), &cause, retry_in))

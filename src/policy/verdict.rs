@@ -7,11 +7,11 @@ use jiff::Timestamp;
 
 use super::{Caller, explain};
 use crate::cache::Viewer;
-use crate::config::{Mode, Permission, Site};
+use crate::config::{Mode, Permission, Purpose, Site};
 use crate::pacing::{Clock, Pace, Quota};
 use crate::refusal::Refusal;
 use crate::robots::{Asker, Citation, CrawlDelay, Lookup, RobotsCopy};
-use crate::signals::Signal;
+use crate::signals::{Signal, in_robots_txt};
 use crate::target::{Origin, Spelling, Target};
 use crate::upstream::{Failure, Pool, Route};
 
@@ -97,10 +97,16 @@ impl<'a> Errand<'a> {
     pub async fn judge(&self, hold: Duration, patience: Duration) -> Result<Verdict, Refusal> {
         let hold = if self.caller.mode == Mode::Enforce { hold } else { Duration::ZERO };
         let mut verdict = self.judge_rules(hold).await?;
-        self.apply_signals(&mut verdict, hold, patience).await.map(|()| verdict)
+        if self.caller.purposes.has(Purpose::Tdm)
+            && verdict.copy.is_some()
+            && verdict.objection.is_none()
+        {
+            Box::pin(self.apply_tdm_rep(&mut verdict, hold, patience)).await?;
+        }
+        Ok(verdict)
     }
 
-    /// All but the usage signals.
+    /// All but tdmrep.json.
     pub(super) async fn judge_rules(&self, hold: Duration) -> Result<Verdict, Refusal> {
         let mut verdict = Verdict::default();
         if self.passes_through() {
@@ -135,8 +141,27 @@ impl<'a> Errand<'a> {
                 verdict.pace = Some(self.pace(judgement.map(|it| it.crawl_delay()), None, now));
             }
         }
+        if verdict
+            .copy
+            .as_ref()
+            .is_some_and(|copy| copy.file.is_slow_for(self.target.path_and_query().as_str()))
+        {
+            return Ok(Box::pin(self.apply_rules_aside(verdict, now)).await);
+        }
         self.apply_rules(&mut verdict, now);
         Ok(verdict)
+    }
+
+    async fn apply_rules_aside(&self, mut verdict: Verdict, now: Timestamp) -> Verdict {
+        static ONE_AT_A_TIME: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(1);
+        let (caller, target, pool) = (self.caller.clone(), self.target.clone(), self.pool.clone());
+        let permit = ONE_AT_A_TIME.acquire().await;
+        let judged = tokio::task::spawn_blocking(move || {
+            Errand::new(&caller, &target, &pool, false).apply_rules(&mut verdict, now);
+            drop(permit);
+            verdict
+        });
+        judged.await.expect("judging does not panic")
     }
 
     pub fn site_objection(&self) -> Option<Refusal> {
@@ -215,6 +240,13 @@ impl<'a> Errand<'a> {
             _ => {}
         }
         verdict.pace = Some(self.pace(Some(judgement.crawl_delay()), permission, now));
+        let signals = in_robots_txt(
+            &copy.file,
+            self.caller.agent.as_deref(),
+            path,
+            &self.caller.policy.settings.signals,
+        );
+        verdict.heed(signals, self.caller, self.target);
     }
 
     fn pace(

@@ -225,7 +225,7 @@ impl Admission<'_, '_> {
                 let full = || {
                     Refusal::new(
                         Reason::Overloaded,
-                        format!("too many requests are waiting for {host}"),
+                        format!("too many requests are waiting for {host}, or too many hosts are being paced"),
                     )
                     .advise("Lower the crawler's concurrency.")
                     .retry_after(RETRY_SOON)

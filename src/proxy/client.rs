@@ -7,6 +7,7 @@ use hyper::StatusCode;
 use hyper::header::{HOST, HeaderMap, HeaderValue, PROXY_AUTHORIZATION, USER_AGENT};
 use hyper::http::request::Parts;
 use parking_lot::Mutex;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
 use super::workers::Worker;
@@ -17,6 +18,7 @@ use crate::refusal::{Reason, Refusal};
 use crate::target::{BadTarget, Host, Origin, Target};
 
 const LONGEST_URL: usize = 32 << 10;
+const MOST_HEADER_BYTES: usize = 64 << 10;
 
 pub struct Client {
     pub entrance: Arc<Entrance>,
@@ -26,6 +28,8 @@ pub struct Client {
     pub tunnel: Option<Tunnel>,
     /// The entrance's, in a copy that no other connection locks.
     pub closing: CancellationToken,
+    /// `None` past the limit on connections, when it is served only to be told so.
+    pub seat: Option<Arc<OwnedSemaphorePermit>>,
     last: Mutex<Option<Arc<Identity>>>,
     last_origin: Mutex<Option<Origin>>,
 }
@@ -46,13 +50,19 @@ pub struct Identity {
 }
 
 impl Client {
-    pub fn new(entrance: Arc<Entrance>, worker: Arc<Worker>, address: IpAddr) -> Self {
+    pub fn new(
+        entrance: Arc<Entrance>,
+        worker: Arc<Worker>,
+        address: IpAddr,
+        seat: Option<Arc<OwnedSemaphorePermit>>,
+    ) -> Self {
         let closing = entrance.closing.child_token();
         Self {
             entrance,
             worker,
             address,
             address_text: address.to_string(),
+            seat,
             tunnel: None,
             closing,
             last: Mutex::default(),
@@ -63,7 +73,7 @@ impl Client {
     pub fn inside(&self, tunnel: Tunnel) -> Self {
         Self {
             tunnel: Some(tunnel),
-            ..Self::new(self.entrance.clone(), self.worker.clone(), self.address)
+            ..Self::new(self.entrance.clone(), self.worker.clone(), self.address, self.seat.clone())
         }
     }
 
@@ -73,6 +83,14 @@ impl Client {
 
     /// Who a request is from, under the settings now in force. Most requests repeat the last answer.
     pub fn identify(&self, headers: &HeaderMap) -> Result<Arc<Identity>, Refusal> {
+        if self.seat.is_none() {
+            return Err(Refusal::new(
+                Reason::Overloaded,
+                "the gate has as many connections as it can take",
+            )
+            .advise("Close idle connections, or raise the gate's limit on open files.")
+            .retry_after(std::time::Duration::from_secs(1)));
+        }
         let authorization = self
             .tunnel
             .as_ref()
@@ -107,6 +125,15 @@ impl Client {
                 format!("the URL is over {} KiB long", LONGEST_URL >> 10),
             );
             return Err(refusal.with_status(StatusCode::URI_TOO_LONG));
+        }
+        if head.headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum::<usize>()
+            > MOST_HEADER_BYTES
+        {
+            let refusal = Refusal::new(
+                Reason::BadRequest,
+                format!("the headers are over {} KiB long", MOST_HEADER_BYTES >> 10),
+            );
+            return Err(refusal.with_status(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE));
         }
         match &self.tunnel {
             Some(tunnel) => {

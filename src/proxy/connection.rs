@@ -14,13 +14,15 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::client::Client;
 use super::pipeline;
+use super::stalls::Stalls;
 use super::visit::Visit;
 use crate::refusal::{Reason, Refusal};
 
 /// The request line and the headers together.
-const LONGEST_HEAD: usize = (32 + 64) << 10;
+const LONGEST_HEAD: usize = (32 + 64 + 2) << 10;
 /// For a request's head to arrive, and so also for a connection to stay idle.
 pub const IDLE_TIME: Duration = Duration::from_mins(5);
+const TIME_WITHOUT_A_SEAT: Duration = Duration::from_secs(1);
 const MOST_STREAMS: u32 = 1000;
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
@@ -35,7 +37,8 @@ pub async fn serve_http1(client: Client, io: impl Io) {
         .title_case_headers(true)
         .max_header_size(LONGEST_HEAD)
         .timer(TokioTimer::new())
-        .header_read_timeout(IDLE_TIME)
+        .keep_alive(client.seat.is_some())
+        .header_read_timeout(if client.seat.is_some() { IDLE_TIME } else { TIME_WITHOUT_A_SEAT })
         .serve_connection(TokioIo::new(io), service)
         .with_upgrades();
     let ended = until_closed(&client, pin!(connection), |it| it.graceful_shutdown()).await;
@@ -53,9 +56,12 @@ pub async fn serve_http1(client: Client, io: impl Io) {
 }
 
 pub async fn serve_http2(client: Client, io: impl Io) {
-    let client = Arc::new(client);
-    let service =
-        service_fn(|request| pipeline::answer(client.clone(), request).map(Ok::<_, Infallible>));
+    let (client, stalls) = (Arc::new(client), Arc::new(Stalls::default()));
+    let service = service_fn(|request| {
+        let stalls = stalls.clone();
+        pipeline::answer(client.clone(), request)
+            .map(move |response| Ok::<_, Infallible>(response.map(|reply| stalls.watch(reply))))
+    });
     let connection = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .keep_alive_interval(IDLE_TIME)
@@ -64,7 +70,12 @@ pub async fn serve_http2(client: Client, io: impl Io) {
         .max_header_list_size(LONGEST_HEAD as u32)
         .serve_connection(TokioIo::new(io), service);
     // Each request that an error cuts off writes its own record.
-    _ = until_closed(&client, pin!(connection), |it| it.graceful_shutdown()).await;
+    let connection = pin!(connection);
+    tokio::select! {
+    biased;
+    _ = until_closed(&client, connection, |it| it.graceful_shutdown()) => {}
+    () = stalls.patrol(client.gate().policy().settings.network.read_timeout.0) => {}
+    }
 }
 
 async fn until_closed<C: Future>(

@@ -129,7 +129,9 @@ impl Entrance {
             let _there = worker.runtime.enter();
             stream = TcpStream::from_std(stream.into_std()?)?;
         }
-        let client = Client::new(self.clone(), worker.clone(), peer.ip().to_canonical());
+        let seat = self.gate.seats.clone().try_acquire_owned().ok();
+        let client =
+            Client::new(self.clone(), worker.clone(), peer.ip().to_canonical(), seat.map(Arc::new));
         let socket = Socket::new(stream, self.gate.policy.load().settings.network.read_timeout.0);
         self.tasks.spawn_on(connection::serve_http1(client, socket), &worker.runtime);
         Ok(())

@@ -8,9 +8,11 @@ use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use crate::cache::Cache;
 use crate::cluster::News;
+use crate::descriptors;
 use crate::journal::{CrawlerCounts, Decision, Journal, Lane, Record};
 use crate::meters::Meters;
 use crate::policy::{Bursts, Policy};
@@ -18,6 +20,8 @@ use crate::store::{Store, Traffic};
 use crate::target::Host;
 use crate::text::span;
 use crate::tls::Leaves;
+
+const MOST_CONNECTIONS: usize = 100_000;
 
 pub struct Gate {
     /// Empty unless it is one of a fleet.
@@ -32,6 +36,8 @@ pub struct Gate {
     /// Why the last reload failed, if it did.
     pub settings_mistake: Mutex<Option<String>>,
     pub(super) bursts: Bursts,
+    /// One for each client connection.
+    pub(super) seats: Arc<Semaphore>,
     /// For what the operator does.
     lane: Arc<Lane>,
     traffic_stored: Mutex<Traffic>,
@@ -56,6 +62,7 @@ impl Gate {
             counts: CrawlerCounts::default(),
             meters: Meters::default(),
             settings_mistake: Mutex::default(),
+            seats: Semaphore::new(descriptors::share(10, MOST_CONNECTIONS)).into(),
             bursts: Bursts::default(),
             traffic_stored: Mutex::default(),
         }
@@ -74,7 +81,6 @@ impl Gate {
     pub async fn resume(&self, host: &Host) -> Result<Option<Duration>> {
         let policy = self.policy();
         let key = policy.settings.pace_key(host.as_str());
-        // Asked first: this gate hears its own news too, and the pause would be gone by then.
         let left = policy.pacer.pause_left(key);
         if let Some(cluster) = &policy.pacer.cluster {
             cluster.resume(host.as_str(), key).await?;

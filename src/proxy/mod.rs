@@ -11,6 +11,7 @@ mod pipeline;
 mod relay;
 mod reply;
 mod socket;
+mod stalls;
 mod tunnel;
 mod visit;
 mod withhold;

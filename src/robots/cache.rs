@@ -25,7 +25,7 @@ use crate::text::printable;
 use crate::upstream::{Failure, Pool, Route};
 
 /// A copy that is evicted comes back from the database, not from the site.
-const MAX_BYTES_HELD: u64 = 512 << 20;
+const MAX_BYTES_HELD: u64 = 256 << 20;
 const LIFE: Duration = Duration::from_hours(24);
 /// How long a request that would not be held still waits for a retry that is under way.
 const GRACE: Duration = Duration::from_secs(1);
@@ -205,9 +205,10 @@ impl RobotsCache {
         match self.store.robots_copies(self.document.at(origin)).await {
             Ok(copies) if copies.is_empty() => {}
             Ok(copies) => {
-                copies
-                    .into_iter()
-                    .for_each(|copy| entry.schedule.lock().succeed(RobotsCopy::new(copy).into()));
+                for copy in copies {
+                    let copy = parse(copy, None).await;
+                    entry.schedule.lock().succeed(copy.into());
+                }
                 self.reweigh(origin, entry);
             }
             Err(error) => tracing::warn!("cannot read the stored robots.txt of {origin}: {error}"),
@@ -235,7 +236,10 @@ impl RobotsCache {
                 tracing::warn!("cannot fetch {url}: {}", printable(&cause.failure.to_string()))
             }
         }
-        let fetched = fetched.map(RobotsCopy::new);
+        let fetched = match fetched {
+            Ok(answer) => Ok(parse(answer, asker.agent.clone()).await),
+            Err(cause) => Err(cause),
+        };
         if let Some(known) = known.filter(|_| fetched.is_err()) {
             self.store.touch_robots_file(url, known.answer.sha256.clone()).detach();
         }
@@ -289,4 +293,17 @@ impl RobotsCache {
     fn reweigh(&self, origin: &Origin, entry: &Arc<Entry>) {
         self.entries.insert(origin.clone(), entry.clone());
     }
+}
+
+/// A large file is read and indexed off the request threads.
+async fn parse(answer: StoredCopy, agent: Option<Arc<str>>) -> RobotsCopy {
+    if answer.body.len() < 64 << 10 {
+        return RobotsCopy::new(answer);
+    }
+    let parse = move || {
+        let copy = RobotsCopy::new(answer);
+        copy.file.judge(agent.as_deref(), "/");
+        copy
+    };
+    tokio::task::spawn_blocking(parse).await.expect("parsing does not panic")
 }

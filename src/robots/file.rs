@@ -24,6 +24,7 @@ pub struct RobotsTxt {
     /// A delay that stands before any group.
     fallback_delay: Option<Duration>,
     sitemaps: Box<[Range<u32>]>,
+    wildcards: usize,
     statements: Box<[Stated]>,
     pub(super) was_cut: bool,
 }
@@ -185,6 +186,7 @@ impl RobotsTxt {
             fallback_delay: blocks[0].delay,
             sitemaps: sitemaps.into(),
             statements: statements.into(),
+            wildcards: memchr::memchr_iter(b'*', &text).count(),
             was_cut,
             text,
         }
@@ -230,6 +232,12 @@ impl RobotsTxt {
         let chosen = agent.rules();
         let index = agent.index.get_or_init(|| Index::new(&self.text, &self.rules, chosen).into());
         index.winner(&path).map(|position| &self.rules[position as usize])
+    }
+
+    /// Whether judging a path might take long enough to hold up the other requests on its thread.
+    pub fn is_slow_for(&self, path: &str) -> bool {
+        const MOST_STEPS: usize = 4 << 20;
+        (self.wildcards + self.statements.len()) * path.len().max(256) > MOST_STEPS
     }
 
     pub fn has_group_for(&self, name: &str) -> bool {

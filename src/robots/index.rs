@@ -7,7 +7,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use crate::target::{Spelling, matches, spell_pattern};
+use crate::target::{Spelling, Subject, spell_pattern};
 
 /// A rule as its file has it.
 #[derive(Debug, Clone)]
@@ -137,7 +137,7 @@ impl Index {
             bucket.parent.map(|at| &self.buckets[at as usize])
         });
 
-        let mut pairs = None;
+        let (mut pairs, mut subject) = (None, Subject::new(path));
         let mut best: Option<&Candidate> = None;
         for bucket in ancestors.filter(|bucket| bucket.literal.len() <= shared) {
             let mut candidates = part(&self.candidates, &bucket.candidates);
@@ -152,7 +152,7 @@ impl Index {
                 let has = pairs.get_or_insert_with(|| byte_pairs(path));
                 (it.needs[0] & !has[0]) | (it.needs[1] & !has[1]) == 0
                     && applies(it)
-                    && matches(part(&self.patterns, &it.pattern), path)
+                    && subject.matches(part(&self.patterns, &it.pattern))
             });
             best = found.or(best);
         }

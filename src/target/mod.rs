@@ -3,6 +3,7 @@
 mod mask;
 mod origin;
 mod pattern;
+mod search;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -12,7 +13,7 @@ use hyper::http::uri::PathAndQuery;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 pub use origin::{Host, Origin, Scheme};
-pub use pattern::{Pattern, Spelling, matches, spell_pattern};
+pub use pattern::{Pattern, Spelling, Subject, spell_pattern};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum BadTarget {

@@ -7,6 +7,8 @@ use std::borrow::Cow;
 
 use memchr::{memchr, memmem};
 
+use super::search::Places;
+
 const fn is_unreserved(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'.' | b'_' | b'~')
 }
@@ -96,21 +98,45 @@ impl<'a> Spelling<'a> {
     }
 }
 
-/// Whether a spelled pattern matches a spelled path from its first byte.
-pub fn matches(pattern: &[u8], path: &[u8]) -> bool {
-    let (pattern, to_the_end) = pattern.strip_suffix(b"$").map_or((pattern, false), |p| (p, true));
-    let mut pieces = pattern.split(|&byte| byte == b'*');
-    let Some(mut rest) = pieces.next().and_then(|first| path.strip_prefix(first)) else {
-        return false;
-    };
-    if to_the_end {
-        let Some(last) = pieces.next_back() else { return rest.is_empty() };
-        let Some(before) = rest.strip_suffix(last) else { return false };
-        rest = before;
+/// A spelled path that patterns are tried on.
+pub struct Subject<'a> {
+    path: &'a [u8],
+    /// How many bytes may still be searched the plain way, which is quicker for ordinary input.
+    allowance: usize,
+    places: Option<Places>,
+}
+
+impl<'a> Subject<'a> {
+    pub fn new(path: &'a [u8]) -> Self {
+        Self { path, allowance: 64 << 10, places: None }
     }
-    // The leftmost place for each piece leaves the most room for the others: no backtracking.
-    pieces
-        .all(|piece| memmem::find(rest, piece).map(|at| rest = &rest[at + piece.len()..]).is_some())
+
+    /// Whether a spelled pattern matches from the first byte.
+    pub fn matches(&mut self, pattern: &[u8]) -> bool {
+        let (pattern, to_the_end) =
+            pattern.strip_suffix(b"$").map_or((pattern, false), |p| (p, true));
+        let mut pieces = pattern.split(|&byte| byte == b'*');
+        let Some(first) = pieces.next().filter(|first| self.path.starts_with(first)) else {
+            return false;
+        };
+        let (mut at, mut end) = (first.len(), self.path.len());
+        if to_the_end {
+            let Some(last) = pieces.next_back() else { return at == end };
+            let Some(before) = self.path.strip_suffix(last) else { return false };
+            end = before.len();
+        }
+        // The leftmost place for each piece leaves the most room for the others: no backtracking.
+        pieces.all(|piece| self.find(piece, at).map(|found| at = found + piece.len()).is_some())
+            && at <= end
+    }
+
+    fn find(&mut self, piece: &[u8], from: usize) -> Option<usize> {
+        self.allowance = self.allowance.saturating_sub(self.path.len());
+        if self.allowance > 0 {
+            return memmem::find(&self.path[from..], piece).map(|at| from + at);
+        }
+        self.places.get_or_insert_with(|| Places::of(self.path)).find(piece, from)
+    }
 }
 
 /// One pattern by itself, as in the settings.
@@ -131,7 +157,7 @@ impl Pattern {
 
     pub fn matches(&self, path: &Spelling) -> bool {
         let loose = path.loose().filter(|_| self.0.contains(&b'?'));
-        matches(&self.0, loose.unwrap_or(path.exact()))
+        Subject::new(loose.unwrap_or(path.exact())).matches(&self.0)
     }
 }
 

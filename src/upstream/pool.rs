@@ -43,12 +43,15 @@ struct Idle {
     #[expect(clippy::vec_box, reason = "a link moves in and out on every request")]
     links: HashMap<Key, Vec<Box<Link>>>,
     count: usize,
+    room: usize,
 }
 
 impl Pool {
     /// Makes a pool, and starts tending it on the current runtime.
     pub fn start() -> Arc<Self> {
-        let pool = Arc::new(Self(Mutex::default()));
+        let workers = std::thread::available_parallelism().map_or(1, usize::from);
+        let room = (crate::descriptors::share(2, usize::MAX) / workers).clamp(1, MAX_IDLE);
+        let pool = Arc::new(Self(Mutex::new(Idle { room, ..Idle::default() })));
         let tended = Arc::downgrade(&pool);
         tokio::spawn(async move {
             while tended.upgrade().map(|pool| pool.sweep()).is_some() {
@@ -78,7 +81,7 @@ impl Pool {
     }
 
     fn take(&self, key: &Key) -> Option<Box<Link>> {
-        let Idle { links, count } = &mut *self.0.lock();
+        let Idle { links, count, .. } = &mut *self.0.lock();
         let links = links.get_mut(key)?;
         loop {
             let last = links.last_mut()?;
@@ -104,7 +107,7 @@ impl Pool {
     fn keep(&self, mut link: Box<Link>) {
         link.is_reused = true;
         let idle = &mut *self.0.lock();
-        if idle.count < MAX_IDLE {
+        if idle.count < idle.room {
             idle.count += 1;
             match idle.links.get_mut(&link.key) {
                 Some(links) => links.push(link),
@@ -115,7 +118,7 @@ impl Pool {
 
     fn sweep(&self) {
         let idle = &mut *self.0.lock();
-        let limit = if idle.count > MAX_IDLE * 3 / 4 { IDLE_TIME_WHEN_CROWDED } else { IDLE_TIME };
+        let limit = if idle.count > idle.room * 3 / 4 { IDLE_TIME_WHEN_CROWDED } else { IDLE_TIME };
         let now = Instant::now();
         idle.links.retain(|_, links| {
             links.retain_mut(|link| link.last_active + limit > now && link.is_ready());

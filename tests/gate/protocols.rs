@@ -39,10 +39,10 @@ async fn http2_site() -> u16 {
     port
 }
 
-async fn http2_tunnel(
+pub async fn http2_sender(
     client: &Client,
     port: u16,
-) -> impl AsyncFnMut(&str, &'static str) -> (u16, String) + use<> {
+) -> hyper::client::conn::http2::SendRequest<Full<Bytes>> {
     let (socket, mut tls) = (client.tunnel(&format!("site.test:{port}")).unwrap(), client.tls());
     socket.set_nonblocking(true).unwrap();
     tls.alpn_protocols = vec![b"h2".into()];
@@ -51,11 +51,19 @@ async fn http2_tunnel(
         .connect("site.test".try_into().unwrap(), TcpStream::from_std(socket).unwrap())
         .await
         .unwrap();
-    let (mut sender, connection) =
+    let (sender, connection) =
         hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(stream))
             .await
             .unwrap();
     tokio::spawn(connection);
+    sender
+}
+
+async fn http2_tunnel(
+    client: &Client,
+    port: u16,
+) -> impl AsyncFnMut(&str, &'static str) -> (u16, String) + use<> {
+    let mut sender = http2_sender(client, port).await;
     async move |url: &str, body: &'static str| {
         let request = Request::put(url)
             .header("cookie", "a=1")

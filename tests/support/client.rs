@@ -1,5 +1,6 @@
 //! A proxy client that sends just what it is told to.
 
+use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -42,10 +43,13 @@ impl Client {
         }
     }
 
+    fn try_socket(&self) -> io::Result<TcpStream> {
+        let stream = TcpStream::connect(self.proxy)?;
+        stream.set_read_timeout(Some(PATIENCE)).and(stream.set_nodelay(true)).map(|()| stream)
+    }
+
     pub fn socket(&self) -> TcpStream {
-        let stream = TcpStream::connect(self.proxy).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).and(stream.set_nodelay(true)).unwrap();
-        stream
+        self.try_socket().unwrap()
     }
 
     pub fn connect(&self) -> Wire {
@@ -54,13 +58,16 @@ impl Client {
 
     /// The tunnel, or the answer that refused it.
     pub fn tunnel(&self, authority: &str) -> Result<TcpStream, Message> {
-        let socket = self.socket();
-        let mut wire = Wire::new(socket.try_clone().unwrap());
+        self.try_tunnel(authority).unwrap()
+    }
+
+    fn try_tunnel(&self, authority: &str) -> io::Result<Result<TcpStream, Message>> {
+        let socket = self.try_socket()?;
+        let mut wire = Wire::new(socket.try_clone()?);
         let answer = wire
             .send(format!("CONNECT {authority} HTTP/1.1\r\n{}\r\n", self.to_proxy))
-            .read_head()
-            .unwrap();
-        if answer.status() == 200 { Ok(socket) } else { Err(answer) }
+            .read_head()?;
+        Ok(if answer.status() == 200 { Ok(socket) } else { Err(answer) })
     }
 
     pub fn tls(&self) -> ClientConfig {
@@ -72,24 +79,36 @@ impl Client {
     }
 
     pub fn tls_tunnel(&self, authority: &str) -> Result<Wire, Message> {
+        self.tunnel(authority).map(|tunnel| self.secure(authority, tunnel))
+    }
+
+    fn secure(&self, authority: &str, tunnel: TcpStream) -> Wire {
         let host = authority.rsplit_once(':').unwrap().0.trim_matches(['[', ']']).to_owned();
         let tls = ClientConnection::new(Arc::new(self.tls()), host.try_into().unwrap()).unwrap();
-        Ok(Wire::new(StreamOwned::new(tls, self.tunnel(authority)?)))
+        Wire::new(StreamOwned::new(tls, tunnel))
     }
 
     /// Sends a request's head, as a client would for this scheme. The URL must have a port and a path.
     pub fn start(&self, method: &str, url: &str) -> Result<Wire, Message> {
+        self.try_start(method, url).unwrap()
+    }
+
+    /// For when the gate may be away.
+    pub fn try_start(&self, method: &str, url: &str) -> io::Result<Result<Wire, Message>> {
         let (scheme, rest) = url.split_once("://").unwrap();
         let (authority, path) = rest.split_at(rest.find('/').unwrap());
         let (mut wire, target, to_proxy) = match scheme {
-            "https" => (self.tls_tunnel(authority)?, path, ""),
-            _ => (self.connect(), url, self.to_proxy.as_str()),
+            "https" => match self.try_tunnel(authority)? {
+                Ok(tunnel) => (self.secure(authority, tunnel), path, ""),
+                Err(refusal) => return Ok(Err(refusal)),
+            },
+            _ => (Wire::new(self.try_socket()?), url, self.to_proxy.as_str()),
         };
         wire.send(format!(
             "{method} {target} HTTP/1.1\r\nHost: {authority}\r\n{to_proxy}{}\r\n",
             self.to_site
         ));
-        Ok(wire)
+        Ok(Ok(wire))
     }
 
     pub fn request(&self, method: &str, url: &str, body: &[u8]) -> Message {

@@ -65,3 +65,22 @@ pub fn cpu_time(process: u32) -> Duration {
         .filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
     stats.map(|stat| Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap())).sum()
 }
+
+/// Runs a command with its output thrown away, and prints what it took. An exit code of 1 is an answer.
+pub fn timed(what: &str, command: &mut std::process::Command) -> Duration {
+    let (began, mut child) =
+        (Instant::now(), command.stdout(std::process::Stdio::null()).spawn().unwrap());
+    let (mut peak_kib, mut cpu) = (0, Duration::ZERO);
+    while child.try_wait().unwrap().is_none() {
+        (peak_kib, cpu) =
+            (peak_kib.max(memory_kib(child.id(), "VmHWM")), cpu.max(cpu_time(child.id())));
+        std::thread::sleep(began.elapsed() / 100);
+    }
+    assert!(matches!(child.wait().unwrap().code(), Some(0 | 1)));
+    println!(
+        "{:8.3} s {:4} MiB  {what} ({cpu:.2?} of CPU)",
+        began.elapsed().as_secs_f64(),
+        peak_kib >> 10
+    );
+    began.elapsed()
+}

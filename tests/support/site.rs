@@ -185,6 +185,11 @@ impl Site {
         self.log.lock().unwrap().clone()
     }
 
+    /// Empties the log, which would otherwise grow with a long benchmark.
+    pub fn forget(&self) {
+        self.log.lock().unwrap().clear();
+    }
+
     /// Every request but those for robots.txt.
     pub fn pages(&self) -> Vec<Seen> {
         self.log().into_iter().filter(|seen| seen.path() != "/robots.txt").collect()

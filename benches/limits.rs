@@ -1,0 +1,188 @@
+//! The gate at its limits. Name the parts to run: wildcards, held, hosts, crashes, growth.
+
+#[path = "../tests/support/mod.rs"]
+mod support;
+
+use std::time::{Duration, Instant};
+
+use crawlgate::robots::{MAX_BYTES, RobotsTxt};
+use support::{Gate, Home, Site, free_port, gaps, memory_kib, ok, while_crawling};
+
+fn main() {
+    crawlgate::descriptors::raise_limit();
+    let parts: [(&str, fn()); 5] = [
+        ("wildcards", wildcards),
+        ("held", || held(9000)),
+        ("hosts", || hosts(1_000_000)),
+        ("crashes", crashes),
+        ("growth", growth),
+    ];
+    let wanted: Vec<_> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
+    parts
+        .iter()
+        .filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|it| it == name))
+        .for_each(|(_, run)| run());
+}
+
+/// Each at its usual size, and at ten times that.
+fn growth() {
+    [900, 9000].into_iter().for_each(held);
+    [10_000, 100_000].into_iter().for_each(hosts);
+    for rules in [3000, 30_000] {
+        let text: String =
+            (0..rules).map(|number| format!("Disallow: /{}/*.x\n", scrambled(number))).collect();
+        let began = Instant::now();
+        assert!(
+            RobotsTxt::parse(format!("User-agent: *\n{text}").into()).judge(None, "/").allowed()
+        );
+        println!("{rules} rules: parsed and indexed in {:.1?}", began.elapsed());
+    }
+}
+
+fn scrambled(number: u64) -> u32 {
+    (number.wrapping_mul(0x9E37_79B9_7F4A_7C15).rotate_left(23).wrapping_mul(0xD6E8_FEB8_6659_FD93)
+        >> 32) as u32
+}
+
+/// The slowest of 200 requests to a host that has nothing to wait for.
+fn slowest_bystander(gate: &Gate) -> Duration {
+    let site = Site::with_robots("http", "");
+    let timed = |_| {
+        let began = Instant::now();
+        assert_eq!(gate.get(&site.url_at("other.test", "/")).status(), 200);
+        began.elapsed()
+    };
+    (0..=200).map(timed).skip(1).max().unwrap()
+}
+
+fn wildcards() {
+    let binary: String = (0..128).map(|number| format!("{:032b}", scrambled(number))).collect();
+    let mostly_a = format!("{}b{}", "a".repeat(2000), "a".repeat(2090));
+    type Rule = fn(u64) -> String;
+    let cases: [(&str, &str, Rule); 4] = [
+        ("near misses", &binary, |number| format!("*{:024b}", scrambled(number + 999) >> 8)),
+        ("many pieces", &binary, |number| {
+            format!("{}*{:032b}", "*0*1".repeat(20), scrambled(number + 999))
+        }),
+        ("long runs", &mostly_a, |number| {
+            format!("*{}bab", "a".repeat(10 + number as usize % 200))
+        }),
+        ("one letter", &mostly_a, |_| format!("{}*b*b", "*a".repeat(1000))),
+    ];
+    for (name, path, rule) in cases {
+        let mut text = String::from("User-agent: *\n");
+        (0..)
+            .map(rule)
+            .take_while(|rule| {
+                (text.len() + rule.len() + 12 < MAX_BYTES)
+                    .then(|| text += &format!("Disallow:/{rule}\n"))
+                    .is_some()
+            })
+            .for_each(drop);
+        let (file, path) = (RobotsTxt::parse(text.clone().into()), format!("/{path}"));
+        file.judge(None, "/");
+        let began = Instant::now();
+        let (allowed, judged) = (file.judge(None, &path).allowed(), began.elapsed());
+
+        let (gate, site) = (Gate::start(""), Site::with_robots("http", &text));
+        gate.get(&site.url("/"));
+        let bystander = std::thread::scope(|scope| {
+            scope.spawn(|| gate.client().get_all(vec![site.url(&path); 20]));
+            slowest_bystander(&gate)
+        });
+        println!(
+            "1 MiB of {name}: a 4 KiB URL in {judged:.1?} (allowed: {allowed}); meanwhile another host in {bystander:.1?} at worst"
+        );
+    }
+}
+
+fn held(count: usize) {
+    let (gate, site) = (Gate::start(""), Site::with_robots("http", "Crawl-delay: 3600"));
+    gate.get(&site.url("/"));
+    let (client, began) = (gate.client().as_agent("BenchBot/1.0"), Instant::now());
+    let _waiting: Vec<_> = (0..count)
+        .map(|page| client.start("GET", &site.url(&format!("/{page}"))).unwrap())
+        .collect();
+    support::eventually("all to wait", || {
+        gate.admin("GET /metrics", "")
+            .text()
+            .contains(&format!("queue_depth {count}\n"))
+            .then_some(())
+    });
+    let (took, mib) = (began.elapsed(), memory_kib(gate.process.id(), "VmRSS") >> 10);
+    println!(
+        "{count} held requests: {mib} MiB, queued in {took:.2?}; another host in {:.1?} at worst",
+        slowest_bystander(&gate)
+    );
+}
+
+/// Through an upstream proxy that plays every site, since a million hosts cannot listen here.
+fn hosts(count: usize) {
+    const CLIENTS: usize = 16;
+    let web = Site::start("127.0.0.1:0", None, |seen, wire| {
+        let host = seen.request.header("host").unwrap();
+        let rules = || {
+            (0..18).map(|number| format!("Disallow: /section-{number}/*.php\n")).collect::<String>()
+        };
+        let is_robots = seen.path().ends_with("/robots.txt");
+        !wire
+            .send(ok(if is_robots {
+                format!("User-agent: *\n{}Sitemap: http://{host}/sitemap.xml\n", rules())
+            } else {
+                String::new()
+            }))
+            .is_closed()
+    });
+    let settings = format!(
+        "pacing.default_delay = '1s'\nsite = [{{ hosts = ['*'], upstream = 'web' }}]\nupstream = [{{ name = 'web', urls = ['{}'] }}]",
+        web.url("")
+    );
+    let (gate, began) = (Gate::start(&settings), Instant::now());
+    std::thread::scope(|scope| {
+        for first in 0..CLIENTS {
+            let (mut wire, web) = (gate.client().connect(), &web);
+            scope.spawn(move || {
+                for number in (first..count).step_by(CLIENTS) {
+                    assert_eq!(
+                        wire.ask(format!("GET http://shop-{number}.test/ HTTP/1.1\r\n\r\n"))
+                            .status(),
+                        200
+                    );
+                    web.forget();
+                }
+            });
+        }
+    });
+    let (cpu, mib) = (
+        support::cpu_time(gate.process.id()) / count as u32,
+        memory_kib(gate.process.id(), "VmHWM") >> 10,
+    );
+    println!(
+        "{count} new hosts in {:.1?}: {cpu:.0?} of CPU each, {mib} MiB at the peak",
+        began.elapsed()
+    );
+}
+
+fn crashes() {
+    let address = ([127, 0, 0, 1], free_port()).into();
+    let (home, site) = (
+        Home::new(&format!("listen = '{address}'")),
+        Site::with_robots("http", "Crawl-delay: 0.1"),
+    );
+    while_crawling(&[address], 20, &site, || {
+        for round in 0..100 {
+            let _gate = home.serve();
+            let before = site.pages().len();
+            // Killed within a few milliseconds of a send, or at any other moment.
+            support::eventually("a request", || (site.pages().len() > before).then_some(()));
+            std::thread::sleep(Duration::from_millis(u64::from(scrambled(round)) % 120));
+        }
+    });
+    let shortest = gaps(&site.pages()).into_iter().min().unwrap();
+    println!(
+        "100 times kill -9: {} requests, shortest gap {shortest:.2?} of 100ms, {} fetch of robots.txt",
+        site.pages().len(),
+        site.robots_fetches()
+    );
+    assert!(shortest >= Duration::from_millis(95));
+}
