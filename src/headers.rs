@@ -32,6 +32,16 @@ pub fn list_has(headers: &HeaderMap, name: impl AsHeaderName, token: &str) -> bo
     list(headers, name).any(|member| member.eq_ignore_ascii_case(token))
 }
 
+/// The other fields that `Connection` claims for its own hop.
+pub fn nominated(fields: &HeaderMap) -> impl Iterator<Item = HeaderName> {
+    let is_option = |token: &&str| {
+        ["keep-alive", "close", "te"].iter().any(|it| it.eq_ignore_ascii_case(token))
+    };
+    list(fields, hyper::header::CONNECTION)
+        .filter(move |token| !is_option(token))
+        .filter_map(|token| token.parse().ok())
+}
+
 /// Removes fields and keeps the order of the rest, which `HeaderMap::remove` does not.
 pub fn retain(headers: &mut HeaderMap, keep: impl Fn(&HeaderName) -> bool) {
     if !headers.keys().all(&keep) {
@@ -69,6 +79,13 @@ pub fn basic_credentials(field: &HeaderValue) -> Option<(String, Vec<u8>)> {
         String::from_utf8_lossy(parts.next()?).into_owned(),
         parts.next().unwrap_or_default().into(),
     ))
+}
+
+/// A browser would take a body with no type for HTML too.
+pub fn is_html(fields: &HeaderMap) -> bool {
+    text(fields, hyper::header::CONTENT_TYPE).is_none_or(|it| {
+        it.split(';').next().is_some_and(|it| it.to_ascii_lowercase().contains("html"))
+    })
 }
 
 pub fn date(headers: &HeaderMap, name: impl AsHeaderName) -> Option<SystemTime> {

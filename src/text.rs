@@ -65,7 +65,7 @@ pub fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
     causes.join(": ")
 }
 
-/// The candidate that `word` is most like.
+/// The candidate that `word` is most like, if it is like any.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
     let likeness = |candidate: &str| {
@@ -73,7 +73,10 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
         let contained = candidate.contains(&word) || word.contains(&candidate);
         strsim::normalized_damerau_levenshtein(&word, &candidate) + f64::from(contained) / 2.0
     };
-    candidates.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    candidates
+        .into_iter()
+        .filter(|it| !word.is_empty() && likeness(it) > 0.25)
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -122,7 +122,7 @@ impl Session {
     fn open_port(&mut self, options: Options) -> Result<SocketAddr> {
         let policy = self.app.gate.policy();
         let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-        let grant = grant(&policy, options)?;
+        let grant = grant(&self.app, &policy, options)?;
         if let Err(refusal) = policy.caller_for(&grant) {
             let names: Vec<_> = policy.settings.crawlers().map(|it| it.name.as_str()).collect();
             match grant.crawler {
@@ -132,11 +132,13 @@ impl Session {
         }
         let port = Entrance::open(&self.app.gate, &self.app.workers, any_port, Some(grant))
             .context("cannot open a port")?;
+        self.app.ports.lock().insert(port.address, Arc::downgrade(&port));
         Ok(self.port.insert(port).address)
     }
 
     async fn close_port(&mut self) -> PortClosed {
         let Some(port) = self.port.take() else { return PortClosed::default() };
+        self.app.ports.lock().remove(&port.address);
         port.close(CLOSING_TIME).await;
         // So that `log` straight after a run shows all of it. The writer reports any failure.
         _ = self.app.gate.journal.flush();
@@ -147,7 +149,7 @@ impl Session {
         let policy = self.app.gate.policy();
         let grant = match &mut self.check_grant {
             Some(grant) => grant,
-            none => none.insert(grant(&policy, options)?),
+            none => none.insert(grant(&self.app, &policy, options)?),
         };
         policy.caller_for(grant).map_err(|refusal| anyhow!(refusal.cause))
     }
@@ -182,23 +184,33 @@ impl Session {
 }
 
 /// Traffic that used to leave through a proxy goes on doing so, whatever its scheme.
-fn grant(policy: &Policy, options: Options) -> Result<Grant> {
+fn grant(app: &App, policy: &Policy, options: Options) -> Result<Grant> {
     ensure!(
         options.replay.is_none() || policy.settings.cache.enabled,
         "--replay needs the cache, and cache.enabled is false"
     );
-    let is_this_gate = |url: &ProxyUrl| {
+    let [http, https] = [0, 1].map(|scheme| {
+        let Some(text) = &options.proxies[scheme] else { return Ok(None) };
+        let url: ProxyUrl = text
+            .parse()
+            .map_err(|why| anyhow!("a proxy variable in the environment cannot be used: {why}"))?;
         let address = url
             .host
             .address()
             .or((url.host.as_str() == "localhost").then_some(Ipv4Addr::LOCALHOST.into()));
-        address.is_some_and(|address| policy.network.own.holds((address, url.port).into()))
-    };
-    let [http, https] = options.proxies.clone().map(|text| {
-        let url = text.map(|text| text.parse::<ProxyUrl>()).transpose();
-        let url = url
-            .map_err(|why| anyhow!("a proxy variable in the environment cannot be used: {why}"))?;
-        anyhow::Ok(url.filter(|url| !is_this_gate(url)).map(|url| Arc::new(Proxies::new(&[url]))))
+        let is_ours = |address: &SocketAddr| {
+            policy.network.own.holds(*address) || *address == policy.settings.listen.0
+        };
+        anyhow::Ok(match address.map(|address| (address, url.port).into()).filter(is_ours) {
+            // Inside another run, its way out still holds.
+            Some(ours) => app
+                .ports
+                .lock()
+                .get(&ours)
+                .and_then(Weak::upgrade)
+                .and_then(|port| Some(port.grant.as_ref()?.proxies.as_ref()?[scheme].clone())),
+            None => Some(Arc::new(Proxies::new(&[url]))),
+        })
     });
     let (http, https) = (http?, https?);
     let proxies = http.clone().or(https.clone()).zip(https.or(http)).map(Into::into);

@@ -84,6 +84,12 @@ impl App {
 
     fn apply_settings(&self) -> Result<Arc<Settings>> {
         let old = self.gate.policy();
+        // A save that failed must not lift every rule.
+        if let Some(file) =
+            self.source.file.as_ref().filter(|file| file.metadata().is_ok_and(|it| it.len() == 0))
+        {
+            anyhow::bail!("{} is empty: if that is meant, put a comment in it", file.display());
+        }
         let mut settings = self.source.load()?;
         for key in settings.keep_fixed(&old.settings)? {
             tracing::warn!("the new {key} takes effect only after a restart");

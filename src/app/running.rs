@@ -1,8 +1,9 @@
 //! Starts a gate, keeps it running, and stops it with nothing lost.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -55,6 +56,8 @@ pub struct App {
     pub(super) pool: Arc<Pool>,
     pub(super) watch: Mutex<Watch>,
     pub(super) users: Mutex<Users>,
+    /// Those of runs.
+    pub(super) ports: Mutex<HashMap<SocketAddr, Weak<Entrance>>>,
     pub stop: CancellationToken,
     control: UnixListener,
     _lock: File,
@@ -101,7 +104,7 @@ impl App {
 
         let documents = [Document::RobotsTxt, Document::TdmRep]
             .map(|it| Arc::new(RobotsCache::new(it, store.clone(), cluster.clone())));
-        let policy = Policy::new(settings.clone(), network, documents, pacer);
+        let policy = Policy::new(settings.clone(), network, documents, pacer, journal.lane());
         let cache = Cache::open(&state.cache(), &settings.cache)
             .with_context(|| format!("cannot use {}", state.cache().display()))?;
         let gate =
@@ -148,6 +151,7 @@ impl App {
             pool,
             admin_address,
             users: Mutex::new(Users { count: 0, last_seen: Instant::now() }),
+            ports: Mutex::default(),
             stop: CancellationToken::new(),
             control,
             _lock: lock,

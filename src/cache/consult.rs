@@ -25,6 +25,7 @@ use crate::upstream::{Download, Route};
 const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 /// How many lost fetches a request follows before it goes by itself.
 const MOST_FOLLOWED: u8 = 2;
+const LONGEST_STALL: Duration = Duration::from_secs(2);
 
 /// Whom the cache is being asked for.
 pub struct Viewer<'a> {
@@ -34,6 +35,8 @@ pub struct Viewer<'a> {
     /// Set for a crawler that replays.
     pub min_ttl: Option<Duration>,
     pub may_guess: bool,
+    /// Whether a page's meta tags will be looked at, which a range of it could leave out.
+    pub reads_pages: bool,
 }
 
 /// For the journal.
@@ -87,9 +90,9 @@ pub struct Consult<'a> {
     forward: Option<Forward>,
     scope: u64,
     replays: bool,
-    may_guess: bool,
-    /// What the site will be asked about.
-    candidate: Option<Box<(Arc<Entry>, Stored)>>,
+    reads_pages: bool,
+    /// What would not do as it is, with its body if the site will be asked about it.
+    candidate: Option<Box<(Arc<Entry>, Option<Stored>)>>,
     lead: Option<Lead>,
     followed: u8,
     is_collapsed: bool,
@@ -109,7 +112,7 @@ impl<'a> Consult<'a> {
     pub fn new(cache: &'a Arc<Cache>, request: &'a Parts, target: &'a Target) -> Self {
         let (wishes, hash, scope, followed) = (Wishes::default(), 0, 0, 0);
         let (forward, candidate, lead, sent) = (None, None, None, None);
-        let (replays, may_guess, is_collapsed, may_revalidate) = (false, false, false, true);
+        let (replays, reads_pages, is_collapsed, may_revalidate) = (false, false, false, true);
         Self {
             cache,
             request,
@@ -119,7 +122,7 @@ impl<'a> Consult<'a> {
             forward,
             scope,
             replays,
-            may_guess,
+            reads_pages,
             candidate,
             lead,
             followed,
@@ -137,7 +140,7 @@ impl<'a> Consult<'a> {
         }
         (self.scope, self.replays) =
             (viewer.identity ^ viewer.route.exit(), viewer.min_ttl.is_some());
-        (self.candidate, self.may_guess) = (None, viewer.may_guess);
+        (self.candidate, self.reads_pages) = (None, viewer.reads_pages);
         let is_personal = (self.wishes.has_credentials || self.wishes.no_store) && !self.replays;
         self.forward = Some(match *method {
             Method::GET | Method::HEAD
@@ -182,6 +185,7 @@ impl<'a> Consult<'a> {
                 && freshness::has_validator(&entry.head.fields)
         };
         if fit != Fit::Usable && !can_revalidate() {
+            self.candidate = (method == Method::GET).then(|| (entry, None).into());
             return None;
         }
         let Some(body) = Stored::open(&entry.content).await else {
@@ -190,7 +194,7 @@ impl<'a> Consult<'a> {
             return None;
         };
         if fit != Fit::Usable {
-            self.candidate = Some((entry, body).into());
+            self.candidate = Some((entry, Some(body)).into());
             return None;
         }
         let status = match (is_replayed, self.is_collapsed) {
@@ -227,13 +231,18 @@ impl<'a> Consult<'a> {
         now: SystemTime,
         cache_status: HeaderValue,
     ) -> Response<Stored> {
-        let selection = answer::select(
+        let selection = match answer::select(
             &self.request.method,
             &self.request.headers,
             head.status,
             &head.fields,
             content.len(),
-        );
+        ) {
+            Selection::Part(_) if self.reads_pages && crate::headers::is_html(&head.fields) => {
+                Selection::Whole
+            }
+            selection => selection,
+        };
         let mut fields = head.fields.clone();
         if selection == Selection::NotModified {
             crate::headers::retain(&mut fields, |name| answer::IN_A_304.contains(name));
@@ -288,7 +297,7 @@ impl<'a> Consult<'a> {
             return None;
         }
         let fields = &self.request.headers;
-        let is_whole = || self.candidate.is_some() || !fields.contains_key(header::RANGE);
+        let is_whole = || !fields.contains_key(header::RANGE);
         match self.cache.flights.join(
             self.hash ^ self.scope,
             has_turn && self.request.method == Method::GET && is_whole(),
@@ -306,8 +315,22 @@ impl<'a> Consult<'a> {
         mut flight: watch::Receiver<Landing>,
         deadline: std::time::Instant,
     ) {
-        let is_in_time = tokio::time::timeout_at(deadline.into(), flight.changed()).await.is_ok();
-        let landing = is_in_time.then(|| *flight.borrow());
+        let mut gives_up = deadline;
+        if *flight.borrow() == Landing::Arriving {
+            flight.mark_changed();
+        }
+        let landing = loop {
+            match tokio::time::timeout_at(gives_up.into(), flight.changed())
+                .await
+                .map(|_| *flight.borrow_and_update())
+            {
+                // From here on it moves at the pace of its own client, who may have stopped reading.
+                Ok(Landing::Arriving) => {
+                    gives_up = deadline.min(std::time::Instant::now() + LONGEST_STALL)
+                }
+                ended => break ended.ok(),
+            }
+        };
         self.is_collapsed = landing == Some(Landing::Stored);
         self.followed =
             if landing == Some(Landing::Lost) { self.followed + 1 } else { MOST_FOLLOWED };
@@ -323,7 +346,7 @@ impl<'a> Consult<'a> {
         if self.takes_part() {
             self.sent = Some((SystemTime::now(), self.cache.epoch(), address));
         }
-        if let Some(candidate) = &self.candidate {
+        if let Some(candidate) = self.candidate.as_ref().filter(|it| it.1.is_some()) {
             answer::ask_if_changed(fields, &candidate.0.head.fields);
         }
     }
@@ -354,13 +377,13 @@ impl<'a> Consult<'a> {
     pub fn conclude(&mut self, mut response: Response<Download>) -> Concluded {
         let Some(forward) = self.forward else { return Concluded::Pass(response) };
         match self.candidate.take().map(|it| *it) {
-            Some((old, body)) if response.status() == StatusCode::NOT_MODIFIED => {
+            Some((old, Some(body))) if response.status() == StatusCode::NOT_MODIFIED => {
                 return self.freshen(&old, body, response.headers(), forward);
             }
             // The site has something newer, whether or not that can be stored.
             Some((old, _))
                 if response.status().as_u16() < 500
-                    && response.status() != StatusCode::TOO_MANY_REQUESTS =>
+                    && !matches!(response.status().as_u16(), 304 | 429) =>
             {
                 self.cache.discard(&old)
             }
@@ -392,7 +415,7 @@ impl<'a> Consult<'a> {
     fn can_hold(&self, response: &Response<Download>) -> bool {
         let (body, fields) = (response.body(), response.headers());
         // A body that ends with the connection looks the same when it is cut.
-        (body.is_delimited() || self.replays)
+        body.is_delimited()
             && !fields.contains_key(header::TRANSFER_ENCODING)
             && body.size_hint().lower() <= self.cache.disk.limit / 2
     }

@@ -106,6 +106,7 @@ impl Fill {
 
 impl Filling {
     pub(super) fn new(body: Download, fill: Fill) -> Self {
+        fill.lead.iter().for_each(Lead::progress);
         let mut filling = Self { body, fill: Some(fill.into()) };
         // An empty body is never asked for.
         if let Some(fill) = filling.fill.take_if(|_| filling.body.is_end_stream()) {
@@ -144,6 +145,7 @@ impl Body for Filling {
             (Some(fill), None) => fill.finish(),
             (Some(mut fill), Some(Some(data))) => {
                 fill.buffer.extend_from_slice(data);
+                fill.lead.iter().for_each(Lead::progress);
                 if this.body.is_end_stream() {
                     fill.finish();
                 } else {

@@ -15,6 +15,8 @@ const MOST_PASSES_PER_SHARD: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Landing {
+    /// Not yet: its body is on its way.
+    Arriving,
     Stored,
     NotStorable,
     /// No answer came, or its client left.
@@ -75,6 +77,14 @@ impl Flights {
 }
 
 impl Lead {
+    pub fn progress(&self) {
+        if let Some(followers) = self.shard.lock().flying.get_mut(&self.key) {
+            followers
+                .get_or_insert_with(|| watch::Sender::new(Landing::Lost))
+                .send_replace(Landing::Arriving);
+        }
+    }
+
     pub fn land(mut self, landing: Landing) {
         self.landing = landing;
     }
@@ -91,7 +101,8 @@ impl Drop for Lead {
                 }
                 shard.passes.insert(self.key, Instant::now());
             }
-        } else if self.landing == Landing::Stored {
+        }
+        if self.landing == Landing::Stored {
             shard.passes.remove(&self.key);
         }
     }

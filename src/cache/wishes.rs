@@ -73,6 +73,10 @@ impl Wishes {
                 header::IF_MATCH | header::IF_UNMODIFIED_SINCE | header::UPGRADE => {
                     wishes.is_for_site_alone = true
                 }
+                // The fields that it names would select a response without reaching the site.
+                header::CONNECTION => {
+                    wishes.is_for_site_alone |= headers::nominated(fields).next().is_some()
+                }
                 _ => wishes.has_credentials |= is_credential(name),
             }
         }

@@ -19,19 +19,18 @@ fn inherited(name: &str) -> Option<String> {
         .find_map(|name| std::env::var(name).ok().filter(|it| !it.trim().is_empty()))
 }
 
-/// The proxies that this process was given, for http and for https, unless a gate set them.
+/// The proxies that this process was given, for http and for https.
 pub fn inherited_proxies() -> [Option<String>; 2] {
-    let ours = std::env::var(MARK).ok();
-    ["http_proxy", "https_proxy"].map(|name| {
-        inherited(name).or_else(|| inherited("all_proxy")).filter(|it| Some(it) != ours.as_ref())
-    })
+    ["http_proxy", "https_proxy"].map(|name| inherited(name).or_else(|| inherited("all_proxy")))
 }
 
+/// One that is no gate.
 pub fn names_another_proxy(gate: &ProxyUrl) -> bool {
     let is_gate = |text: &String| {
         text.parse().is_ok_and(|it: ProxyUrl| (&it.host, it.port) == (&gate.host, gate.port))
     };
-    !inherited_proxies().iter().flatten().all(is_gate)
+    let ours = std::env::var(MARK).ok();
+    !inherited_proxies().iter().flatten().all(|text| is_gate(text) || Some(text) == ours.as_ref())
 }
 
 /// The hosts that this process was told to reach directly.

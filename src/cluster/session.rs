@@ -205,8 +205,9 @@ impl Keeper {
             self.cluster.standing.store(
                 Standing { gate: self.cluster.gate(), trusted_until: Instant::now() }.into(),
             );
-            if let Some(failure) =
-                failure.map(|it| format!("{it:#}")).filter(|it| last_failure.as_ref() != Some(it))
+            if let Some(failure) = failure
+                .map(|it| crate::text::with_causes(it.as_ref()))
+                .filter(|it| last_failure.as_ref() != Some(it))
             {
                 tracing::error!(
                     "cannot use the cluster's server, so no request is sent: {failure}"

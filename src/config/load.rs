@@ -142,7 +142,7 @@ impl Display for Source {
             write!(
                 f,
                 " with {name}={}",
-                if name.starts_with("CRAWLGATE_CLUSTER_") { "***" } else { value }
+                if name.ends_with("_URL") || name.ends_with("_PASSWORD") { "***" } else { value }
             )
         })
     }
@@ -273,11 +273,9 @@ fn with_likely_fix(message: &str) -> String {
         && let Some(word) = quoted.next()
     {
         let known: Vec<_> = quoted.collect();
-        let guess = nearest(word, known.iter().copied()).unwrap_or_default();
-        return format!(
-            "unknown {kind} `{word}`: did you mean `{guess}`? Known here: {}",
-            known.join(", ")
-        );
+        let guess = nearest(word, known.iter().copied())
+            .map_or(".".into(), |it| format!(": did you mean `{it}`?"));
+        return format!("unknown {kind} `{word}`{guess} Known here: {}", known.join(", "));
     }
     let fix = if message.ends_with("map, expected a sequence") {
         "an entry of this kind starts with double brackets, like [[site]]"

@@ -92,6 +92,10 @@ impl Ledger {
     pub fn stamp(&mut self, pace: &Pace, now: Instant) {
         for &(clock, delay) in pace.gaps() {
             let stamp = self.entry(clock);
+            // A request with a shorter delay must not make the clock forget a longer one that still binds.
+            let delay = delay.max(
+                stamp.at.map_or(delay, |at| (at + stamp.delay).saturating_duration_since(now)),
+            );
             *stamp =
                 Stamp { clock, at: Some(now), delay, leases: stamp.leases - 1, promised: None };
         }

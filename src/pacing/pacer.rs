@@ -147,9 +147,8 @@ impl Pacer {
 
     /// Asks for a turn at `host`, which is paced under `key`. `None` if there is no room.
     pub fn turn(&self, key: &str, host: &str, crawler: &Arc<str>, pace: Pace) -> Option<Turn> {
-        let paced = self.known(key).or_else(|| {
-            (self.shard(key).lock().len() < MOST_HOSTS / SHARDS).then(|| self.host(key))
-        })?;
+        let has_room = || self.shard(key).lock().len() < MOST_HOSTS / SHARDS;
+        let paced = self.known(key).or_else(|| has_room().then(|| self.host(key)))?;
         if key != host {
             let members = &mut paced.state.lock().members;
             if !members.contains(host) {

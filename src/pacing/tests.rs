@@ -259,6 +259,7 @@ async fn a_host_is_kept_while_it_binds() {
     let it = Fixture::new();
     let pacer = it.start().await;
     it.send(&pacer, "a.test", 7200).await;
+    it.send(&pacer, "a.test", 0).await;
     tokio::time::advance(seconds(3600)).await;
     pacer.sweep();
     assert_eq!(it.send(&pacer, "a.test", 7200).await.1, 3600);

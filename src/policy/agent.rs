@@ -78,26 +78,23 @@ fn is_in(list: &[&str], name: &str) -> bool {
 /// The first product that is no part of a browser's own string.
 pub fn agent_name(user_agent: &str) -> Option<&str> {
     let (mut depth, mut follows_compatible) = (0u32, false);
-    for piece in user_agent.split_inclusive(['(', ')', ';']) {
-        let text = piece.trim_end_matches(['(', ')', ';']).trim();
-        // A comment describes the platform, except after `compatible;` or in `Name/1.0`.
-        let first = text.split_whitespace().next().unwrap_or_default();
-        let has_version = first
+    for piece in user_agent.split_inclusive(['(', ')', '[', ']', ';', ',', ' ', '\t']) {
+        let word = piece.trim_end_matches(['(', ')', '[', ']', ';', ',', ' ', '\t']);
+        // A comment describes the platform, except after `compatible`, in `Name/1.0`, or in a telling name.
+        let has_version = word
             .split_once('/')
             .is_some_and(|(_, it)| it.starts_with(|c: char| c.is_ascii_digit()));
-        let products = if depth == 0 {
-            text
-        } else if follows_compatible || has_version {
-            first
-        } else {
-            ""
-        };
-        if let Some(name) = products.split_whitespace().find_map(product_name) {
+        let is_telling =
+            ["Bot", "bot", "rawler", "pider"].iter().any(|ending| word.ends_with(ending));
+        if let Some(name) = product_name(word)
+            .filter(|_| depth == 0 || follows_compatible || has_version || is_telling)
+        {
             return Some(name);
         }
-        follows_compatible = text.eq_ignore_ascii_case("compatible");
-        depth = (depth + u32::from(piece.ends_with('(')))
-            .saturating_sub(u32::from(piece.ends_with(')')));
+        follows_compatible =
+            word.eq_ignore_ascii_case("compatible") || follows_compatible && word.is_empty();
+        depth = (depth + u32::from(piece.ends_with(['(', '['])))
+            .saturating_sub(u32::from(piece.ends_with([')', ']'])));
     }
     None
 }
@@ -124,6 +121,10 @@ mod tests {
             "AcmeBot",
             "AcmeBot/1.2 (+https://acme.example/bot)",
             "Mozilla/5.0 (compatible; AcmeBot/1.2)",
+            "Mozilla/5.0 (compatible, AcmeBot/1.2)",
+            "Mozilla/5.0 (X11; Linux x86_64 AcmeBot/1.0)",
+            "Mozilla/5.0 (X11; Linux; AcmeBot; +https://a)",
+            "Mozilla/5.0 (X11) Safari/537.36 [AcmeBot/1]",
             "Mozilla/5.0 (compatible; AcmeBot; ops@acme.example)",
             "Mozilla/5.0 (X11; Linux) Chrome/156 Safari/537.36 AcmeBot/1.2",
             "Mozilla/5.0 AppleWebKit/537.36 (KHTML, like Gecko; compatible; AcmeBot/2.1; +http://a) Chrome/9",

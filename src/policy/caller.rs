@@ -191,14 +191,15 @@ impl Policy {
 
     /// With no `[[crawler]]` at all, a name is only a label for the journal.
     fn granted(&self, name: &str) -> Result<Option<&Crawler>, Refusal> {
-        let names = self.settings.crawlers().map(|it| it.name.as_str());
-        match (self.named(name), nearest(name, names)) {
-            (None, Some(guess)) => Err(Refusal::new(
-                Reason::ClientNotAllowed,
-                format!("no [[crawler]] is named `{name}`: did you mean `{guess}`?"),
-            )),
-            (crawler, _) => Ok(crawler),
+        if self.named(name).is_some() || self.settings.crawlers.is_empty() {
+            return Ok(self.named(name));
         }
+        let guess = nearest(name, self.settings.crawlers().map(|it| it.name.as_str()))
+            .map(|it| format!(": did you mean `{it}`?"));
+        Err(Refusal::new(
+            Reason::ClientNotAllowed,
+            format!("no [[crawler]] is named `{name}`{}", guess.unwrap_or_default()),
+        ))
     }
 
     fn admit(

@@ -23,6 +23,7 @@ pub use facts::{Facts, PaceFacts};
 pub use verdict::{Errand, Exception, Verdict};
 
 use crate::config::Settings;
+use crate::journal::Lane;
 use crate::pacing::Pacer;
 use crate::robots::RobotsCache;
 use crate::upstream::Network;
@@ -34,6 +35,8 @@ pub struct Policy {
     pub robots: Arc<RobotsCache>,
     pub tdm_reps: Arc<RobotsCache>,
     pub pacer: Arc<Pacer>,
+    /// For the gate's own fetches that take a slot.
+    lane: Arc<Lane>,
     /// Cancelled when another policy takes this one's place, so that waiters are judged again.
     pub superseded: CancellationToken,
     /// The position of each crawler, by name.
@@ -46,6 +49,7 @@ impl Policy {
         network: Arc<Network>,
         [robots, tdm_reps]: [Arc<RobotsCache>; 2],
         pacer: Arc<Pacer>,
+        lane: Arc<Lane>,
     ) -> Self {
         let crawlers = settings
             .crawlers()
@@ -58,6 +62,7 @@ impl Policy {
             robots,
             tdm_reps,
             pacer,
+            lane,
             superseded: CancellationToken::new(),
             crawlers,
         }
@@ -70,6 +75,7 @@ impl Policy {
             network,
             [self.robots.clone(), self.tdm_reps.clone()],
             self.pacer.clone(),
+            self.lane.clone(),
         )
     }
 }

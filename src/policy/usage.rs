@@ -9,6 +9,7 @@ use jiff::Timestamp;
 
 use super::{Caller, Errand, Verdict, explain};
 use crate::config::{Mode, Purposes};
+use crate::journal::{Record, Time};
 use crate::pacing::Clearing;
 use crate::refusal::{Reason, Refusal};
 use crate::robots::{Asker, Document, Fetched, Lookup, RobotsCopy, send};
@@ -39,7 +40,10 @@ impl Errand<'_> {
         hold: Duration,
         patience: Duration,
     ) -> Result<(), Refusal> {
-        match self.tdm_rep(hold, patience).await? {
+        let delay = verdict.pace.map(|it| it.longest()).unwrap_or_default();
+        let at_least_a_delay =
+            |it: Refusal| Refusal { retry_after: it.retry_after.max(Some(delay)), ..it };
+        match self.tdm_rep(hold, patience).await.map_err(at_least_a_delay)? {
             Ok(copy) => {
                 let signal =
                     copy.derived(TdmRep::parse).signal_for(self.target.path_and_query().as_str());
@@ -130,13 +134,28 @@ async fn paced_fetch(
         .turn(errand.pace_key(), host, &caller.crawler, pace)
         .ok_or(Failure::new(Fault::Other, "too many requests are waiting"))?;
     loop {
-        turn.progress(false).await;
+        let granted = caller.policy.superseded.run_until_cancelled(turn.progress(false)).await;
+        granted.ok_or(Failure::new(Fault::Other, "the settings changed while it waited"))?;
         // A new connection, since a reused one that turned out to be closed would cost another slot.
         let link =
             pool.link(&errand.route, &target.origin, false).await.inspect_err(|_| turn.stamp())?;
         let cleared = turn.clear(&caller.crawler, errand.quota().map_err(refused)?).await;
         if cleared.map_err(|error| Failure::new(Fault::Other, error))? == Clearing::Go {
-            let fetched = send(link, &pool, &target, fields, || turn.stamp()).await?;
+            let sent_at = Some(Time(Timestamp::now()));
+            let fetched = send(link, &pool, &target, fields, || turn.stamp()).await;
+            caller.policy.lane.append(&mut Record {
+                crawler: (*caller.crawler).into(),
+                agent: caller.agent.as_deref().unwrap_or_default().into(),
+                method: "GET".into(),
+                url: target.masked().into(),
+                group: verdict.group.unwrap_or_default().into(),
+                status: fetched.as_ref().ok().map(|it| it.response.status().as_u16()),
+                sent_at,
+                crawl_delay_ms: verdict.site_delay.map(|it| it.as_millis() as u64),
+                detail: "the gate's own fetch".into(),
+                ..Record::default()
+            });
+            let fetched = fetched?;
             let (response, backoff) = (&fetched.response, caller.policy.settings.pacing.backoff.0);
             turn.answered(response.status(), response.headers(), target.to_string(), backoff);
             return Ok(Some(fetched));

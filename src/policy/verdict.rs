@@ -84,6 +84,7 @@ impl<'a> Errand<'a> {
             route: &self.route,
             min_ttl: *min_ttl,
             may_guess: cache.heuristic,
+            reads_pages: !self.caller.purposes.is_empty(),
         };
         (cache.enabled && !self.passes_through()).then_some(viewer)
     }
@@ -220,7 +221,9 @@ impl<'a> Errand<'a> {
 
         let permission = self.site.and_then(|site| site.permission_at(now)).filter(|permission| {
             let path = Spelling::of(path.as_bytes());
-            permission.paths.iter().any(|pattern| pattern.1.matches(&path))
+            // Some servers would read `/feed/..%2Fadmin` as a path outside the permission.
+            let may_climb = path.exact().windows(3).any(|it| matches!(it, b"..%" | b"..;"));
+            !may_climb && permission.paths.iter().any(|pattern| pattern.1.matches(&path))
         });
         match permission {
             Some(permission) if !judgement.allowed() || permission.delay.is_some() => {
@@ -270,10 +273,17 @@ impl<'a> Errand<'a> {
                 return pace.with(Clock::PERMISSION, permitted.0);
             }
         }
-        // A group with no delay is stamped all the same, in case the site adds one.
-        let asked = asked.unwrap_or(CrawlDelay { delay: None, owner: b"*" });
-        pace.with(Clock::OPERATOR, operators)
-            .with(Clock::group(asked.owner), asked.delay.unwrap_or_default())
+        pace = pace.with(Clock::OPERATOR, operators);
+        // A group with no delay is stamped all the same, in case the host adds one. Not so where
+        // the clock is another host's too, whose delay would then hold this one up.
+        match asked.unwrap_or(CrawlDelay { delay: None, owner: b"*" }) {
+            CrawlDelay { delay: None, .. } if self.site.is_some_and(|site| site.shared_pace) => {
+                pace
+            }
+            CrawlDelay { delay, owner } => {
+                pace.with(Clock::group(owner), delay.unwrap_or_default())
+            }
+        }
     }
 
     /// The site's daily limit if it has one, or a refusal while its hours, that limit or a cluster

@@ -29,6 +29,8 @@ use crate::upstream::{Failure, Link, Upload};
 const CONTINUE_AFTER: Duration = Duration::from_secs(1);
 /// Hours and days pass on the wall clock, which can jump, so a long hold looks at it again.
 const LONGEST_NAP: Duration = Duration::from_secs(60);
+/// What a first fetch of robots.txt may add to `Prefer: wait`, so that `wait=0` is not always refused.
+const TIME_TO_FETCH: Duration = Duration::from_secs(2);
 const RETRY_SOON: Duration = Duration::from_secs(5);
 
 pub enum Admitted {
@@ -179,7 +181,22 @@ impl Admission<'_, '_> {
         }
         let (caller, verdict) = (errand.caller, &mut self.visit.verdict);
         let hold = caller.policy.settings.robots.hold.0.min(self.patience);
-        *verdict = errand.judge(hold, caller.max_wait.min(self.patience)).await?;
+        let judging = errand.judge(hold, caller.max_wait.min(self.patience));
+        *verdict = match self.patience {
+            Duration::MAX => judging.await?,
+            patience => {
+                let late = |_| {
+                    Refusal::new(
+                        Reason::WaitExceeded,
+                        "the site's robots.txt is still being fetched",
+                    )
+                    .retry_after(RETRY_SOON)
+                };
+                Box::pin(tokio::time::timeout(patience + TIME_TO_FETCH, judging))
+                    .await
+                    .map_err(late)??
+            }
+        };
         verdict.objection.take_if(|_| errand.caller.mode == Mode::Enforce).map_or(Ok(()), Err)
     }
 

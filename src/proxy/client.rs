@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
+use super::socket::Needs;
 use super::workers::Worker;
 use super::{Entrance, Gate};
 use crate::journal::Counts;
@@ -26,6 +27,7 @@ pub struct Client {
     address: IpAddr,
     pub address_text: String,
     pub tunnel: Option<Tunnel>,
+    pub needs: Arc<Needs>,
     /// The entrance's, in a copy that no other connection locks.
     pub closing: CancellationToken,
     /// `None` past the limit on connections, when it is served only to be told so.
@@ -63,6 +65,7 @@ impl Client {
             address,
             address_text: address.to_string(),
             seat,
+            needs: Arc::default(),
             tunnel: None,
             closing,
             last: Mutex::default(),
@@ -73,6 +76,7 @@ impl Client {
     pub fn inside(&self, tunnel: Tunnel) -> Self {
         Self {
             tunnel: Some(tunnel),
+            needs: self.needs.clone(),
             ..Self::new(self.entrance.clone(), self.worker.clone(), self.address, self.seat.clone())
         }
     }

@@ -29,7 +29,7 @@ pub struct Entrance {
     pub address: SocketAddr,
     pub(super) gate: Arc<Gate>,
     /// Set on a run's own port.
-    pub(super) grant: Option<Grant>,
+    pub grant: Option<Grant>,
     /// Kept only with a grant.
     pub counts: Counts,
     hints: Mutex<Hints>,
@@ -132,7 +132,11 @@ impl Entrance {
         let seat = self.gate.seats.clone().try_acquire_owned().ok();
         let client =
             Client::new(self.clone(), worker.clone(), peer.ip().to_canonical(), seat.map(Arc::new));
-        let socket = Socket::new(stream, self.gate.policy.load().settings.network.read_timeout.0);
+        let socket = Socket::new(
+            stream,
+            self.gate.policy.load().settings.network.read_timeout.0,
+            client.needs.clone(),
+        );
         self.tasks.spawn_on(connection::serve_http1(client, socket), &worker.runtime);
         Ok(())
     }

@@ -24,15 +24,9 @@ fn is_hop_by_hop(name: &HeaderName) -> bool {
     )
 }
 
-/// The other fields that `Connection` claims for its own hop.
-fn nominated(fields: &HeaderMap) -> Vec<HeaderName> {
-    let is_option = |token: &&str| {
-        token.eq_ignore_ascii_case("keep-alive") || token.eq_ignore_ascii_case("close")
-    };
-    headers::list(fields, header::CONNECTION)
-        .filter(|token| !is_option(token))
-        .filter_map(|token| token.parse().ok())
-        .collect()
+/// A site must not be able to forge a refusal.
+pub fn is_ours(name: &HeaderName) -> bool {
+    name.as_str().starts_with("crawlgate-")
 }
 
 /// No other upgrade is passed on: after `h2c`, say, requests would flow unjudged.
@@ -65,7 +59,7 @@ pub fn for_site(head: &Parts, target: &Target, caller: &Caller, body: Upload) ->
     let sent = head.headers.get(header::HOST).filter(|&sent| sent == authority).cloned();
     let host = sent
         .unwrap_or_else(|| HeaderValue::from_str(authority).expect("a canonical host is ASCII"));
-    let nominated = nominated(&head.headers);
+    let nominated: Vec<_> = headers::nominated(&head.headers).collect();
     let mut fields = HeaderMap::with_capacity(head.headers.len() + 2);
     if !head.headers.contains_key(header::HOST) {
         fields.insert(header::HOST, host.clone());
@@ -108,18 +102,14 @@ pub fn for_client<B>(
     }
     let received = std::mem::replace(response.version_mut(), Version::HTTP_11);
     let fields = response.headers_mut();
-    let nominated = nominated(fields);
+    let nominated: Vec<_> = headers::nominated(fields).collect();
     let coding = fields.get(header::TRANSFER_ENCODING);
     let (is_coded, is_only_chunked) =
         (coding.is_some(), coding.is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"chunked")));
     let stops_here = |name: &&HeaderName| {
         let is_framing = *name == header::CONTENT_LENGTH && is_coded
             || *name == header::TRANSFER_ENCODING && is_only_chunked;
-        // A site must not be able to forge a refusal.
-        is_framing
-            || is_hop_by_hop(name)
-            || nominated.contains(name)
-            || name.as_str().starts_with("crawlgate-")
+        is_framing || is_hop_by_hop(name) || nominated.contains(name) || is_ours(name)
     };
     while let Some(name) = fields.keys().find(stops_here).cloned() {
         fields.remove(name);

@@ -77,7 +77,9 @@ pub async fn robots_txt(
             else {
                 return Err(Refusal::from(cause.failure.clone()).retry_after(retry_in));
             };
-            return Ok(Some(Reply::page(status, PLAIN, "")));
+            let mut page = Reply::page(status, PLAIN, "");
+            page.headers_mut().insert(hyper::header::RETRY_AFTER, (retry_in.as_secs() + 1).into());
+            return Ok(Some(page));
         }
     };
     let page = page_of(&copy);

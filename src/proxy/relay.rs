@@ -1,5 +1,6 @@
 //! Connections whose bytes the gate copies without reading: WebSockets, and `pass_through` tunnels.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use hyper::http::request::Parts;
@@ -16,7 +17,7 @@ use crate::refusal::Refusal;
 use crate::target::Target;
 use crate::upstream::Stream;
 
-/// Nothing shows when such a connection is between messages, so a stop gives it just this long.
+/// Nothing shows when such a connection is between messages, so a stop ends it once it has been still this long.
 const CLOSING_TIME: Duration = Duration::from_secs(2);
 
 pub async fn pass_through(
@@ -77,7 +78,7 @@ fn spawn(
     client.entrance.tasks.clone().spawn(async move {
         let (Some(upgrade), Some(site)) = (upgrade, site.await) else { return };
         let Ok(upgraded) = upgrade.await else { return };
-        visit.outcome = Some(Ok(()));
+        let [down, up] = [0, 0].map(AtomicU64::new);
         let is_revoked = async {
             while let Ok(identity) = client.identify(&headers)
                 && stays(&Errand::new(&identity.caller, &target, &client.worker.pool, false))
@@ -87,14 +88,22 @@ fn spawn(
         };
         let is_stopping = async {
             client.closing.cancelled().await;
-            tokio::time::sleep(CLOSING_TIME).await;
+            let (moved, mut last) = (|| Some(down.load(Relaxed) + up.load(Relaxed)), None);
+            while std::mem::replace(&mut last, moved()) != last {
+                tokio::time::sleep(CLOSING_TIME).await;
+            }
         };
-        let mut site = InspectReader::new(site, |read| visit.bytes += read.len() as u64);
-        let mut upgraded = TokioIo::new(upgraded);
-        tokio::select! {
-            _ = tokio::io::copy_bidirectional(&mut upgraded, &mut site) => {}
-            () = is_revoked => {}
-            () = is_stopping => {}
-        }
+        let mut site = InspectReader::new(site, |read| {
+            visit.bytes = down.fetch_add(read.len() as u64, Relaxed) + read.len() as u64
+        });
+        let mut upgraded = InspectReader::new(TokioIo::new(upgraded), |read| {
+            _ = up.fetch_add(read.len() as u64, Relaxed)
+        });
+        let has_ended = tokio::select! {
+            _ = tokio::io::copy_bidirectional(&mut upgraded, &mut site) => true,
+            () = is_revoked => false,
+            () = is_stopping => false,
+        };
+        visit.outcome = has_ended.then_some(Ok(()));
     });
 }

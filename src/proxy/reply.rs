@@ -119,12 +119,16 @@ impl Body for Reply {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
         let this = self.get_mut();
-        let next = match &mut this.rest {
+        let mut next = match &mut this.rest {
             _ if !this.text.is_empty() => Some(Ok(Frame::data(std::mem::take(&mut this.text)))),
             Some(Either::Left(download)) => ready!(Pin::new(download).poll_frame(cx)),
             Some(Either::Right(other)) => ready!(Pin::new(other).poll_frame(cx)),
             None => None,
         };
+        if let Some(trailers) = next.as_mut().and_then(|frame| frame.as_mut().ok()?.trailers_mut())
+        {
+            headers::retain(trailers, |name| !super::fields::is_ours(name));
+        }
         let is_last = this.is_end_stream();
         if let Some(visit) = &mut this.visit {
             visit.outcome = match &next {
@@ -132,7 +136,14 @@ impl Body for Reply {
                     visit.bytes += frame.data_ref().map_or(0, |data| data.len() as u64);
                     (is_last || frame.is_trailers()).then_some(Ok(()))
                 }
-                Some(Err(failure)) => Some(Err(failure.clone().into())),
+                Some(Err(failure)) => {
+                    visit
+                        .client
+                        .needs
+                        .must_reset
+                        .store(!visit.knows_chunks, std::sync::atomic::Ordering::Relaxed);
+                    Some(Err(failure.clone().into()))
+                }
                 None => Some(Ok(())),
             };
         }

@@ -2,26 +2,39 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use futures_util::FutureExt;
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::Sleep;
 
 /// Up to this, joining the pieces costs less than the kernel's longer way for a vectored write.
 const SMALL_WRITE: usize = 4096;
 
+/// What a connection's requests tell its socket.
+#[derive(Default)]
+pub struct Needs {
+    /// hyper does not look for a hang-up while it has bytes that it has not got to.
+    pub is_waiting: AtomicBool,
+    /// To a client that knows no chunks, an orderly close would pass a cut body off as whole.
+    pub must_reset: AtomicBool,
+}
+
 pub struct Socket {
     stream: TcpStream,
     patience: Duration,
+    needs: Arc<Needs>,
     /// While writes make no progress.
     stalled: Option<Pin<Box<Sleep>>>,
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream, patience: Duration) -> Self {
-        Self { stream, patience, stalled: None }
+    pub fn new(stream: TcpStream, patience: Duration, needs: Arc<Needs>) -> Self {
+        Self { stream, patience, needs, stalled: None }
     }
 
     fn watch(
@@ -37,6 +50,14 @@ impl Socket {
             self.stalled.get_or_insert_with(|| Box::pin(tokio::time::sleep(self.patience)));
         ready!(stalled.as_mut().poll(cx));
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if self.needs.must_reset.load(Relaxed) {
+            _ = self.stream.set_zero_linger();
+        }
     }
 }
 
@@ -85,6 +106,17 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        // hyper calls this whenever it is woken.
+        if self.needs.is_waiting.load(Relaxed)
+            && self.stream.poll_read_ready(cx).is_ready()
+            && self
+                .stream
+                .ready(Interest::READABLE)
+                .now_or_never()
+                .is_some_and(|it| it.is_ok_and(|it| it.is_read_closed()))
+        {
+            return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
+        }
         Pin::new(&mut self.stream).poll_flush(cx)
     }
 

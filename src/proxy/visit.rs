@@ -40,6 +40,7 @@ pub struct Visit {
     sent_at: Option<Timestamp>,
     pub status: Option<StatusCode>,
     pub bytes: u64,
+    pub knows_chunks: bool,
     pub cache: Option<Outcome>,
     /// How it ended. `None` means that the client left.
     pub outcome: Option<Result<(), Refusal>>,
@@ -61,6 +62,7 @@ impl Visit {
             sent_at: None,
             status: None,
             bytes: 0,
+            knows_chunks: true,
             cache: None,
             outcome: None,
             is_recorded: false,
@@ -68,7 +70,9 @@ impl Visit {
     }
 
     pub fn begin(client: Arc<Client>, head: &Parts) -> Box<Self> {
-        Self::new(client, Some(head.method.clone()))
+        let mut visit = Self::new(client, Some(head.method.clone()));
+        visit.knows_chunks = head.version != hyper::Version::HTTP_10;
+        visit
     }
 
     /// Records something that was not a request that could be read.
@@ -94,9 +98,11 @@ impl Visit {
 
     pub fn start_waiting(&mut self) {
         self.waiting_since = Some(now());
+        self.client.needs.is_waiting.store(true, Relaxed);
     }
 
     pub fn stop_waiting(&mut self) {
+        self.client.needs.is_waiting.store(false, Relaxed);
         self.waited += self.waiting_since.take().map(|since| now() - since).unwrap_or_default();
     }
 
@@ -305,6 +311,9 @@ impl Visit {
 
 impl Drop for Visit {
     fn drop(&mut self) {
+        if self.waiting_since.is_some() {
+            self.client.needs.is_waiting.store(false, Relaxed);
+        }
         if !self.is_recorded {
             self.record();
         }

@@ -5,9 +5,10 @@ use hyper::{Response, StatusCode};
 use super::reply::Reply;
 use super::visit::Visit;
 use crate::config::Mode;
+use crate::headers::is_html;
 use crate::policy::Caller;
 use crate::refusal::Refusal;
-use crate::signals::{HTML_BYTES, in_fields, in_html, is_html};
+use crate::signals::{HTML_BYTES, in_fields, in_html};
 use crate::target::Target;
 use crate::upstream::decode_start;
 

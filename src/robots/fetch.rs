@@ -91,6 +91,7 @@ async fn follow(
     asker: &Asker,
     known: Option<&StoredCopy>,
 ) -> Result<StoredCopy, Unreachable> {
+    let first_host = target.origin.host().clone();
     let (mut address, mut redirects) = (None, 0);
     loop {
         let final_url = (redirects > 0).then(|| target.masked());
@@ -98,6 +99,12 @@ async fn follow(
             known.final_url == final_url
                 && known.etag.as_ref().or(known.last_modified.as_ref()).is_some()
         });
+        let host = target.origin.host();
+        if *host != first_host
+            && asker.settings.site(host.as_str()).is_some_and(|site| site.deny.is_some())
+        {
+            return Err(failure(format!("it redirects to {host}, which the team's settings deny")));
+        }
         if let Some(left) = (asker.pause_left)(&target.origin).filter(|_| redirects > 0) {
             let cause =
                 failure(format!("it redirects to {}, which has asked for a pause", target.origin));

@@ -1,22 +1,12 @@
 //! Signals in a page's meta tags.
 
 use html5gum::{DefaultEmitter, Token, Tokenizer};
-use hyper::HeaderMap;
-use hyper::header::CONTENT_TYPE;
 
 use super::response::{robots_tag, tdm_reservation};
 use super::{Place, Signal};
-use crate::headers;
 
 /// How much of a page is looked at, after decompression.
 pub const HTML_BYTES: usize = 256 << 10;
-
-/// A browser would take a body with no type for HTML too.
-pub fn is_html(fields: &HeaderMap) -> bool {
-    headers::text(fields, CONTENT_TYPE).is_none_or(|it| {
-        it.split(';').next().is_some_and(|it| it.to_ascii_lowercase().contains("html"))
-    })
-}
 
 /// As a browser reads them: what stands in a script or a comment is not a tag.
 pub fn tokens(html: &str) -> impl Iterator<Item = Token> {

@@ -7,7 +7,7 @@ mod tdm_rep;
 
 use serde::{Deserialize, Serialize};
 
-pub use html::{HTML_BYTES, in_html, is_html, tokens};
+pub use html::{HTML_BYTES, in_html, tokens};
 pub use response::in_fields;
 pub use robots_txt::{all_in_robots_txt, in_robots_txt};
 pub use tdm_rep::TdmRep;

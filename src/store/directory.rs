@@ -76,7 +76,9 @@ impl StateDir {
                 Err(TryLockError::Error(error)) => return Err(error),
             }
             if fs::metadata(&self.0)?.permissions().mode() & 0o077 != 0 {
-                fs::set_permissions(&self.0, fs::Permissions::from_mode(0o700))?;
+                fs::set_permissions(&self.0, fs::Permissions::from_mode(0o700)).map_err(|error| {
+io::Error::other(format!("it must be closed to others, which only its owner can do ({error}): name a new folder inside it"))
+})?;
             }
             write_atomically(&self.0.join("format"), format!("{FORMAT}\n").as_bytes(), 0o644)?;
             Ok(Some(lock))

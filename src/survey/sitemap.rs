@@ -3,16 +3,18 @@
 use std::io::{self, BufRead, BufReader, Read};
 
 use anyhow::{Result, bail, ensure};
+use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::bufread::MultiGzDecoder;
 use quick_xml::events::Event;
+
+use crate::text::counted;
+use crate::upstream::gunzipped;
 
 /// The protocol allows 50 MB.
 pub const MOST_BYTES: usize = 64 << 20;
 /// Sitemaps have four or five.
 const MOST_DEPTH: usize = 64;
 const LONGEST_URL: usize = 32 << 10;
-const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 
 #[derive(Debug, PartialEq)]
 pub enum Listed {
@@ -24,7 +26,8 @@ type Text<'a> = BufReader<Box<dyn Read + 'a>>;
 
 pub enum Sitemap<'a> {
     Xml(Box<Xml<'a>>),
-    Lines(Text<'a>),
+    /// With how many lines were not URLs.
+    Lines(Text<'a>, u64),
 }
 
 pub struct Xml<'a> {
@@ -58,24 +61,33 @@ impl<R: Read> Read for Bounded<R> {
 
 impl<'a> Sitemap<'a> {
     pub fn open(body: impl Read + 'a) -> Result<Self> {
-        let mut raw = BufReader::new(body);
-        let unzipped: Box<dyn Read> = if raw.fill_buf()?.starts_with(GZIP_MAGIC) {
-            Box::new(MultiGzDecoder::new(raw))
-        } else {
-            Box::new(raw)
-        };
-        let decoded = DecodeReaderBytesBuilder::new()
-            .encoding(Some(encoding_rs::UTF_8))
-            .bom_override(true)
-            .build(Bounded(unzipped, MOST_BYTES));
+        let mut raw = BufReader::with_capacity(64 << 10, Bounded(gunzipped(body)?, MOST_BYTES));
+        let start = String::from_utf8_lossy(raw.fill_buf()?).into_owned();
+        let declared = start.split_once("<?xml").and_then(|(_, it)| {
+            it.split_once("?>")?.0.split_once("encoding")?.1.split(['"', '\'']).nth(1)
+        });
+        // What could be read as ASCII is not UTF-16, whatever it says.
+        let encoding = declared
+            .and_then(|label| Encoding::for_label(label.as_bytes()))
+            .map_or(UTF_8, Encoding::output_encoding);
+        let decoded =
+            DecodeReaderBytesBuilder::new().encoding(Some(encoding)).bom_override(true).build(raw);
         let mut text: Text = BufReader::with_capacity(64 << 10, Box::new(decoded));
         while let blank @ 1.. =
             text.fill_buf()?.iter().take_while(|byte| byte.is_ascii_whitespace()).count()
         {
             text.consume(blank);
         }
-        if !text.fill_buf()?.starts_with(b"<") {
-            return Ok(Self::Lines(text));
+        // A script's warnings often come first.
+        let start = text.fill_buf()?;
+        ensure!(!start.is_empty(), "it is empty");
+        match ["<urlset", "<sitemapindex"]
+            .iter()
+            .find_map(|root| memchr::memmem::find(start, root.as_bytes()))
+        {
+            Some(at) => text.consume(at),
+            None if start.starts_with(b"<") => {}
+            None => return Ok(Self::Lines(text, 0)),
         }
         let mut reader = quick_xml::Reader::from_reader(text);
         (reader.config_mut().allow_dangling_amp, reader.config_mut().check_end_names) =
@@ -88,14 +100,26 @@ impl<'a> Sitemap<'a> {
     pub fn next(&mut self) -> Result<Option<Listed>> {
         match self {
             Self::Xml(xml) => xml.next(),
-            Self::Lines(text) => loop {
-                let mut line = String::new();
-                if text.by_ref().take(LONGEST_URL as u64).read_line(&mut line)? == 0 {
-                    return Ok(None);
-                }
+            Self::Lines(text, others) => loop {
+                let is_end = |byte: &u8| matches!(byte, b'\r' | b'\n');
+                let line: Vec<_> = text
+                    .bytes()
+                    .take(LONGEST_URL)
+                    .take_while(|it| !it.as_ref().is_ok_and(is_end))
+                    .collect::<Result<_, _>>()?;
                 ensure!(line.len() < LONGEST_URL, "it is neither XML nor a list of URLs");
-                if !line.trim().is_empty() && !line.starts_with('#') {
-                    return Ok(Some(Listed::Page(line.trim().into())));
+                let line = String::from_utf8_lossy(line.trim_ascii());
+                if line.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("http")) {
+                    return Ok(Some(Listed::Page(line.into())));
+                }
+                *others += u64::from(!line.is_empty() && !line.starts_with('#'));
+                if text.fill_buf()?.is_empty() {
+                    ensure!(
+                        *others == 0,
+                        "it is not XML, and has {} with no URL",
+                        counted(*others, "line")
+                    );
+                    return Ok(None);
                 }
             },
         }
@@ -109,6 +133,24 @@ impl Xml<'_> {
             let is_in_address =
                 self.open.last() == Some(&Element::Address) && self.text.len() <= LONGEST_URL;
             match self.reader.read_event_into(&mut self.buffer)? {
+                // Atom's. A sitemap's `xhtml:link` has a prefix.
+                ref event @ (Event::Start(ref tag) | Event::Empty(ref tag))
+                    if tag.name().as_ref() == "link"
+                        && self.open.last() == Some(&Element::Page)
+                        && tag.try_get_attribute("href")?.is_some() =>
+                {
+                    self.open.extend(matches!(event, Event::Start(_)).then_some(Element::Other));
+                    let value = |name| {
+                        anyhow::Ok(
+                            tag.try_get_attribute(name)?.map(|it| it.value.replace("&amp;", "&")),
+                        )
+                    };
+                    if let (Some(url), None | Some("alternate")) =
+                        (value("href")?, value("rel")?.as_deref())
+                    {
+                        return Ok(Some(Listed::Page(url)));
+                    }
+                }
                 Event::Start(tag) => {
                     let is_in_entry =
                         matches!(self.open.last(), Some(Element::Page | Element::Sitemap));
@@ -124,22 +166,6 @@ impl Xml<'_> {
                         "loc" | "link" if is_in_entry => Element::Address,
                         _ => Element::Other,
                     });
-                }
-                // Atom's. A sitemap's `xhtml:link` has a prefix.
-                Event::Empty(tag)
-                    if tag.name().as_ref() == "link"
-                        && self.open.last() == Some(&Element::Page) =>
-                {
-                    let value = |name| {
-                        anyhow::Ok(
-                            tag.try_get_attribute(name)?.map(|it| it.value.replace("&amp;", "&")),
-                        )
-                    };
-                    if let (Some(url), None | Some("alternate")) =
-                        (value("href")?, value("rel")?.as_deref())
-                    {
-                        return Ok(Some(Listed::Page(url)));
-                    }
                 }
                 Event::Text(text) if is_in_address => self.text.push_str(&text),
                 Event::CData(text) if is_in_address => self.text.push_str(&text),
@@ -202,6 +228,9 @@ mod tests {
             "\u{feff}\r\n\r\n<?xml version='1.0'?><urlset><url><loc>\r\n http://a.test/?a=1&b=2 </loc></url></urlset>",
             "<s:urlset xmlns:s='x'><s:url><s:loc><![CDATA[http://a.test/?a=1&b=2]]></s:loc></s:url></s:urlset>",
             "<urlset><url><i:image><i:loc>no</i:loc></i:image><x:link href='no'/><loc>http://a.test/?a=1&#38;b=2</loc></url></urlset>",
+            "<b>Warning</b>: oops\n<urlset><url><loc>http://a.test/?a=1&amp;b=2</loc></url></urlset>",
+            "<feed><entry><link href='http://a.test/?a=1&amp;b=2'></link></entry></feed>",
+            "# list\rhttp://a.test/?a=1&b=2\r",
             "<rss><channel><link>no</link><item><link>http://a.test/?a=1&amp;b=2</link></item></channel></rss>",
             "<feed><entry><link rel='edit' href='no'/><link href='http://a.test/?a=1&amp;b=2'/></entry></feed>",
             "\u{feff}\r\nhttp://a.test/?a=1&b=2\r\n\r\n",
@@ -223,6 +252,8 @@ mod tests {
             ["sitemap /a", "it ends in the middle"]
         );
         assert_eq!(read(b"<!doctype html><html>"), ["it is not a sitemap: it starts with <html>"]);
+        assert_eq!(read(b"Not found"), ["it is not XML, and has 1 line with no URL"]);
+        assert_eq!(read(b"<?xml version='1.0' encoding='ISO-8859-1'?><urlset><url><loc>/caf\xe9</loc></url>")[0], "/café");
         let padding = gzip(
             &b"<a/>".repeat(1 << 18).iter().chain(&[b' '; 1 << 22]).copied().collect::<Vec<_>>(),
         )

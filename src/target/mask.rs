@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use percent_encoding::percent_decode_str;
 
-const SECRET_NAMES: &[&str] = &["key", "sig", "pwd", "pass", "auth", "jwt", "otp"];
+const SECRET_NAMES: &[&str] = &["key", "sig", "pwd", "pass", "auth", "jwt", "otp", "pw", "hmac"];
 const SECRET_ENDINGS: &[&str] = &[
     "token",
     "secret",
@@ -24,9 +24,9 @@ const SECRET_ENDINGS: &[&str] = &[
     "appkey",
     "subscriptionkey",
 ];
-const SESSION_ENDINGS: &[&str] = &["sessionid", "sessid", "session"];
-/// A shorter value is a page's own counter, which a reviewer wants to see.
-const SHORTEST_SESSION: usize = 8;
+const SECRET_IF_LONG: &[&str] = &["sessionid", "sessid", "session", "key"];
+/// A shorter value is a counter or a sort key, which a reviewer wants to see.
+const LONG: usize = 8;
 
 pub fn credentials(path_and_query: &str) -> Cow<'_, str> {
     let mut masked = String::new();
@@ -43,13 +43,26 @@ pub fn credentials(path_and_query: &str) -> Cow<'_, str> {
         };
         let rest = &path_and_query[equals + 1..];
         let value = &rest[..rest.find('&').unwrap_or(rest.len())];
-        if is_secret(key, value) {
+        if is_secret(key, value) || holds_a_secret(value) {
             masked.push_str(&path_and_query[copied..=equals]);
             masked.push_str("***");
             copied = equals + 1 + value.len();
         }
     }
     if copied == 0 { path_and_query.into() } else { (masked + &path_and_query[copied..]).into() }
+}
+
+/// Whether a value is itself a URL with credentials, encoded or not.
+fn holds_a_secret(value: &str) -> bool {
+    if !value.contains(['%', '@']) {
+        return false;
+    }
+    let url = percent_decode_str(value).decode_utf8_lossy();
+    let has_user = url
+        .split_once("://")
+        .is_some_and(|(_, rest)| rest.split('/').next().is_some_and(|it| it.contains('@')));
+    let mut pairs = url.split(['?', '&']).skip(1).filter_map(|pair| pair.split_once('='));
+    has_user || pairs.any(|(key, value)| is_secret(key, value))
 }
 
 fn is_secret(key: &str, value: &str) -> bool {
@@ -63,8 +76,9 @@ fn is_secret(key: &str, value: &str) -> bool {
         .collect();
     let ends_in = |endings: &[&str]| endings.iter().any(|ending| letters.ends_with(ending));
     SECRET_NAMES.contains(&letters.as_str())
+        || letters.contains("apikey")
         || ends_in(SECRET_ENDINGS)
-        || value.len() >= SHORTEST_SESSION && ends_in(SESSION_ENDINGS)
+        || value.len() >= LONG && ends_in(SECRET_IF_LONG)
 }
 
 #[cfg(test)]
@@ -80,6 +94,14 @@ mod tests {
                 "/a?user%5Bpassword%5D=***&X-Amz-Signature=***",
             ),
             ("/a?next=/b?token=s3&page=2", "/a?next=/b?token=***&page=2"),
+            (
+                "/a?u=http://bob:pw@b.test/&next=%2Fb%3Ftoken%3Dx&q=a%20b",
+                "/a?u=***&next=***&q=a%20b",
+            ),
+            (
+                "/a?consumer_key=0123456789&sort_key=name&api_key_v2=x",
+                "/a?consumer_key=***&sort_key=name&api_key_v2=***",
+            ),
             ("/a;jsessionid=0123456789AB", "/a;jsessionid=***"),
             ("/key=1?keyword=x&author=y&sessionid=2", "/key=1?keyword=x&author=y&sessionid=2"),
         ] {

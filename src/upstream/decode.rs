@@ -1,6 +1,6 @@
 //! Reads a body that the gate itself needs to understand.
 
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 use bytes::Bytes;
 use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
@@ -74,5 +74,15 @@ pub fn decoder<'a>(
             _ => Box::new(inner),
         };
     }
-    Ok(reader)
+    gunzipped(reader)
+}
+
+/// Undoes a gzip that no header declares, as with a `.gz` file or a server that is set up wrongly.
+pub fn gunzipped<'a>(body: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+    let mut body = BufReader::new(body);
+    Ok(if body.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
+        Box::new(MultiGzDecoder::new(body))
+    } else {
+        Box::new(body)
+    })
 }

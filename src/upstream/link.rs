@@ -146,9 +146,10 @@ impl Link {
                 self.upload.as_ref().map_or(self.last_active, |it| it.last().max(self.last_active));
             if moved + self.read_timeout <= Instant::now() {
                 let message = format!(
-                    "{} was silent for {}",
+                    "nothing came from {} for {}{}",
                     self.key.origin.authority(),
-                    span(self.read_timeout)
+                    span(self.read_timeout),
+                    if self.upload.is_some() { ", nor more of the request's body" } else { "" }
                 );
                 return Poll::Ready(Failure::new(Fault::Timeout, message));
             }

@@ -13,7 +13,7 @@ mod route;
 mod stream;
 mod upload;
 
-pub use decode::{decode_start, decoder, read_decoded};
+pub use decode::{decode_start, decoder, gunzipped, read_decoded};
 pub use download::Download;
 pub use failure::{Failure, Fault};
 pub use guard::OwnAddresses;

@@ -283,3 +283,28 @@ fn a_replayed_run_touches_nothing_and_its_pages_are_its_own() {
     home.configure("crawler = [{ name = 'dev', cache_min_ttl = '1h' }]");
     assert_eq!(crawl(&["--crawler", "dev"]), ["1", "2"]);
 }
+
+#[test]
+fn a_newer_answer_ends_the_old_page_even_if_it_cannot_be_stored() {
+    let (gate, count) = (Gate::start(""), AtomicUsize::new(0));
+    let site = Site::with_pages("http", move |_| {
+        respond(if count.fetch_add(1, SeqCst) == 0 { FRESH } else { "410 Gone" }, "")
+    });
+    assert_eq!(
+        ["A: 1", "Cache-Control: no-cache", "A: 1"].map(|line| gate
+            .client()
+            .with(line)
+            .get(&site.url("/"))
+            .status()),
+        [200, 410, 410]
+    );
+}
+
+#[test]
+fn a_leader_whose_client_stops_reading_does_not_hold_its_followers() {
+    let (gate, site) =
+        (Gate::start("pacing.max_wait = '1h'\nnetwork.read_timeout = '1h'"), sized());
+    let mut deaf = gate.client().start("GET", &site.url("/30000000")).unwrap();
+    deaf.read_head().unwrap();
+    assert_eq!(gate.get(&site.url("/30000000")).body.len(), 30_000_000);
+}

@@ -210,3 +210,44 @@ fn a_state_directory_of_format_1_opens_whole() {
         ["403 robots_disallow", "429 wait_exceeded"]
     );
 }
+
+#[test]
+fn a_hang_up_is_seen_behind_stray_bytes() {
+    let (gate, site) = (Gate::start(""), Site::with_robots("http", crate::pacing::HOURLY));
+    gate.get(&site.url("/a"));
+    let mut wire = gate.client().connect();
+    wire.send(format!("POST {} HTTP/1.1\r\nContent-Length: 1\r\n\r\nx\r\n", site.url("/b")));
+    std::thread::sleep(Duration::from_millis(200));
+    drop(wire);
+    assert_eq!(gate.home.records(2)[1]["reason"], "abandoned");
+}
+
+#[test]
+fn a_client_that_knows_no_chunks_can_still_tell_a_cut_body() {
+    let site = Site::with_pages("http", |_| {
+        b"HTTP/1.1 200 OK\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nhalf\r\n"
+            .into()
+    });
+    assert!(
+        Gate::start("")
+            .client()
+            .connect()
+            .send(format!("GET {} HTTP/1.0\r\n\r\n", site.url("/")))
+            .read()
+            .is_err()
+    );
+}
+
+#[test]
+fn a_robots_redirect_does_not_reach_a_denied_site() {
+    let (gate, denied) = (
+        Gate::start("robots.hold = '0s'\nsite = [{ hosts = ['other.test'], deny = 'no' }]"),
+        Site::with_robots("http", ""),
+    );
+    let redirect = format!("302 Found\r\nLocation: {}", denied.url_at("other.test", "/"));
+    assert_eq!(
+        gate.get(&Site::answering("http", move |_| respond(&redirect, "")).url("/")).outcome(),
+        "403 robots_unreachable"
+    );
+    assert!(denied.log().is_empty());
+}

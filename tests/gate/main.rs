@@ -7,6 +7,7 @@ mod admin;
 mod cache;
 mod commands;
 mod crawlers;
+mod deploy;
 mod faults;
 mod fleet;
 mod forwarding;

@@ -98,6 +98,7 @@ fn what_each_answer_means() {
     let gate = Gate::start("robots.hold = '0s'");
     for (answer, outcome) in [
         (respond("200 OK\r\nContent-Type: image/png", NO_CART), "403 robots_disallow"),
+        (ok(&gzip), "403 robots_disallow"),
         (respond("200 OK\r\nContent-Encoding: gzip", &gzip), "403 robots_disallow"),
         (
             respond(

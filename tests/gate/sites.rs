@@ -38,6 +38,14 @@ fn hosts_have_one_pace_only_if_they_share_it() {
             [200, second]
         );
     }
+    let gate = gate_with("hosts = ['site.test', 'other.test']\nshared_pace = true");
+    let sites = [Site::with_robots("http", ""), Site::with_robots("http", HOURLY)];
+    let urls = [sites[0].url_at("other.test", "/"), sites[1].url("/")];
+    assert_eq!(
+        urls.map(|url| gate.get(&url).status()),
+        [200, 200],
+        "one host's Crawl-delay is its own"
+    );
 }
 
 #[test]

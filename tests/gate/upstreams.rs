@@ -138,3 +138,13 @@ fn a_proxy_in_a_runs_environment_becomes_its_upstream_unless_it_is_this_gate() {
         run.end();
     }
 }
+
+#[test]
+fn a_run_inside_a_run_keeps_the_way_out() {
+    let (home, proxy) = (Home::new(""), Site::answering("http", |_| ok("by proxy")));
+    let mut command = home.command(&["run", "--", env!("CARGO_BIN_EXE_crawlgate"), "run"]);
+    command.env("http_proxy", proxy.url(""));
+    let run = Run::of(&home, command);
+    assert_eq!(run.client.get("http://site.test:81/").text(), "by proxy");
+    run.end();
+}
