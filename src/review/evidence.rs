@@ -121,13 +121,13 @@ impl Gathering {
             tally: Tally::default(),
         };
         let visitor = self.visitors.row([&record.crawler, &record.agent, &record.client], new);
-        visitor.bytes += bytes;
+        visitor.bytes = visitor.bytes.saturating_add(bytes);
         visitor.tally.add(sent_at);
 
         let start = sent_at.0.as_second().div_euclid(3600) * 3_600_000_000;
         let hour =
             self.hours.entry(start).or_insert(Hour { start: time(start), ..Hour::default() });
-        (hour.requests, hour.bytes) = (hour.requests + 1, hour.bytes + bytes);
+        (hour.requests, hour.bytes) = (hour.requests + 1, hour.bytes.saturating_add(bytes));
 
         let mut digits = itoa::Buffer::new();
         if let Some(status @ (429 | 503)) =

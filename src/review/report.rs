@@ -99,9 +99,10 @@ impl Volume {
             Decision::Error => &mut self.errors,
         } += 1;
         self.sent += u64::from(record.sent_at.is_some());
-        self.bytes += record.site_bytes();
+        self.bytes = self.bytes.saturating_add(record.site_bytes());
         self.spared_requests += u64::from(record.cache == "hit");
-        self.spared_bytes += record.bytes.filter(|_| record.is_from_cache()).unwrap_or_default();
+        let spared = record.bytes.filter(|_| record.is_from_cache()).unwrap_or_default();
+        self.spared_bytes = self.spared_bytes.saturating_add(spared);
     }
 }
 

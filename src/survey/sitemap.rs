@@ -14,6 +14,7 @@ use crate::upstream::gunzipped;
 pub const MOST_BYTES: usize = 64 << 20;
 /// Sitemaps have four or five.
 const MOST_DEPTH: usize = 64;
+const MOST_BEFORE_ROOT: u64 = 4 << 10;
 const LONGEST_URL: usize = 32 << 10;
 
 #[derive(Debug, PartialEq)]
@@ -72,22 +73,24 @@ impl<'a> Sitemap<'a> {
             .map_or(UTF_8, Encoding::output_encoding);
         let decoded =
             DecodeReaderBytesBuilder::new().encoding(Some(encoding)).bom_override(true).build(raw);
-        let mut text: Text = BufReader::with_capacity(64 << 10, Box::new(decoded));
+        let mut text = BufReader::new(decoded);
         while let blank @ 1.. =
             text.fill_buf()?.iter().take_while(|byte| byte.is_ascii_whitespace()).count()
         {
             text.consume(blank);
         }
         // A script's warnings often come first.
-        let start = text.fill_buf()?;
+        let mut start = Vec::new();
+        text.by_ref().take(MOST_BEFORE_ROOT).read_to_end(&mut start)?;
         ensure!(!start.is_empty(), "it is empty");
-        match ["<urlset", "<sitemapindex"]
-            .iter()
-            .find_map(|root| memchr::memmem::find(start, root.as_bytes()))
-        {
-            Some(at) => text.consume(at),
-            None if start.starts_with(b"<") => {}
-            None => return Ok(Self::Lines(text, 0)),
+        let roots = ["<urlset", "<sitemapindex"].map(str::as_bytes);
+        let root = roots.iter().find_map(|root| memchr::memmem::find(&start, root));
+        start.drain(..root.unwrap_or(0));
+        let is_xml = start.starts_with(b"<");
+        let text: Text =
+            BufReader::with_capacity(64 << 10, Box::new(io::Cursor::new(start).chain(text)));
+        if !is_xml {
+            return Ok(Self::Lines(text, 0));
         }
         let mut reader = quick_xml::Reader::from_reader(text);
         (reader.config_mut().allow_dangling_amp, reader.config_mut().check_end_names) =

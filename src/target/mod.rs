@@ -40,7 +40,8 @@ const NOT_ON_THE_WIRE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b
 
 impl Target {
     pub fn new(origin: Origin, sent: Option<&PathAndQuery>) -> Result<Self, BadTarget> {
-        let Some(sent) = sent else {
+        // An empty path reads as "/", but does not compare equal to it.
+        let Some(sent) = sent.filter(|sent| sent.as_str() != "/") else {
             return Ok(Self { origin, path: PathAndQuery::from_static("/") });
         };
         let path = match without_dot_segments(sent.path()) {

@@ -28,3 +28,17 @@ proptest! {
         (parser.check)(&input);
     }
 }
+
+fn check(name: &str, input: &[u8]) {
+    (checks::ALL.iter().find(|parser| parser.name == name).unwrap().check)(input);
+}
+
+#[test]
+fn sizes_in_a_damaged_journal_do_not_overflow_a_report() {
+    check("journal", &seed("journal"));
+}
+
+#[test]
+fn an_empty_path_is_the_root() {
+    check("target", b"https://a.test");
+}
