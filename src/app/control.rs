@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::net::UnixStream;
 
-use super::protocol::{Attached, CacheStatus, Options, PortClosed, Request, Status, VERSION};
+use super::protocol::{Attached, CacheStatus, PortClosed, Request, Status, VERSION};
 use super::{App, Channel, Role};
 use crate::cache::{Purge, Usage};
 use crate::config::{ProxyUrl, Source};
@@ -119,7 +119,7 @@ impl Session {
         Ok(Attached::Yes)
     }
 
-    fn open_port(&mut self, options: Options) -> Result<SocketAddr> {
+    fn open_port(&mut self, options: Grant) -> Result<SocketAddr> {
         let policy = self.app.gate.policy();
         let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
         let grant = grant(&self.app, &policy, options)?;
@@ -145,7 +145,7 @@ impl Session {
         PortClosed { summary: port.counts.summary(), hints: port.hints() }
     }
 
-    fn caller(&mut self, options: Options) -> Result<Caller> {
+    fn caller(&mut self, options: Grant) -> Result<Caller> {
         let policy = self.app.gate.policy();
         let grant = match &mut self.check_grant {
             Some(grant) => grant,
@@ -154,7 +154,7 @@ impl Session {
         policy.caller_for(grant).map_err(|refusal| anyhow!(refusal.cause))
     }
 
-    async fn facts(&mut self, options: Options, origin: &str, is_audit: bool) -> Result<Facts> {
+    async fn facts(&mut self, options: Grant, origin: &str, is_audit: bool) -> Result<Facts> {
         let (caller, root) = (self.caller(options)?, Target::parse(origin)?);
         let facts = Facts::gather(&caller, &root, &self.app.pool, is_audit).await;
         if is_audit {
@@ -166,7 +166,7 @@ impl Session {
         facts.map_err(|refusal| anyhow!("{}. {}", refusal.cause, refusal.advice))
     }
 
-    async fn sift(&mut self, options: Options, urls: Vec<String>) -> Result<Vec<Sifted>> {
+    async fn sift(&mut self, options: Grant, urls: Vec<String>) -> Result<Vec<Sifted>> {
         let (caller, mut verdicts) = (self.caller(options)?, Vec::with_capacity(urls.len()));
         for url in urls {
             verdicts.push(sift(url, &caller, &self.app.pool).await);
@@ -174,7 +174,7 @@ impl Session {
         Ok(verdicts)
     }
 
-    async fn check(&mut self, options: Options, urls: Vec<String>) -> Result<Vec<Checked>> {
+    async fn check(&mut self, options: Grant, urls: Vec<String>) -> Result<Vec<Checked>> {
         let caller = self.caller(options)?;
         let is_new = |sha256: &str| self.files_noted.lock().insert(sha256.into());
         let checks = futures_util::stream::iter(urls)
@@ -184,13 +184,13 @@ impl Session {
 }
 
 /// Traffic that used to leave through a proxy goes on doing so, whatever its scheme.
-fn grant(app: &App, policy: &Policy, options: Options) -> Result<Grant> {
+fn grant(app: &App, policy: &Policy, options: Grant) -> Result<Grant> {
     ensure!(
         options.replay.is_none() || policy.settings.cache.enabled,
         "--replay needs the cache, and cache.enabled is false"
     );
     let [http, https] = [0, 1].map(|scheme| {
-        let Some(text) = &options.proxies[scheme] else { return Ok(None) };
+        let Some(text) = &options.proxy_urls[scheme] else { return Ok(None) };
         let url: ProxyUrl = text
             .parse()
             .map_err(|why| anyhow!("a proxy variable in the environment cannot be used: {why}"))?;
@@ -214,28 +214,7 @@ fn grant(app: &App, policy: &Policy, options: Options) -> Result<Grant> {
     });
     let (http, https) = (http?, https?);
     let proxies = http.clone().or(https.clone()).zip(https.or(http)).map(Into::into);
-    let Options {
-        crawler,
-        allow_private,
-        replay,
-        purposes,
-        is_own,
-        is_looking,
-        is_reviewing,
-        agent,
-        ..
-    } = options;
-    Ok(Grant {
-        crawler,
-        allow_private,
-        replay,
-        purposes,
-        is_own,
-        is_looking,
-        is_reviewing,
-        agent,
-        proxies,
-    })
+    Ok(Grant { proxies, ..options })
 }
 
 async fn cache_status(gate: &Gate) -> Result<CacheStatus> {

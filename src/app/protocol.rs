@@ -7,13 +7,14 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Purpose, Source};
+use crate::config::Source;
 use crate::journal::Summary;
+use crate::policy::Grant;
 
 /// Raised with any change here, since a gate can outlive the binary that started it.
 pub const VERSION: u32 = 1;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub enum Request {
     /// Answered with `Status`.
     Status,
@@ -22,15 +23,15 @@ pub enum Request {
     /// Answered with `Attached`.
     Attach(Box<Source>),
     /// Answered with the port's address.
-    OpenPort(Options),
+    OpenPort(Grant),
     /// Answered with `PortClosed`.
     ClosePort,
     /// Answered with a `Checked` for each URL.
-    Check { options: Options, urls: Vec<String> },
+    Check { options: Grant, urls: Vec<String> },
     /// Answered with a `Sifted` for each URL.
-    Sift { options: Options, urls: Vec<String> },
+    Sift { options: Grant, urls: Vec<String> },
     /// Answered with `Facts`. An audit is journalled.
-    Facts { options: Options, origin: String, is_audit: bool },
+    Facts { options: Grant, origin: String, is_audit: bool },
     /// Answered with how much of a pause was left, if any.
     Resume { host: String },
     /// Answered with `CacheStatus`.
@@ -55,21 +56,6 @@ pub enum Attached {
     Yes,
     /// It is making way for one with the asker's settings.
     Leaving,
-}
-
-/// What becomes a `Grant`.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Options {
-    pub agent: Option<String>,
-    pub purposes: Vec<Purpose>,
-    pub is_own: bool,
-    pub is_looking: bool,
-    pub is_reviewing: bool,
-    pub crawler: Option<String>,
-    pub allow_private: bool,
-    pub replay: Option<std::time::Duration>,
-    /// The proxies that the command's environment names, for http and for https.
-    pub proxies: [Option<String>; 2],
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

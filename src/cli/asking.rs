@@ -7,8 +7,8 @@ use indicatif::ProgressBar;
 
 use super::{Place, local, variables};
 use crate::app::Channel;
-use crate::app::protocol::Options;
 use crate::config::Purpose;
+use crate::policy::Grant;
 use crate::survey::{Progress, Scout};
 use crate::text::printable;
 
@@ -36,25 +36,25 @@ pub struct Crawling {
 }
 
 impl Crawling {
-    pub fn options(&self) -> Options {
+    pub fn options(&self) -> Grant {
         let (crawler, purposes) = (self.crawler.clone(), self.purpose.clone());
-        Options {
+        Grant {
             crawler,
             purposes,
             allow_private: self.allow_private,
-            proxies: variables::inherited_proxies(),
-            ..Options::default()
+            proxy_urls: variables::inherited_proxies(),
+            ..Grant::default()
         }
     }
 }
 
 impl Asker {
-    pub fn options(&self) -> Options {
-        Options { agent: self.agent.clone(), is_own: true, ..self.crawling.options() }
+    pub fn options(&self) -> Grant {
+        Grant { agent: self.agent.clone(), is_own: true, ..self.crawling.options() }
     }
 
     pub async fn scout(&self, place: &Place, is_reviewing: bool) -> Result<Scout> {
-        Scout::new(attach(place).await?, Options { is_reviewing, ..self.options() }).await
+        Scout::new(attach(place).await?, Grant { is_reviewing, ..self.options() }).await
     }
 }
 

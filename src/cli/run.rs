@@ -14,9 +14,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::asking::Crawling;
 use super::remote::Remote;
 use super::{Place, local, output, variables};
-use crate::app::protocol::{Options, PortClosed, Request};
+use crate::app::protocol::{PortClosed, Request};
 use crate::config::Span;
 use crate::journal::{Decision, Summary};
+use crate::policy::Grant;
 use crate::text::{counted, printable};
 use crate::tls::ClientFiles;
 
@@ -67,7 +68,7 @@ async fn through_local(args: &Args, place: &Place) -> Result<io::Result<ExitStat
     let source = place.source()?;
     let settings = source.load()?;
     let mut gate = local::attach(&source, &settings).await?;
-    let options = Options { replay: args.replay.map(|it| it.0), ..args.crawling.options() };
+    let options = Grant { replay: args.replay.map(|it| it.0), ..args.crawling.options() };
     let port = variables::local_url(gate.ask(&Request::OpenPort(options)).await?);
     let variables = variables::for_gate(&port, &ClientFiles::in_folder(&settings.state_dir))?;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::header::HeaderValue;
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{Checked, Policy, agent_name};
@@ -28,7 +29,7 @@ pub struct Claim<'a> {
 }
 
 /// What the owner of the state directory has asked for one run or check.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Grant {
     pub crawler: Option<String>,
     pub allow_private: bool,
@@ -42,6 +43,9 @@ pub struct Grant {
     /// A name or a whole User-Agent to use in place of the settings'.
     pub agent: Option<String>,
     /// The proxies that the run's environment named, for http and for https.
+    pub proxy_urls: [Option<String>; 2],
+    /// What the gate made of those.
+    #[serde(skip)]
     pub proxies: Option<[Arc<Proxies>; 2]>,
 }
 

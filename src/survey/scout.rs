@@ -11,8 +11,8 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 
 use crate::app::Channel;
-use crate::app::protocol::{Options, PortClosed, Request};
-use crate::policy::{Facts, Sifted};
+use crate::app::protocol::{PortClosed, Request};
+use crate::policy::{Facts, Grant, Sifted};
 use crate::refusal::Reason;
 use crate::target::Target;
 
@@ -20,7 +20,7 @@ const MOST_REDIRECTS: usize = 10;
 
 pub struct Scout {
     gate: Channel,
-    options: Options,
+    options: Grant,
     port: SocketAddr,
 }
 
@@ -38,10 +38,10 @@ pub struct Page {
 pub struct Unsuccessful(pub StatusCode);
 
 impl Scout {
-    pub async fn new(mut gate: Channel, options: Options) -> Result<Self> {
+    pub async fn new(mut gate: Channel, options: Grant) -> Result<Self> {
         // Purposes are held against the URLs that a site lists, not against reading the list.
         let port =
-            gate.ask(&Request::OpenPort(Options { is_looking: true, ..options.clone() })).await?;
+            gate.ask(&Request::OpenPort(Grant { is_looking: true, ..options.clone() })).await?;
         Ok(Self { gate, options, port })
     }
 
