@@ -8,6 +8,7 @@ mod load;
 mod rows;
 mod servers;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Parser;
@@ -30,8 +31,11 @@ struct Args {
     /// Only these proxies
     #[arg(long, value_delimiter = ',')]
     only: Vec<Proxy>,
-    /// Be the bare hyper proxy, on this port
-    #[arg(long, hide = true, num_args = 2)]
+    /// Other builds of crawlgate to measure in the same rounds, by absolute path
+    #[arg(long, value_delimiter = ',')]
+    against: Vec<PathBuf>,
+    /// Be the bare hyper proxy: its port, and the origin's two
+    #[arg(long, hide = true, num_args = 3)]
     bare: Vec<u16>,
     /// Cargo passes this.
     #[arg(long, hide = true)]
@@ -46,8 +50,8 @@ struct Round {
 
 fn main() {
     let args = Args::parse();
-    if let [port, origin] = args.bare[..] {
-        return bare::serve(port, origin);
+    if let [port, http, https] = args.bare[..] {
+        return bare::serve(port, [http, https], std::env::var("SHARED").unwrap().as_ref());
     }
     let bench = Bench::start();
     println!(
@@ -59,23 +63,26 @@ fn main() {
     {
         let wanted =
             row.proxies.iter().filter(|proxy| args.only.is_empty() || args.only.contains(proxy));
-        let mut runs: Vec<_> =
-            wanted.map(|&proxy| (proxy, bench.proxy(proxy, row), Vec::new())).collect();
+        let peers = wanted.map(|&proxy| (format!("{proxy:?}"), proxy, bench.proxy(proxy, row)));
+        let builds = args.against.iter().map(|path| {
+            (path.display().to_string(), Proxy::Crawlgate, bench.other_build(path, row))
+        });
+        let mut runs: Vec<_> = peers.chain(builds).map(|run| (run, Vec::new())).collect();
         // The first round warms up.
         for round in 0..=args.rounds {
-            for (proxy, server, rounds) in &mut runs {
+            for ((_, proxy, server), rounds) in &mut runs {
                 let measured =
                     measure(&bench, *proxy, server, row, Duration::from_secs_f64(args.seconds));
                 rounds.extend((round > 0).then_some(measured));
             }
         }
-        let ours = median(&runs[0].2, |round| round.cpu_micros);
-        for (proxy, server, rounds) in &runs {
+        let ours = median(&runs[0].1, |round| round.cpu_micros);
+        for ((name, _, server), rounds) in &runs {
             let cpu = median(rounds, |round| round.cpu_micros);
             let (p50, p99) =
                 (median(rounds, |round| round.p50_ms), median(rounds, |round| round.p99_ms));
             println!(
-                "| {} | {proxy:?} | {cpu:.1} | {:.2}x | {p50:.1} | {p99:.1} | {} |",
+                "| {} | {name} | {cpu:.1} | {:.2}x | {p50:.1} | {p99:.1} | {} |",
                 row.name,
                 cpu / ours,
                 server.peak_mib()

@@ -52,8 +52,13 @@ const HTTP: Row = Row {
     keeps_alive: true,
     extra: Extra::Nothing,
 };
-const HTTPS: Row =
-    Row { name: "https-1k", proxies: &[Crawlgate, Squid], transport: Transport::Https, ..HTTP };
+const HTTPS: Row = Row {
+    name: "https-1k",
+    proxies: &[Crawlgate, Squid, Hyper],
+    transport: Transport::Https,
+    ..HTTP
+};
+pub const REFUSED: &str = "/section-7/item-";
 const LARGE: &str = "/large/products/item-";
 
 pub const ROWS: &[Row] = &[
@@ -63,8 +68,8 @@ pub const ROWS: &[Row] = &[
     Row { name: "http-connect", keeps_alive: false, ..HTTP },
     Row {
         name: "refused",
-        proxies: &[Crawlgate, Squid],
-        path: "/section-7/item-",
+        proxies: &[Crawlgate, Squid, Hyper],
+        path: REFUSED,
         status: 403,
         ..HTTP
     },

@@ -3,11 +3,14 @@
 use std::fs::{self, File};
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::process::{Child, Command};
 use std::time::Duration;
 
 use crate::rows::{Extra, MANY_HOSTS, Row, host, robots_txt};
-use crate::support::{Client, Home, Ran, TestCa, Wire, eventually, free_port};
+use crate::support::{Home, Ran, TestCa, Wire, eventually, free_port, trusting};
+
+const THIS_BUILD: &str = env!("CARGO_BIN_EXE_crawlgate");
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Proxy {
@@ -129,14 +132,7 @@ impl Bench {
     }
 
     pub fn client_tls(&self) -> rustls::ClientConfig {
-        let unused = ([127, 0, 0, 1], 0).into();
-        Client {
-            proxy: unused,
-            ca: self.shared("ca.pem").into(),
-            to_proxy: String::new(),
-            to_site: String::new(),
-        }
-        .tls()
+        trusting(&["ca.pem", "test-ca.pem"].map(|name| self.nginx.home.path(name)))
     }
 
     pub fn look_at_admin_pages(&self) {
@@ -152,20 +148,26 @@ impl Bench {
     pub fn proxy(&self, proxy: Proxy, row: &Row) -> Server {
         let (home, port) = (open_home(), free_port());
         let mut command = match proxy {
-            Proxy::Crawlgate => self.crawlgate(&home, port, row.extra),
-            Proxy::Plain => self.crawlgate(&home, port, Extra::Nothing),
+            Proxy::Crawlgate => self.crawlgate(THIS_BUILD.as_ref(), &home, port, row.extra),
+            Proxy::Plain => self.crawlgate(THIS_BUILD.as_ref(), &home, port, Extra::Nothing),
             Proxy::Squid => self.squid(&home, port),
             Proxy::TrafficServer => self.traffic_server(&home, port),
             Proxy::Hyper => {
                 let mut command = pinned("0", std::env::current_exe().unwrap());
-                command.arg("--bare").args([port, self.http_port].map(|port| port.to_string()));
+                let ports = [port, self.http_port, self.https_port].map(|port| port.to_string());
+                command.arg("--bare").args(ports).env("SHARED", self.shared(""));
                 command
             }
         };
         Server::start(&mut command, port, home)
     }
 
-    fn crawlgate(&self, home: &Home, port: u16, extra: Extra) -> Command {
+    pub fn other_build(&self, program: &Path, row: &Row) -> Server {
+        let (home, port) = (open_home(), free_port());
+        Server::start(&mut self.crawlgate(program, &home, port, row.extra), port, home)
+    }
+
+    fn crawlgate(&self, program: &Path, home: &Home, port: u16, extra: Extra) -> Command {
         let pins: String = (0..MANY_HOSTS)
             .map(|number| format!("network.resolve.'{}' = '127.0.0.1'\n", host(number)))
             .collect();
@@ -187,7 +189,7 @@ impl Bench {
         home.configure(&format!(
             "listen = '127.0.0.1:{port}'\npacing.max_in_flight = 1000\ntls = {{ ca_cert = '{certificate}', ca_key = '{key}' }}\n{pins}{extra}"
         ));
-        let mut command = pinned("0", env!("CARGO_BIN_EXE_crawlgate"));
+        let mut command = pinned("0", program);
         command.args(["serve", "--config", "gate.toml"]);
         command
     }

@@ -22,6 +22,16 @@ pub struct Client {
     pub to_site: String,
 }
 
+pub fn trusting(certificates: &[PathBuf]) -> ClientConfig {
+    let mut roots = RootCertStore::empty();
+    for path in certificates {
+        roots.add(CertificateDer::from_pem_file(path).unwrap()).unwrap();
+    }
+    let builder = ClientConfig::builder_with_provider(default_provider().into())
+        .with_safe_default_protocol_versions();
+    builder.unwrap().with_root_certificates(roots).with_no_client_auth()
+}
+
 impl Client {
     /// Adds a header line.
     pub fn with(mut self, line: &str) -> Self {
@@ -71,11 +81,7 @@ impl Client {
     }
 
     pub fn tls(&self) -> ClientConfig {
-        let mut roots = RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_file(&self.ca).unwrap()).unwrap();
-        let builder = ClientConfig::builder_with_provider(default_provider().into())
-            .with_safe_default_protocol_versions();
-        builder.unwrap().with_root_certificates(roots).with_no_client_auth()
+        trusting(std::slice::from_ref(&self.ca))
     }
 
     pub fn tls_tunnel(&self, authority: &str) -> Result<Wire, Message> {

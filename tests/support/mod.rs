@@ -14,7 +14,7 @@ mod wire;
 
 use std::time::{Duration, Instant};
 
-pub use client::Client;
+pub use client::{Client, trusting};
 pub use crowd::{gaps, while_crawling};
 pub use gate::{Gate, Home, Ran};
 pub use redis::{Redis, free_port};
