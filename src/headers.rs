@@ -4,7 +4,9 @@ use std::time::{Duration, SystemTime};
 
 use base64::prelude::*;
 use hyper::HeaderMap;
-use hyper::header::{AsHeaderName, DATE, HeaderName, HeaderValue, RETRY_AFTER};
+use hyper::header::{
+    AsHeaderName, CONNECTION, DATE, HeaderName, HeaderValue, RETRY_AFTER, ValueIter,
+};
 
 const LONGEST_BELIEVED: Duration = Duration::from_hours(24);
 
@@ -14,18 +16,36 @@ pub fn text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
 
 /// The members of a comma-separated list, over all its lines. Commas in quotes do not separate.
 pub fn list(headers: &HeaderMap, name: impl AsHeaderName) -> impl Iterator<Item = &str> {
-    let lines =
-        headers.get_all(name).into_iter().filter_map(|line| str::from_utf8(line.as_bytes()).ok());
-    lines.flat_map(members).map(str::trim).filter(|member| !member.is_empty())
+    Members { lines: headers.get_all(name).into_iter(), rest: "" }
 }
 
-fn members(line: &str) -> impl Iterator<Item = &str> {
-    let (mut quoted, mut escaped) = (false, false);
-    line.split(move |c| {
-        quoted ^= c == '"' && !escaped;
-        escaped = quoted && c == '\\' && !escaped;
-        c == ',' && !quoted
-    })
+struct Members<'a> {
+    lines: ValueIter<'a, HeaderValue>,
+    /// Of the line being read.
+    rest: &'a str,
+}
+
+impl<'a> Iterator for Members<'a> {
+    type Item = &'a str;
+
+    fn next(&mut self) -> Option<&'a str> {
+        loop {
+            if self.rest.is_empty() {
+                self.rest = str::from_utf8(self.lines.next()?.as_bytes()).unwrap_or_default();
+            }
+            let (mut quoted, mut escaped) = (false, false);
+            let comma = self.rest.bytes().position(|byte| {
+                quoted ^= byte == b'"' && !escaped;
+                escaped = quoted && byte == b'\\' && !escaped;
+                byte == b',' && !quoted
+            });
+            let member = self.rest[..comma.unwrap_or(self.rest.len())].trim_ascii();
+            self.rest = comma.map_or("", |at| &self.rest[at + 1..]);
+            if !member.is_empty() {
+                return Some(member);
+            }
+        }
+    }
 }
 
 pub fn list_has(headers: &HeaderMap, name: impl AsHeaderName, token: &str) -> bool {
@@ -33,13 +53,15 @@ pub fn list_has(headers: &HeaderMap, name: impl AsHeaderName, token: &str) -> bo
 }
 
 /// The other fields that `Connection` claims for its own hop.
-pub fn nominated(fields: &HeaderMap) -> impl Iterator<Item = HeaderName> {
-    let is_option = |token: &&str| {
-        ["keep-alive", "close", "te"].iter().any(|it| it.eq_ignore_ascii_case(token))
-    };
-    list(fields, hyper::header::CONNECTION)
-        .filter(move |token| !is_option(token))
-        .filter_map(|token| token.parse().ok())
+pub fn nominated(fields: &HeaderMap) -> Vec<HeaderName> {
+    const OPTIONS: [&str; 3] = ["keep-alive", "close", "te"];
+    let is_option =
+        |token: &[u8]| OPTIONS.iter().any(|it| it.as_bytes().eq_ignore_ascii_case(token));
+    if fields.get_all(CONNECTION).iter().all(|line| is_option(line.as_bytes())) {
+        return Vec::new();
+    }
+    let names = list(fields, CONNECTION).filter(|token| !is_option(token.as_bytes()));
+    names.filter_map(|token| token.parse().ok()).collect()
 }
 
 /// Removes fields and keeps the order of the rest, which `HeaderMap::remove` does not.

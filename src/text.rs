@@ -3,11 +3,14 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
+use crate::scan::any_byte;
+
 /// Escapes whatever could move a terminal's cursor, start a new line or reorder one.
 pub fn printable(text: &str) -> Cow<'_, str> {
     let is_unsafe =
         |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if !text.contains(is_unsafe) {
+    if !any_byte(text.as_bytes(), |byte| !matches!(byte, b' '..=b'~')) || !text.contains(is_unsafe)
+    {
         return text.into();
     }
     let mut escaped = String::with_capacity(text.len());
@@ -23,7 +26,7 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 
 /// One word for a POSIX shell, whatever it holds.
 pub fn shell_word(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
+    ["'", &text.replace('\'', r"'\''"), "'"].concat()
 }
 
 /// A duration to the precision a person wants: `250 ms`, `1.5 s`, `3 h`.
@@ -36,7 +39,10 @@ pub fn span(duration: Duration) -> String {
         7200..172_800 => (seconds / 3600.0, "h"),
         _ => (seconds / 86_400.0, "days"),
     };
-    format!("{} {unit}", (amount * 10.0).round() / 10.0)
+    match (amount * 10.0).round() as u64 {
+        tenths if tenths % 10 == 0 => format!("{} {unit}", tenths / 10),
+        tenths => format!("{}.{} {unit}", tenths / 10, tenths % 10),
+    }
 }
 
 /// `1,234,567`.

@@ -16,6 +16,7 @@ use clap::Parser;
 use rows::{Extra, ROWS, Row, Transport};
 use servers::{Bench, Proxy, Server};
 
+/// For bare hyper, which is quickest with this one.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -159,7 +159,12 @@ impl Bench {
                 command
             }
         };
-        Server::start(&mut command, port, home)
+        let server = Server::start(&mut command, port, home);
+        if proxy == Proxy::TrafficServer {
+            // It listens before it has read its hosts file.
+            std::thread::sleep(Duration::from_secs(3));
+        }
+        server
     }
 
     pub fn other_build(&self, program: &Path, row: &Row) -> Server {

@@ -189,6 +189,7 @@ impl App {
             cluster.leave().await;
         }
         self.gate.store_traffic();
+        self.gate.refusal_log.end_second();
         // This waits for the cache's writes, whose failure has been logged.
         _ = self.gate.cache.usage().await;
         let stored =

@@ -41,6 +41,7 @@ fn work(gate: &Gate, stop: &mpsc::Receiver<()>) {
     let (mut tidied_at, mut forgot_at, mut tidied_state) = (None, None, None);
     while stop.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
         gate.store_traffic();
+        gate.refusal_log.end_second();
         if gate.policy().pacer.is_crowded() {
             gate.policy().pacer.sweep();
         }

@@ -75,7 +75,7 @@ impl Wishes {
                 }
                 // The fields that it names would select a response without reaching the site.
                 header::CONNECTION => {
-                    wishes.is_for_site_alone |= headers::nominated(fields).next().is_some()
+                    wishes.is_for_site_alone |= !headers::nominated(fields).is_empty()
                 }
                 _ => wishes.has_credentials |= is_credential(name),
             }

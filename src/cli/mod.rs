@@ -5,6 +5,7 @@ mod audit;
 mod ca;
 mod cache;
 mod check;
+mod completions;
 mod config;
 mod env;
 mod local;
@@ -72,6 +73,8 @@ enum Command {
     Config(config::Args),
     /// Say whether a gate runs. The exit code is 1 if none does
     Status,
+    /// Print a script that completes these commands in a shell
+    Completions(completions::Args),
     /// What other commands start when no gate runs. It reads its settings' source from stdin.
     #[command(hide = true)]
     OnDemand,
@@ -137,6 +140,7 @@ impl Command {
             Self::Resume(args) => resume::execute(args, place).await,
             Self::Cache(args) => cache::execute(args, place).await,
             Self::Ca(args) => ca::execute(args, place).await,
+            Self::Completions(args) => completions::execute(args),
             Self::Config(args) => config::execute(args, place),
         }
         .map(|()| ExitCode::SUCCESS)

@@ -6,6 +6,7 @@ use std::cell::RefCell;
 
 use super::{Decision, Id, Time};
 use crate::refusal::Reason;
+use crate::scan::any_byte;
 
 pub trait Field {
     /// Whether it does not apply, and is left out.
@@ -16,7 +17,9 @@ pub trait Field {
     fn write(&self, out: &mut Vec<u8>);
 }
 
+#[inline]
 fn quoted(plain: &[u8], out: &mut Vec<u8>) {
+    out.reserve(plain.len() + 2);
     out.push(b'"');
     out.extend_from_slice(plain);
     out.push(b'"');
@@ -28,11 +31,7 @@ impl Field for Cow<'_, str> {
     }
 
     fn write(&self, out: &mut Vec<u8>) {
-        // With no early exit, this compiles to vector instructions.
-        if self
-            .bytes()
-            .fold(false, |any, byte| any | (byte < b' ') | (byte == b'"') | (byte == b'\\'))
-        {
+        if any_byte(self.as_bytes(), |byte| (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
             serde_json::to_writer(out, self).expect("a Vec takes any write");
         } else {
             quoted(self.as_bytes(), out);
@@ -91,8 +90,8 @@ fn write_time(time: Time, out: &mut Vec<u8>) {
         quoted(text.as_bytes(), out);
     });
     // The six digits before `Z"`.
-    let mut micros = time.0.subsec_microsecond();
-    for digit in out.iter_mut().rev().skip(2).take(6) {
-        (*digit, micros) = (b'0' + (micros % 10) as u8, micros / 10);
+    let micros = time.0.subsec_microsecond() as u32;
+    if let Some([digits @ .., _, _]) = out.last_chunk_mut::<8>() {
+        *digits = [100_000, 10_000, 1000, 100, 10, 1].map(|unit| b'0' + (micros / unit % 10) as u8);
     }
 }

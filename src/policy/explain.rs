@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::Verdict;
 use crate::config::{Hours, Purposes};
 use crate::refusal::{Reason, Refusal};
-use crate::robots::{Judgement, RobotsCopy, Unreachable};
+use crate::robots::{RobotsCopy, Unreachable};
 use crate::signals::Signal;
 use crate::target::{Host, Target};
 use crate::text::{printable, shell_word, span};
@@ -15,27 +16,38 @@ pub fn disallowed(
     target: &Target,
     agent: Option<&str>,
     copy: &RobotsCopy,
-    judgement: &Judgement,
+    verdict: &Verdict,
     now: Timestamp,
 ) -> Refusal {
-    let (citation, group) =
-        (judgement.citation().unwrap_or_default(), judgement.group().unwrap_or_default());
-    let cause = format!(
-        "{}/robots.txt, line {}, in the group for {group}:\n      {}",
-        target.origin,
-        citation.line,
-        printable(&citation.rule)
-    );
-    // `=` keeps a name that starts with a dash from being read as a flag.
-    let flag = agent
-        .map(|name| format!("--agent{}{name} ", if name.starts_with('-') { '=' } else { ' ' }));
-    Refusal::new(Reason::RobotsDisallow, cause).advise(format!(
-        "Judged as {}, with a copy fetched {} ago. To see more:\n  crawlgate check {}{}",
+    let (line, rule) = verdict.citation.as_ref().map_or((0, ""), |it| (it.line, &it.rule));
+    // Joined, as `format!` would grow its text again and again, and refusals come in floods.
+    let cause = [
+        target.origin.as_str(),
+        "/robots.txt, line ",
+        itoa::Buffer::new().format(line),
+        ", in the group for ",
+        verdict.group.as_deref().unwrap_or_default(),
+        ":\n      ",
+        &printable(rule),
+    ]
+    .concat();
+    let [flag, name, gap] = match agent {
+        // `=` keeps a name that starts with a dash from being read as a flag.
+        Some(name) => [if name.starts_with('-') { "--agent=" } else { "--agent " }, name, " "],
+        None => [""; 3],
+    };
+    let advice = [
+        "Judged as ",
         agent.unwrap_or("an agent with no name"),
-        span(copy.age(now).unwrap_or_default()),
-        flag.unwrap_or_default(),
-        shell_word(&printable(&target.masked())),
-    ))
+        ", with a copy fetched ",
+        &span(copy.age(now).unwrap_or_default()),
+        " ago. To see more:\n  crawlgate check ",
+        flag,
+        name,
+        gap,
+        &shell_word(&printable(&target.masked())),
+    ];
+    Refusal::new(Reason::RobotsDisallow, cause).advise(advice.concat())
 }
 
 pub fn unreachable(file: &Target, cause: &Unreachable, retry_in: Duration) -> Refusal {

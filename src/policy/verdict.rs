@@ -236,7 +236,7 @@ impl<'a> Errand<'a> {
                     self.target,
                     self.caller.agent.as_deref(),
                     copy,
-                    &judgement,
+                    verdict,
                     now,
                 ));
             }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use hyper::body::Body;
-use hyper::header::EXPECT;
+use hyper::header::{EXPECT, HeaderName};
 use hyper::http::request::Parts;
 use hyper::{Response, StatusCode, Version};
 
@@ -24,6 +24,7 @@ use crate::target::Target;
 use crate::text::span;
 use crate::upstream::{Failure, Link, Upload};
 
+const PREFER: HeaderName = HeaderName::from_static("prefer");
 /// Reading a body tells its sender to go ahead, so one that asked first is left alone for as
 /// long as clients wait for that word anyway.
 const CONTINUE_AFTER: Duration = Duration::from_secs(1);
@@ -56,7 +57,7 @@ pub async fn admit(
         }
         upload.until_broken().await;
     };
-    let patience = headers::seconds_in(&head.headers, "prefer", "wait").unwrap_or(Duration::MAX);
+    let patience = headers::seconds_in(&head.headers, PREFER, "wait").unwrap_or(Duration::MAX);
     let asked_at = if is_repeat { now() } else { visit.began };
     visit.turn = None;
     let mut admission = Admission {

@@ -12,16 +12,14 @@ use crate::upstream::Upload;
 
 /// Transfer-Encoding is not here: hyper frames each side anew, and keeps any other coding it names.
 fn is_hop_by_hop(name: &HeaderName) -> bool {
-    matches!(
-        name.as_str(),
-        "connection"
-            | "keep-alive"
-            | "proxy-connection"
-            | "proxy-authorization"
-            | "proxy-authenticate"
-            | "te"
-            | "upgrade"
-    )
+    match *name {
+        header::CONNECTION
+        | header::PROXY_AUTHORIZATION
+        | header::PROXY_AUTHENTICATE
+        | header::TE
+        | header::UPGRADE => true,
+        _ => matches!(name.as_str(), "keep-alive" | "proxy-connection"),
+    }
 }
 
 /// A site must not be able to forge a refusal.
@@ -55,19 +53,21 @@ fn add_via(fields: &mut HeaderMap, received: Version, caller: &Caller) {
 }
 
 pub fn for_site(head: &Parts, target: &Target, caller: &Caller, body: Upload) -> Request<Upload> {
-    let authority = target.origin.authority();
-    let sent = head.headers.get(header::HOST).filter(|&sent| sent == authority).cloned();
-    let host = sent
+    let (authority, nominated) = (target.origin.authority(), headers::nominated(&head.headers));
+    let stops_here = |name: &HeaderName| is_hop_by_hop(name) || nominated.contains(name);
+    let sent_host = head.headers.get(header::HOST);
+    let host = sent_host
+        .filter(|&sent| sent == authority)
+        .cloned()
         .unwrap_or_else(|| HeaderValue::from_str(authority).expect("a canonical host is ASCII"));
-    let nominated: Vec<_> = headers::nominated(&head.headers).collect();
     let mut fields = HeaderMap::with_capacity(head.headers.len() + 2);
-    if !head.headers.contains_key(header::HOST) {
+    if sent_host.is_none() {
         fields.insert(header::HOST, host.clone());
     }
     for (name, value) in &head.headers {
         let takes_trailers =
             || name == header::TE && value == "trailers" && head.version == Version::HTTP_2;
-        if !is_hop_by_hop(name) && !nominated.contains(name) || takes_trailers() {
+        if !stops_here(name) || takes_trailers() {
             fields.append(name, value.clone());
         }
     }
@@ -102,7 +102,7 @@ pub fn for_client<B>(
     }
     let received = std::mem::replace(response.version_mut(), Version::HTTP_11);
     let fields = response.headers_mut();
-    let nominated: Vec<_> = headers::nominated(fields).collect();
+    let nominated = headers::nominated(fields);
     let coding = fields.get(header::TRANSFER_ENCODING);
     let (is_coded, is_only_chunked) =
         (coding.is_some(), coding.is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"chunked")));

@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::refusal_log::RefusalLog;
 use crate::cache::Cache;
 use crate::cluster::News;
 use crate::descriptors;
@@ -33,6 +34,7 @@ pub struct Gate {
     pub cache: Arc<Cache>,
     pub counts: CrawlerCounts,
     pub meters: Meters,
+    pub refusal_log: RefusalLog,
     /// Why the last reload failed, if it did.
     pub settings_mistake: Mutex<Option<String>>,
     pub(super) bursts: Bursts,
@@ -61,6 +63,7 @@ impl Gate {
             cache,
             counts: CrawlerCounts::default(),
             meters: Meters::default(),
+            refusal_log: RefusalLog::default(),
             settings_mistake: Mutex::default(),
             seats: Semaphore::new(descriptors::share(10, MOST_CONNECTIONS)).into(),
             bursts: Bursts::default(),
@@ -70,6 +73,10 @@ impl Gate {
 
     pub fn policy(&self) -> Arc<Policy> {
         self.policy.load_full()
+    }
+
+    pub(super) fn is_in_force(&self, policy: &Arc<Policy>) -> bool {
+        Arc::ptr_eq(policy, &self.policy.load())
     }
 
     /// Puts a policy in force, also for open tunnels and waiting requests.

@@ -8,6 +8,7 @@ mod fields;
 mod gate;
 mod own_pages;
 mod pipeline;
+mod refusal_log;
 mod relay;
 mod reply;
 mod socket;

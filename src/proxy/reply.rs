@@ -181,7 +181,8 @@ pub fn refusal(refusal: &Refusal, record: &Record, request: &HeaderMap) -> Respo
     let Refusal { reason, status, cause, advice, .. } = refusal;
     let retry_after = refusal.retry_after.map(|wait| (wait.as_secs_f64().ceil() as u64).max(1));
     let names_json = |range: &str| {
-        range.split(';').next().is_some_and(|it| it.trim().to_ascii_lowercase().ends_with("json"))
+        let kind = range.split(';').next().unwrap_or_default().trim_ascii().as_bytes();
+        kind.last_chunk::<4>().is_some_and(|end| end.eq_ignore_ascii_case(b"json"))
     };
     let (content_type, body) = if headers::list(request, header::ACCEPT).any(names_json) {
         let record = Record { detail: "".into(), ..record.clone() };
@@ -199,27 +200,24 @@ pub fn refusal(refusal: &Refusal, record: &Record, request: &HeaderMap) -> Respo
             false => "did not send",
         };
         let gap = if advice.is_empty() { "" } else { "\n\n" };
-        let text = format!(
-            "crawlgate {verb} {} {}\n\n  {cause}{gap}{advice}\n",
-            record.method,
-            printable(&record.url)
-        );
-        ("text/plain; charset=utf-8", text)
+        let (method, url) = (&*record.method, &*printable(&record.url));
+        let text = ["crawlgate ", verb, " ", method, " ", url, "\n\n  ", cause, gap, advice, "\n"];
+        ("text/plain; charset=utf-8", text.concat())
     };
 
     let mut response = Reply::page(*status, HeaderValue::from_static(content_type), body);
     response.extensions_mut().insert(ReasonPhrase::from_static(reason.title().as_bytes()));
     let fields = response.headers_mut();
     fields.insert(
-        HeaderName::from_static("crawlgate-refusal"),
+        const { HeaderName::from_static("crawlgate-refusal") },
         HeaderValue::from_static(reason.name()),
     );
     fields.insert(
-        HeaderName::from_static("proxy-status"),
+        const { HeaderName::from_static("proxy-status") },
         HeaderValue::from_static(reason.proxy_status()),
     );
-    fields.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    fields.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    fields.insert(header::CACHE_CONTROL, const { HeaderValue::from_static("no-store") });
+    fields.insert(header::X_CONTENT_TYPE_OPTIONS, const { HeaderValue::from_static("nosniff") });
     fields.extend(retry_after.map(|seconds| (header::RETRY_AFTER, seconds.into())));
     if *status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
         fields.insert(

@@ -1,5 +1,6 @@
 //! A client's socket, which gives up on a client that has stopped reading.
 
+use std::cell::RefCell;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -14,6 +15,8 @@ use tokio::time::Sleep;
 
 /// Up to this, joining the pieces costs less than the kernel's longer way for a vectored write.
 const SMALL_WRITE: usize = 4096;
+
+thread_local!(static JOINED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
 
 /// What a connection's requests tell its socket.
 #[derive(Default)]
@@ -89,11 +92,11 @@ impl AsyncWrite for Socket {
         let length: usize = pieces.iter().map(|piece| piece.len()).sum();
         match pieces {
             [only] => self.poll_write(cx, only),
-            _ if length <= SMALL_WRITE => {
-                let mut joined = Vec::with_capacity(length);
+            _ if length <= SMALL_WRITE => JOINED.with_borrow_mut(|joined| {
+                joined.clear();
                 pieces.iter().for_each(|piece| joined.extend_from_slice(piece));
-                self.poll_write(cx, &joined)
-            }
+                self.poll_write(cx, joined)
+            }),
             _ => {
                 let written = Pin::new(&mut self.stream).poll_write_vectored(cx, pieces);
                 self.watch(cx, written)

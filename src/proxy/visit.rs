@@ -88,7 +88,11 @@ impl Visit {
     }
 
     pub fn identify(&mut self, headers: &HeaderMap) -> Result<Arc<Identity>, Refusal> {
-        Ok(self.identity.insert(self.client.identify(headers)?).clone())
+        let known = self.identity.as_ref();
+        match known.filter(|it| self.client.gate().is_in_force(&it.caller.policy)) {
+            Some(known) => Ok(known.clone()),
+            None => Ok(self.identity.insert(self.client.identify(headers)?).clone()),
+        }
     }
 
     /// As last judged.
@@ -297,6 +301,7 @@ impl Visit {
                 });
             }
             (None | Some(Reason::Abandoned), _) => {}
+            (Some(_), _) if !entrance.gate.refusal_log.has_room() => {}
             (Some(reason), _) => tracing::info!(
                 "{} {} {} {}: {}",
                 record.decision.name(),

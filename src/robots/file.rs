@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::index::{Index, Rule, part};
 use super::lines::{self, Key, delay_on, is_pattern};
+use crate::scan::any_pair;
 use crate::target::Spelling;
 
 /// How much of a file is read. Give `parse` one byte more, so that it can tell a cut line.
@@ -43,7 +44,7 @@ struct Agent {
 }
 
 impl Agent {
-    fn rules(&self) -> impl Iterator<Item = u32> {
+    fn rules(&self) -> impl Iterator<Item = u32> + Clone {
         self.groups.iter().flat_map(|(_, rules)| rules.clone())
     }
 }
@@ -209,7 +210,8 @@ impl RobotsTxt {
     }
 
     fn group_for(&self, name: Option<&str>) -> Option<&Agent> {
-        name.and_then(|name| self.named(name)).or_else(|| self.named("*"))
+        let own = name.filter(|_| self.names_agents()).and_then(|name| self.named(name));
+        own.or_else(|| self.agents.first().filter(|it| part(&self.text, &it.name) == b"*"))
     }
 
     fn judge_as<'a>(&'a self, agent: Option<&'a Agent>, path_and_query: &str) -> Judgement<'a> {
@@ -332,7 +334,7 @@ impl RobotsTxt {
 
     /// Roughly the memory held, with one index built.
     pub fn weight(&self) -> usize {
-        2 * self.text.len() + 80 * (self.rules.len() + self.agents.len())
+        2 * self.text.len() + 100 * (self.rules.len() + self.agents.len())
     }
 
     fn quote(&self, range: &Range<u32>) -> String {
@@ -368,6 +370,9 @@ fn merge(
 }
 
 fn with_slashes_merged(path_and_query: &str) -> Option<String> {
+    if !any_pair(path_and_query.as_bytes(), |first, next| (first == b'/') & (next == b'/')) {
+        return None;
+    }
     let query_at = memchr::memchr(b'?', path_and_query.as_bytes()).unwrap_or(path_and_query.len());
     let (path, query) = path_and_query.split_at(query_at);
     path.contains("//").then(|| {

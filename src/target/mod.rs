@@ -12,6 +12,8 @@ use hyper::Uri;
 use hyper::http::uri::PathAndQuery;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
+use crate::scan::any_pair;
+
 pub use origin::{Host, Origin, Scheme};
 pub use pattern::{Pattern, Spelling, Subject, spell_pattern};
 
@@ -120,7 +122,7 @@ fn without_dot_segments(path: &str) -> Cow<'_, str> {
             _ => 0,
         }
     };
-    if !path.as_bytes().windows(2).any(|pair| matches!(pair, b"/." | b"/%")) {
+    if !any_pair(path.as_bytes(), |first, next| (first == b'/') & matches!(next, b'.' | b'%')) {
         return path.into();
     }
     let mut kept = Vec::new();

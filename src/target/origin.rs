@@ -6,7 +6,10 @@ use std::net::IpAddr;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use memchr::memrchr;
+
 use super::BadTarget;
+use crate::scan::{any_byte, any_pair};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Scheme {
@@ -77,8 +80,9 @@ impl Host {
 
     /// Reads `[user@]host[:port]`.
     pub fn with_port(authority: &str) -> Result<(Self, Option<u16>), BadTarget> {
-        let authority = authority.rsplit_once('@').map_or(authority, |(_, rest)| rest);
-        match authority.rsplit_once(':').filter(|_| !authority.ends_with(']')) {
+        let authority = &authority[memrchr(b'@', authority.as_bytes()).map_or(0, |at| at + 1)..];
+        let colon = memrchr(b':', authority.as_bytes()).filter(|_| !authority.ends_with(']'));
+        match colon.map(|at| (&authority[..at], &authority[at + 1..])) {
             None => Ok((authority.parse()?, None)),
             Some((host, "")) => Ok((host.parse()?, None)),
             Some((host, port)) => {
@@ -98,27 +102,28 @@ impl From<IpAddr> for Host {
 }
 
 const LONGEST_NAME: usize = 253;
+const LONGEST_LABEL: usize = 63;
 
 fn is_label(label: &[u8]) -> bool {
-    (1..=63).contains(&label.len())
+    (1..=LONGEST_LABEL).contains(&label.len())
         && label.iter().all(|b| b.is_ascii_alphanumeric() || matches!(b, b'-' | b'_'))
+}
+
+/// True of nearly every host, which then needs none of the slow rules for IDNA and numbers.
+fn is_surely_canonical(name: &[u8]) -> bool {
+    let mut labels = name.rsplit(|&byte| byte == b'.');
+    name.len() <= LONGEST_LABEL
+        && labels.next().and_then(<[u8]>::first).is_some_and(u8::is_ascii_lowercase)
+        && name[0] != b'.'
+        && !any_byte(name, |byte| !matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
+        && !any_pair(name, |first, next| (first == next) & matches!(next, b'-' | b'.'))
 }
 
 impl FromStr for Host {
     type Err = BadTarget;
 
     fn from_str(text: &str) -> Result<Self, BadTarget> {
-        // Nearly every host comes in its canonical form, which a last label of digits or hex may not be.
-        let is_plain = |label: &[u8]| {
-            is_label(label)
-                && !label.iter().any(u8::is_ascii_uppercase)
-                && !label.starts_with(b"xn--")
-        };
-        let labels = || text.as_bytes().rsplit(|&byte| byte == b'.');
-        if text.len() <= LONGEST_NAME
-            && labels().all(is_plain)
-            && labels().next().is_some_and(|last| !last[0].is_ascii_digit())
-        {
+        if is_surely_canonical(text.as_bytes()) {
             return Ok(Self { text: text.into(), address: None });
         }
         let mut name = match url::Host::parse(text) {

@@ -8,25 +8,23 @@ use std::borrow::Cow;
 use memchr::{memchr, memmem};
 
 use super::search::Places;
+use crate::scan::any_byte;
 
-const fn is_unreserved(byte: u8) -> bool {
+fn is_unreserved(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'.' | b'_' | b'~')
 }
 
-/// The bytes that stand for themselves in the common spelling.
-const LITERAL: [bool; 256] = {
-    let mut table = [false; 256];
-    let mut byte = 0;
-    while byte < 128 {
-        table[byte as usize] = is_unreserved(byte)
-            || matches!(
-                byte,
-                b'!' | b'&'..=b')' | b'+' | b',' | b'/' | b':' | b';' | b'=' | b'?' | b'@'
-            );
-        byte += 1;
-    }
-    table
-};
+/// Whether a byte stands for itself in the common spelling: the unreserved, and `!&'()+,/:;=?@`.
+fn is_literal(byte: u8) -> bool {
+    let within = |first: u8, last: u8| byte.wrapping_sub(first) <= last - first;
+    (within(b'&', b';') & (byte != b'*'))
+        | within(b'?', b'Z')
+        | within(b'a', b'z')
+        | (byte == b'!')
+        | (byte == b'=')
+        | (byte == b'_')
+        | (byte == b'~')
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Input {
@@ -41,7 +39,7 @@ fn spell(text: &[u8], input: Input, out: &mut Vec<u8>) {
     let loose_from = memchr(b'?', text).filter(|_| input != Input::Path).unwrap_or(usize::MAX);
     let mut at = 0;
     loop {
-        let run = text[at..].iter().take_while(|&&byte| LITERAL[usize::from(byte)]).count();
+        let run = text[at..].iter().take_while(|&&byte| is_literal(byte)).count();
         out.extend_from_slice(&text[at..at + run]);
         at += run;
         let Some(&(mut byte)) = text.get(at) else { return };
@@ -66,7 +64,12 @@ fn spell(text: &[u8], input: Input, out: &mut Vec<u8>) {
 
 /// Appends the common spelling of a pattern to `out`.
 pub fn spell_pattern(written: &[u8], out: &mut Vec<u8>) {
-    spell(written, Input::Pattern, out);
+    let body = written.strip_suffix(b"$").unwrap_or(written);
+    if any_byte(body, |byte| !is_literal(byte) & (byte != b'*')) {
+        spell(written, Input::Pattern, out);
+    } else {
+        out.extend_from_slice(written);
+    }
 }
 
 /// A path and query in the common spelling.
@@ -78,7 +81,7 @@ pub struct Spelling<'a> {
 
 impl<'a> Spelling<'a> {
     pub fn of(path_and_query: &'a [u8]) -> Self {
-        if path_and_query.iter().all(|&byte| LITERAL[usize::from(byte)]) {
+        if !any_byte(path_and_query, |byte| !is_literal(byte)) {
             return Self { exact: path_and_query.into(), loose: None };
         }
         let [exact, loose] = [Input::Path, Input::LoosePath].map(|input| {
@@ -164,6 +167,13 @@ impl Pattern {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_literal_bytes_are_the_unreserved_and_most_delimiters() {
+        for byte in 0..=255 {
+            assert_eq!(is_literal(byte), is_unreserved(byte) || b"!&'()+,/:;=?@".contains(&byte));
+        }
+    }
 
     #[test]
     fn patterns_match_whatever_the_spelling() {

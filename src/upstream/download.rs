@@ -19,17 +19,22 @@ pub struct Download {
     link: Option<(Box<Link>, Arc<Pool>)>,
     /// Whether the site, and not the client, is the one being waited for.
     is_waiting: bool,
-    is_chunked: bool,
+    is_delimited: bool,
 }
 
 impl Download {
-    pub(super) fn new(body: Incoming, is_chunked: bool, link: Box<Link>, pool: &Arc<Pool>) -> Self {
-        Self { body, link: Some((link, pool.clone())), is_waiting: false, is_chunked }
+    pub(super) fn new(
+        body: Incoming,
+        is_delimited: bool,
+        link: Box<Link>,
+        pool: &Arc<Pool>,
+    ) -> Self {
+        Self { body, link: Some((link, pool.clone())), is_waiting: false, is_delimited }
     }
 
     /// Whether it would show if the body were cut short.
     pub fn is_delimited(&self) -> bool {
-        self.is_chunked || self.body.size_hint().exact().is_some()
+        self.is_delimited
     }
 
     /// The connection itself, after a 101.

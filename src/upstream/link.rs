@@ -11,6 +11,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, Either};
+use hyper::body::Body;
 use hyper::client::conn::{http1, http2};
 use hyper::header::{COOKIE, HOST, HeaderMap, HeaderValue, PROXY_AUTHORIZATION};
 use hyper::{Request, Response, Uri, Version};
@@ -118,6 +119,11 @@ impl Link {
         matches!(self.wire, Wire::Http2(_))
     }
 
+    /// Whether it is worth keeping. `is_ready` has the last word, when it is next wanted.
+    pub(super) fn may_be_reused(&mut self) -> bool {
+        matches!(self.wire, Wire::Http1(_, Some(_))) && (self.upload.is_none() || self.is_ready())
+    }
+
     pub fn follows(&self, route: &Route) -> bool {
         self.key.route == route.key()
     }
@@ -189,13 +195,14 @@ impl Link {
         match self.forwarder.as_ref().and_then(|proxy| proxy.own_answer(&response)) {
             Some(failure) => Err(failure),
             None => {
-                let is_chunked = self.is_shared()
+                let is_delimited = self.is_shared()
+                    || response.body().size_hint().exact().is_some()
                     || crate::headers::list_has(
                         response.headers(),
                         hyper::header::TRANSFER_ENCODING,
                         "chunked",
                     );
-                Ok(response.map(|body| Download::new(body, is_chunked, self, pool)))
+                Ok(response.map(|body| Download::new(body, is_delimited, self, pool)))
             }
         }
     }

@@ -99,7 +99,7 @@ impl Pool {
 
     /// Takes back a link whose exchange has ended, or never began.
     pub fn put_back(&self, mut link: Box<Link>) {
-        if !link.is_shared() && link.is_ready() {
+        if link.may_be_reused() {
             self.keep(link);
         }
     }

@@ -1,0 +1,31 @@
+//! `crawlgate completions`.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use clap::CommandFactory;
+use clap_complete::Shell;
+
+use super::Cli;
+
+#[derive(clap::Args)]
+#[command(after_help = "To install them:
+  bash  crawlgate completions bash > ~/.local/share/bash-completion/completions/crawlgate
+  zsh   crawlgate completions zsh > \"${fpath[1]}/_crawlgate\"
+  fish  crawlgate completions fish > ~/.config/fish/completions/crawlgate.fish")]
+pub struct Args {
+    /// The shell to print them for
+    shell: Shell,
+}
+
+pub fn execute(args: Args) -> Result<()> {
+    // The generator would offer hidden commands, and panics at a closed pipe.
+    let all = Cli::command();
+    let mut shown = clap::Command::new("crawlgate")
+        .version(env!("CARGO_PKG_VERSION"))
+        .args(all.get_arguments())
+        .subcommands(all.get_subcommands().filter(|it| !it.is_hide_set()).cloned());
+    let mut script = Vec::new();
+    clap_complete::generate(args.shell, &mut shown, "crawlgate", &mut script);
+    Ok(io::stdout().write_all(&script)?)
+}
