@@ -161,6 +161,27 @@ fn hosts(count: usize) {
         "{count} new hosts in {:.1?}: {cpu:.0?} of CPU each, {mib} MiB at the peak",
         began.elapsed()
     );
+    after_a_broad_crawl(gate);
+}
+
+/// What the operator then waits for.
+fn after_a_broad_crawl(gate: Gate) {
+    for page in ["/", "/hosts", "/hosts?q=shop-77", "/refusals", "/metrics"] {
+        let began = Instant::now();
+        assert_eq!(gate.admin(&format!("GET {page}"), "").status(), 200);
+        println!("  the admin page {page} in {:.1?}", began.elapsed());
+    }
+    let home = gate.home.clone();
+    let start = |after| {
+        let (began, gate) = (Instant::now(), home.serve());
+        println!("  a start after {after} in {:.1?}", began.elapsed());
+        gate
+    };
+    drop(gate);
+    let (gate, began) = (start("kill -9"), Instant::now());
+    assert!(gate.stop().success());
+    println!("  a stop in {:.1?}", began.elapsed());
+    start("that");
 }
 
 fn crashes() {

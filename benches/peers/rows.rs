@@ -19,6 +19,8 @@ pub enum Extra {
     Upstream,
     ManySites,
     NoCache,
+    /// It may use the core of the load too, and so has two workers.
+    TwoCores,
     /// Three of its pages are asked for in every round.
     AdminOpen,
 }
@@ -93,6 +95,7 @@ pub const ROWS: &[Row] = &[
         ..HTTP
     },
     Row { name: "cache-off", proxies: &[Crawlgate, Plain], extra: Extra::NoCache, ..HTTP },
+    Row { name: "two-cores", proxies: &[Crawlgate, Plain], extra: Extra::TwoCores, ..HTTP },
     Row {
         name: "admin-open",
         proxies: &[Crawlgate, Plain],

@@ -176,8 +176,9 @@ impl Bench {
         let pins: String = (0..MANY_HOSTS)
             .map(|number| format!("network.resolve.'{}' = '127.0.0.1'\n", host(number)))
             .collect();
+        let cores = if extra == Extra::TwoCores { "0,1" } else { "0" };
         let extra = match extra {
-            Extra::Nothing => String::new(),
+            Extra::Nothing | Extra::TwoCores => String::new(),
             Extra::NoCache => "cache.enabled = false".into(),
             Extra::AdminOpen => format!("admin.listen = '127.0.0.1:{}'", self.admin_port),
             Extra::Password => "crawler = [{ name = 'bench', password = 'secret' }]".into(),
@@ -194,7 +195,7 @@ impl Bench {
         home.configure(&format!(
             "listen = '127.0.0.1:{port}'\npacing.max_in_flight = 1000\ntls = {{ ca_cert = '{certificate}', ca_key = '{key}' }}\n{pins}{extra}"
         ));
-        let mut command = pinned("0", program);
+        let mut command = pinned(cores, program);
         command.args(["serve", "--config", "gate.toml"]);
         command
     }

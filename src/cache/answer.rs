@@ -7,8 +7,11 @@ use hyper::{Method, StatusCode};
 
 use crate::headers;
 
-/// What a 304 repeats of the response that it stands for (RFC 9110 15.4.5).
-pub const IN_A_304: [HeaderName; 7] = [
+pub const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
+/// What a 304 repeats of the response that it stands for (RFC 9110 15.4.5), and our own.
+pub const IN_A_304: [HeaderName; 9] = [
+    header::AGE,
+    CACHE_STATUS,
     header::CACHE_CONTROL,
     header::CONTENT_LOCATION,
     header::DATE,

@@ -1,7 +1,7 @@
 //! One stored response.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -11,6 +11,7 @@ use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::answer::CACHE_STATUS;
 use super::body::BodyFile;
 use super::freshness::Freshness;
 use super::vary;
@@ -74,6 +75,8 @@ pub struct Head {
     pub fields: HeaderMap,
     pub vary: Vec<HeaderName>,
     pub freshness: Freshness,
+    /// `fields` with places for the two that each answer adds, so that its copy need not grow.
+    with_places: OnceLock<HeaderMap>,
 }
 
 #[derive(Debug, Clone)]
@@ -91,8 +94,10 @@ pub struct Entry {
 impl Head {
     /// Copies the fields, and dates them if the site did not (RFC 9110 6.6.1).
     pub fn new(url: Url, provenance: Provenance, fields: &HeaderMap) -> Option<Self> {
+        let mut values =
+            Bytes::from(fields.values().map(HeaderValue::as_bytes).collect::<Vec<_>>().concat());
         let copy = |(name, value): (&HeaderName, &HeaderValue)| {
-            Some((name.clone(), HeaderValue::from_bytes(value.as_bytes()).ok()?))
+            Some((name.clone(), HeaderValue::from_maybe_shared(values.split_to(value.len())).ok()?))
         };
         let mut fields: HeaderMap = fields.iter().map(copy).collect::<Option<_>>()?;
         fields
@@ -107,7 +112,28 @@ impl Head {
             freshness: Freshness::new(status, &fields, provenance.requested, provenance.received),
             provenance,
             fields,
+            with_places: OnceLock::new(),
         })
+    }
+
+    /// The fields as a client gets them.
+    pub fn served(&self, now: SystemTime, cache_status: HeaderValue) -> HeaderMap {
+        let with_places = || {
+            let mut fields = self.fields.clone();
+            fields.insert(header::AGE, HeaderValue::from_static(""));
+            fields.append(CACHE_STATUS, HeaderValue::from_static(""));
+            fields
+        };
+        let mut fields = self.with_places.get_or_init(with_places).clone();
+        let age = self.freshness.age(now).unwrap_or_default().as_secs().into();
+        for (name, value) in [(header::AGE, age), (CACHE_STATUS, cache_status)] {
+            if let header::Entry::Occupied(mut lines) = fields.entry(name)
+                && let Some(place) = lines.iter_mut().next_back()
+            {
+                *place = value;
+            }
+        }
+        fields
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
@@ -154,7 +180,7 @@ impl Entry {
     /// Roughly the memory held.
     pub fn weight(&self) -> usize {
         let fields =
-            self.head.fields.iter().map(|(name, value)| 150 + name.as_str().len() + value.len());
+            self.head.fields.iter().map(|(name, value)| 250 + name.as_str().len() + value.len());
         700 + self.head.url.path.len() + fields.sum::<usize>() + self.content.in_memory().len()
     }
 }

@@ -11,15 +11,17 @@ mod entry;
 mod fill;
 mod flights;
 mod freshness;
+mod outcome;
 mod presence;
 mod tiers;
 mod vary;
 mod wishes;
 
 pub use body::Stored;
-pub use consult::{Concluded, Consult, Outcome, Viewer};
+pub use consult::{Concluded, Consult, Viewer};
 pub use disk::Usage;
 pub use fill::Filling;
+pub use outcome::Outcome;
 pub use tiers::{Cache, Purge};
 
 /// The pure rules, for the fuzzer.

@@ -80,6 +80,10 @@ impl Cache {
     }
 
     fn may_have_invalidated(&self, hash: u64, Epoch(since): Epoch) -> bool {
+        // The caller holds the URL's stripe, as does whoever invalidates it.
+        if self.epoch().0 == since {
+            return false;
+        }
         let (invalidated, Epoch(now)) = (self.invalidated.lock(), self.epoch());
         now - since > REMEMBERED
             || (since..now)

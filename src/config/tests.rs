@@ -114,3 +114,24 @@ fn a_permission_holds_through_its_last_day() {
     let holds = |at: &str| settings.site("a").unwrap().permission_at(at.parse().unwrap()).is_some();
     assert!(holds("2027-06-30T23:59Z") && !holds("2027-07-01T00:00Z"));
 }
+
+#[test]
+fn the_reference_names_every_key_that_is_accepted() {
+    let reference = include_str!("../../config/full.toml");
+    let mut tables = vec![String::new()];
+    while let Some(table) = tables.pop() {
+        let error = toml::from_str::<Settings>(&format!("{table}\nunknown = 1")).unwrap_err();
+        // serde lists the keys that it knows in backticks, after the one that it does not.
+        let keys: Vec<_> = error.message().split('`').skip(3).step_by(2).collect();
+        assert!(!keys.is_empty(), "{error}");
+        let section = reference.split_once(&format!("{table}\n")).unwrap().1;
+        let section = section.split("\n\n[").next().unwrap();
+        for key in keys {
+            let headings = [format!("[[{key}]]"), format!("\n[{key}]")];
+            match headings.into_iter().find(|it| table.is_empty() && reference.contains(it)) {
+                Some(heading) => tables.push(heading),
+                None => assert!(section.contains(key), "{key} is not under {table}"),
+            }
+        }
+    }
+}

@@ -180,7 +180,8 @@ impl<'a> Errand<'a> {
     pub async fn robots_txt(&self, hold: Duration, now: Timestamp) -> Result<Lookup, Refusal> {
         let (policy, origin) = (&self.caller.policy, &self.target.origin);
         let ttl = policy.settings.robots.ttl.0;
-        let lookup = match policy.robots.fresh(origin, self.caller.agent.as_deref(), ttl, now) {
+        let look_up = || policy.robots.fresh(origin, self.caller.agent.as_deref(), ttl, now);
+        let lookup = match self.caller.last_copy.fresh_or(origin, ttl, now, look_up) {
             Some(copy) => Lookup::Copy(copy),
             None => Box::pin(policy.robots.obtain(origin, self.asker(), hold)).await,
         };

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::{MAX_BYTES, RobotsTxt};
 use crate::store::StoredCopy;
+use crate::target::Origin;
 
 /// The most by which a refresh comes early.
 const REFRESH_AHEAD: Duration = Duration::from_mins(5);
@@ -97,6 +98,33 @@ impl RobotsCopy {
             None | Some(Duration::ZERO) => Freshness::Expired,
             Some(left) if left <= life - prime(life) => Freshness::Expiring,
             Some(_) => Freshness::Fresh,
+        }
+    }
+}
+
+/// The copy that one caller last used. Most requests on a connection are for one site, and so
+/// need not look in the cache that all threads share. Only `resume` replaces a fresh copy, and
+/// that makes new callers.
+#[derive(Default)]
+pub struct LastCopy(Mutex<Option<(Origin, Arc<RobotsCopy>)>>);
+
+impl LastCopy {
+    pub fn fresh_or(
+        &self,
+        origin: &Origin,
+        ttl: Duration,
+        now: Timestamp,
+        look_up: impl FnOnce() -> Option<Arc<RobotsCopy>>,
+    ) -> Option<Arc<RobotsCopy>> {
+        let mut last = self.0.lock();
+        match &*last {
+            Some((at, copy)) if at == origin && copy.freshness(ttl, now) == Freshness::Fresh => {
+                Some(copy.clone())
+            }
+            // A 401 or 403 yields as soon as anyone is given rules.
+            _ => look_up().inspect(|copy| {
+                *last = copy.answer.only_for.is_none().then(|| (origin.clone(), copy.clone()))
+            }),
         }
     }
 }

@@ -39,7 +39,7 @@ impl Candidate {
 
 #[derive(Debug)]
 struct Bucket {
-    key: u128,
+    key: u64,
     literal: Range<u32>,
     /// Best first.
     candidates: Range<u32>,
@@ -57,37 +57,27 @@ pub struct Index {
     buckets: Box<[Bucket]>,
 }
 
-/// A set of byte pairs, which may seem to hold more than it does.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-struct Pairs([u64; 2]);
+/// The byte pairs of a text, hashed in two ways into sets of 64. The second is a second opinion.
+type Pairs = [u64; 2];
 
-impl Pairs {
-    fn with(self, text: &[u8]) -> Self {
-        text.array_windows().fold(self, |Self([low, high]), &[first, next]| {
-            let [first, next] = [first, next].map(u32::from);
-            Self([low | 1 << ((first * 5 + next) % 64), high | 1 << ((first + next * 8) % 64)])
-        })
-    }
-
-    fn holds(self, needed: Self) -> bool {
-        (needed.0[0] & !self.0[0]) | (needed.0[1] & !self.0[1]) == 0
-    }
+fn pairs<const WAY: usize>(text: &[u8]) -> u64 {
+    text.array_windows().fold(0, |set, &[first, next]| {
+        let [first, next] = [first, next].map(u32::from);
+        set | 1 << ([first * 4 + next, first + next * 8][WAY] % 64)
+    })
 }
 
 pub fn part<'a, T>(whole: &'a [T], range: &Range<u32>) -> &'a [T] {
     &whole[range.start as usize..range.end as usize]
 }
 
-/// A text's first bytes as a number that sorts as the text does, since no spelling holds a zero.
-fn key(text: &[u8]) -> u128 {
-    match text.first_chunk() {
-        Some(&start) => u128::from_be_bytes(start),
-        None => {
-            let mut start = [0; 16];
-            start[..text.len()].copy_from_slice(text);
-            u128::from_be_bytes(start)
-        }
-    }
+/// A text's first bytes, which as a number sort as the text does, since no spelling holds a zero.
+fn start<const N: usize>(text: &[u8]) -> [u8; N] {
+    text.first_chunk().copied().unwrap_or_else(|| {
+        let mut padded = [0; N];
+        padded[..text.len()].copy_from_slice(text);
+        padded
+    })
 }
 
 impl Index {
@@ -97,17 +87,17 @@ impl Index {
         let mut patterns = Vec::with_capacity(lengths.clone().sum());
         let mut keyed = Vec::with_capacity(lengths.count());
         for position in chosen {
-            let (rule, start) = (&rules[position as usize], patterns.len());
+            let (rule, from) = (&rules[position as usize], patterns.len());
             spell_pattern(part(text, &rule.value), &mut patterns);
-            let pattern = &patterns[start..];
+            let pattern = &patterns[from..];
             let literal = &pattern[..memchr::memchr2(b'*', b'$', pattern).unwrap_or(pattern.len())];
             let candidate = Candidate {
-                pattern: start as u32..patterns.len() as u32,
+                pattern: from as u32..patterns.len() as u32,
                 literal_len: literal.len() as u32,
                 rule: position,
                 allow: rule.allow,
             };
-            keyed.push((key(literal), candidate));
+            keyed.push((u128::from_be_bytes(start(literal)), candidate));
         }
         let literal = |it: &Candidate| part(&patterns, &it.literal());
         keyed.sort_unstable_by_key(|(key, _)| *key);
@@ -118,20 +108,22 @@ impl Index {
         let mut buckets: Vec<Bucket> = Vec::with_capacity(keyed.len());
         let mut end = 0;
         for same in keyed.chunk_by(|a, b| a.0 == b.0 && literal(&a.1) == literal(&b.1)) {
-            let (key, first) = &same[0];
+            let (key, first) = ((same[0].0 >> 64) as u64, &same[0].1);
             let mut parent = (buckets.len() as u32).checked_sub(1);
             while let Some(bucket) = parent.map(|at| &buckets[at as usize])
-                && !bucket.starts(&patterns, *key, literal(first))
+                && !bucket.starts(&patterns, key, literal(first))
             {
                 parent = bucket.parent;
             }
             let candidates = end..end + same.len() as u32;
             end = candidates.end;
-            buckets.push(Bucket { key: *key, literal: first.literal(), candidates, parent });
+            buckets.push(Bucket { key, literal: first.literal(), candidates, parent });
         }
         let needs = keyed.iter().map(|(_, it)| {
             let rest = &part(&patterns, &it.pattern)[it.literal_len as usize..];
-            rest.split(|byte| matches!(byte, b'*' | b'$')).fold(Pairs::default(), Pairs::with)
+            let pieces = rest.split(|byte| matches!(byte, b'*' | b'$'));
+            pieces
+                .fold([0; 2], |all, piece| [all[0] | pairs::<0>(piece), all[1] | pairs::<1>(piece)])
         });
         Self {
             needs: needs.collect(),
@@ -158,7 +150,7 @@ impl Index {
     /// Those whose literal start the path begins with, longest first.
     fn buckets_for(&self, path: &[u8]) -> impl Iterator<Item = &Bucket> {
         // Whatever the path starts with sorts before it, and so also starts the last bucket that does.
-        let key = key(path);
+        let key = u64::from_be_bytes(start(path));
         let mut end = self.buckets.partition_point(|bucket| bucket.key <= key);
         if self.buckets[..end].last().is_some_and(|bucket| bucket.key == key) {
             end =
@@ -170,7 +162,7 @@ impl Index {
     }
 
     fn best(&self, path: &[u8], applies: impl Fn(&Candidate) -> bool) -> Option<&Candidate> {
-        let (mut pairs, mut subject) = (None, Subject::new(path));
+        let (mut first_way, mut second_way, mut subject) = (None, None, Subject::new(path));
         let mut best: Option<&Candidate> = None;
         for bucket in self.buckets_for(path) {
             let mut candidates = part(&self.candidates, &bucket.candidates);
@@ -179,17 +171,21 @@ impl Index {
                     &candidates[..candidates.partition_point(|it| it.rank() > best.rank())];
             }
             let is_literal = |it: &Candidate| it.literal_len as usize == it.pattern.len();
-            let has = match candidates {
+            let lacks = match candidates {
                 [] => continue,
-                [only] if is_literal(only) => Pairs::default(),
-                _ => *pairs.get_or_insert_with(|| Pairs::default().with(path)),
+                [only] if is_literal(only) => 0,
+                _ => !*first_way.get_or_insert_with(|| pairs::<0>(path)),
             };
             let needs = part(&self.needs, &bucket.candidates);
-            let sieved = candidates.iter().zip(needs).filter(|&(_, &needs)| has.holds(needs));
-            let found = sieved.map(|(it, _)| it).find(|it| {
-                applies(it)
-                    && (is_literal(it) || subject.matches(part(&self.patterns, &it.pattern)))
-            });
+            let mut sieved =
+                candidates.iter().zip(needs).filter(|(_, needs)| needs[0] & lacks == 0);
+            let mut matches = |it: &Candidate, needs: &Pairs| {
+                needs[1] & !*second_way.get_or_insert_with(|| pairs::<1>(path)) == 0
+                    && subject.matches(part(&self.patterns, &it.pattern))
+            };
+            let found = sieved
+                .find(|(it, needs)| applies(it) && (is_literal(it) || matches(it, needs)))
+                .map(|(it, _)| it);
             best = found.or(best);
         }
         best
@@ -198,9 +194,10 @@ impl Index {
 
 impl Bucket {
     /// Whether a text, which has that key, begins with this bucket's literal.
-    fn starts(&self, patterns: &[u8], key: u128, text: &[u8]) -> bool {
-        let same_bytes = (self.key ^ key).leading_zeros() as usize / 8;
-        same_bytes >= self.literal.len()
-            || self.key == key && text.starts_with(part(patterns, &self.literal))
+    fn starts(&self, patterns: &[u8], key: u64, text: &[u8]) -> bool {
+        let past_literal = u64::MAX.unbounded_shr(8 * self.literal.len() as u32);
+        key & !past_literal == self.key
+            && (self.literal.len() <= size_of::<u64>()
+                || text.starts_with(part(patterns, &self.literal)))
     }
 }

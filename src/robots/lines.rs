@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::config::is_name_byte;
+use crate::scan::any_byte;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Key {
@@ -73,12 +74,13 @@ pub fn split(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 /// The lines that say something we know.
 pub fn read(text: &[u8]) -> impl Iterator<Item = Line<'_>> {
     split(text).zip(1..).filter_map(|(line, number)| {
-        let text = line[..memchr::memchr(b'#', line).unwrap_or(line.len())].trim_ascii();
-        let with = |spellings| with_colon(text, spellings);
-        let misspelt =
-            || with(MISSPELLINGS).or_else(|| as_two_words(text)).map(|pair| (pair, true));
-        let ((key, value), is_misspelt) =
-            with(SPELLINGS).map(|pair| (pair, false)).or_else(misspelt)?;
+        let comment = any_byte(line, |byte| byte == b'#').then(|| memchr::memchr(b'#', line));
+        let text = line[..comment.flatten().unwrap_or(line.len())].trim_ascii();
+        let misspelt = || with_colon(text, MISSPELLINGS).or_else(|| as_two_words(text));
+        let ((key, value), is_misspelt) = match with_colon(text, SPELLINGS) {
+            Some(pair) => (pair, false),
+            None => (misspelt()?, true),
+        };
         Some(Line { number, key, value, text, is_misspelt })
     })
 }
@@ -90,9 +92,21 @@ fn key(word: &[u8], spellings: &[(&str, Key)]) -> Option<Key> {
         .map(|&(_, key)| key)
 }
 
+/// Inlined, so that each spelling is compared as a number.
+#[inline(always)]
 fn with_colon<'a>(text: &'a [u8], spellings: &[(&str, Key)]) -> Option<(Key, &'a [u8])> {
-    let colon = text.iter().position(|&byte| byte == b':')?;
-    Some((key(text[..colon].trim_ascii_end(), spellings)?, text[colon + 1..].trim_ascii_start()))
+    for &(spelling, key) in spellings {
+        if let Some((word, rest)) = text.split_at_checked(spelling.len())
+            && word
+                .iter()
+                .zip(spelling.bytes())
+                .fold(true, |all, (a, b)| all & (a.to_ascii_lowercase() == b))
+            && let [b':', value @ ..] = rest.trim_ascii_start()
+        {
+            return Some((key, value.trim_ascii_start()));
+        }
+    }
+    None
 }
 
 fn as_two_words(text: &[u8]) -> Option<(Key, &[u8])> {

@@ -155,8 +155,8 @@ proptest! {
     fn the_index_agrees_with_a_naive_matcher(
         rules in prop::collection::vec((any::<bool>(), r"[/*]([ab/*?]|%2F){0,5}\$?"), 0..30),
         path in r"/([ab/?]|%2F){0,9}",
-        // The index tells rules apart by their first 16 bytes where it can.
-        stem in "(/a{10,16})?",
+        // The index tells rules apart by their first 8 or 16 bytes where it can.
+        stem in "(/a{1,16})?",
     ) {
         let under_stem = |text: &str| if text.starts_with('/') { format!("{stem}{text}") } else { text.into() };
         let rules: Vec<_> = rules.iter().map(|(allow, pattern)| (*allow, under_stem(pattern))).collect();

@@ -101,6 +101,9 @@ impl<'a> Spelling<'a> {
     }
 }
 
+/// Up to this, a search is over before a clever one would be set up.
+const SHORT_PATH: usize = 128;
+
 /// A spelled path that patterns are tried on.
 pub struct Subject<'a> {
     path: &'a [u8],
@@ -135,10 +138,17 @@ impl<'a> Subject<'a> {
 
     fn find(&mut self, piece: &[u8], from: usize) -> Option<usize> {
         self.allowance = self.allowance.saturating_sub(self.path.len());
-        if self.allowance > 0 {
-            return memmem::find(&self.path[from..], piece).map(|at| from + at);
-        }
-        self.places.get_or_insert_with(|| Places::of(self.path)).find(piece, from)
+        let rest = &self.path[from..];
+        let found = match *piece {
+            _ if self.allowance == 0 => {
+                return self.places.get_or_insert_with(|| Places::of(self.path)).find(piece, from);
+            }
+            [first, .., last] if rest.len() <= SHORT_PATH => rest
+                .windows(piece.len())
+                .position(|it| (it[0] == first) & (it[it.len() - 1] == last) && it == piece),
+            _ => memmem::find(rest, piece),
+        };
+        found.map(|at| from + at)
     }
 }
 

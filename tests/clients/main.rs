@@ -5,6 +5,7 @@ mod support;
 
 mod admin;
 mod browser;
+mod clock;
 mod recipes;
 mod scrapy;
 mod tools;

@@ -164,3 +164,21 @@ fn the_full_example_states_the_true_defaults_and_its_commented_lines_are_valid()
     home.write("gate.toml", full.replace("\n#> ", "\n"));
     home.run(&["log"]).success();
 }
+
+#[test]
+fn bash_completes_commands_and_flags() {
+    let home = Home::new("");
+    home.write("completions", home.run(&["completions", "bash"]).success().out);
+    let offered = |words: &str| {
+        let script = format!(
+            "source completions; COMP_WORDS=(crawlgate {words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+             _crawlgate crawlgate \"${{COMP_WORDS[COMP_CWORD]}}\"; echo \"${{COMPREPLY[*]}}\""
+        );
+        let mut bash = std::process::Command::new("bash");
+        Ran::of(bash.args(["-c", &script]).current_dir(home.path(""))).success().out
+    };
+    assert_eq!(
+        ["re", "log --de", "log --st", "on"].map(offered),
+        ["report resume\n", "--denied\n", "--state-dir\n", "\n"]
+    );
+}

@@ -1,5 +1,3 @@
-use std::net::UdpSocket;
-
 use crate::support::*;
 
 #[test]
@@ -58,35 +56,9 @@ fn the_gate_never_dials_itself() {
     );
 }
 
-/// Answers each A query with the next of `answers`, as an address in 127.0.0.0/8 and a TTL.
-fn name_server(answers: &'static [(u8, u8)]) -> String {
-    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
-    let settings = format!("network.nameservers = ['{}']\n", socket.local_addr().unwrap());
-    std::thread::spawn(move || {
-        let (mut query, mut answers) = ([0; 512], answers.iter());
-        while let Ok((_, peer)) = socket.recv_from(&mut query) {
-            let name_end = 12 + query[12..].iter().position(|&byte| byte == 0).unwrap();
-            let answer = (query[name_end + 2] == 1).then(|| answers.next()).flatten();
-            let record = answer.map(|&(last, ttl)| {
-                vec![0xc0, 12, 0, 1, 0, 1, 0, 0, 0, ttl, 0, 4, 127, 0, 0, last]
-            });
-            let header = [0x81, 0x80, 0, 1, 0, u8::from(record.is_some()), 0, 0, 0, 0];
-            socket
-                .send_to(
-                    &[&query[..2], &header, &query[12..name_end + 5], &record.unwrap_or_default()]
-                        .concat(),
-                    peer,
-                )
-                .unwrap();
-        }
-    });
-    settings
-}
-
 #[test]
 fn an_answer_is_kept_for_its_ttl_and_an_unknown_name_is_named() {
-    let gate = Gate::start(&name_server(&[(1, 255)]));
+    let gate = Gate::start(&name_server([(1, 255)]));
     let site = Site::answering("http", |_| respond("200 OK\r\nConnection: close", ""));
     assert_eq!([(); 3].map(|()| gate.get(&site.url_at("kept.test", "/")).status()), [200; 3]);
     assert!(
@@ -99,7 +71,7 @@ fn an_answer_is_kept_for_its_ttl_and_an_unknown_name_is_named() {
 #[test]
 fn a_name_that_changes_its_answer_is_checked_again() {
     let gate =
-        Gate::start(&(name_server(&[(1, 0), (2, 255)]) + "network.allow_private = ['127.0.0.1']"));
+        Gate::start(&(name_server([(1, 0), (2, 255)]) + "network.allow_private = ['127.0.0.1']"));
     let site = Site::answering("http", |_| respond("200 OK\r\nConnection: close", ""));
     assert_eq!(gate.get(&site.url_at("shifty.test", "/robots.txt")).status(), 200);
     std::thread::sleep(std::time::Duration::from_millis(10));

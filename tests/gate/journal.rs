@@ -117,3 +117,23 @@ fn log_follows_over_a_restart_and_ends_quietly_in_a_closed_pipe() {
     let ended = log.wait_with_output().unwrap();
     assert!(ended.status.success() && ended.stderr.is_empty());
 }
+
+#[test]
+fn every_refusal_of_a_flood_is_recorded_and_either_logged_or_counted() {
+    const FLOOD: usize = 6000;
+    let gate = Gate::start("site = [{ hosts = ['*'], deny = 'no' }]");
+    let mut wire = gate.client().connect();
+    for _ in 0..FLOOD / 100 {
+        wire.send("GET http://site.test/ HTTP/1.1\r\n\r\n".repeat(100));
+        (0..100).for_each(|_| assert_eq!(wire.read().unwrap().status(), 403));
+    }
+    gate.home.records(FLOOD);
+    let home = gate.home.clone();
+    assert!(gate.stop().success());
+    let log = std::fs::read_to_string(home.path("serve.log")).unwrap();
+    let count = |line: &str| match line.split_once(" more refusal") {
+        Some((before, _)) => before.rsplit(' ').next().unwrap().replace(',', "").parse().unwrap(),
+        None => usize::from(line.contains("site_denied")),
+    };
+    assert_eq!(log.lines().map(count).sum::<usize>(), FLOOD);
+}

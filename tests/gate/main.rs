@@ -13,6 +13,7 @@ mod fleet;
 mod forwarding;
 mod guard;
 mod journal;
+mod layers;
 mod pacing;
 mod protocols;
 mod reload;

@@ -7,6 +7,7 @@
 
 mod client;
 mod crowd;
+mod dns;
 mod gate;
 mod redis;
 mod site;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 pub use client::{Client, trusting};
 pub use crowd::{gaps, while_crawling};
+pub use dns::name_server;
 pub use gate::{Gate, Home, Ran};
 pub use redis::{Redis, free_port};
 pub use site::{Seen, Site, TestCa, ok, respond};

@@ -35,10 +35,13 @@ impl TestCa {
         self.0.pem()
     }
 
-    /// A certificate for every test name and both loopback addresses.
+    /// A certificate for every test name, those below new.test, and both loopback addresses.
     pub fn issue(&self) -> (rcgen::Certificate, KeyPair) {
-        let names: Vec<_> =
-            NAMES.iter().chain(&["127.0.0.1", "::1"]).map(|name| name.to_string()).collect();
+        let names: Vec<_> = NAMES
+            .iter()
+            .chain(&["*.new.test", "127.0.0.1", "::1"])
+            .map(|name| name.to_string())
+            .collect();
         let (mut params, key) =
             (CertificateParams::new(names).unwrap(), KeyPair::generate().unwrap());
         params.use_authority_key_identifier_extension = true;

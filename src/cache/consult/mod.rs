@@ -1,28 +1,29 @@
 //! One request's dealings with the cache: a look before each wait, and a conclusion after the answer.
 
+mod conclude;
+
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use hyper::body::Body;
-use hyper::ext::ReasonPhrase;
-use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
+use hyper::header::{self, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode};
 use tokio::sync::watch;
 
 use super::answer::{self, Selection};
-use super::entry::{Entry, Head, Provenance, Url};
-use super::fill::{Fill, Filling};
+use super::entry::{Entry, Head, Url};
 use super::flights::{Landing, Lead, Role};
-use super::tiers::{Cache, Epoch, Purge};
+use super::outcome::Forward;
+use super::tiers::{Cache, Epoch};
 use super::wishes::{Fit, Wishes};
 use super::{Stored, freshness, vary};
 use crate::target::Target;
-use crate::upstream::{Download, Route};
+use crate::upstream::Route;
 
-const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
+pub use conclude::Concluded;
+
 /// How many lost fetches a request follows before it goes by itself.
 const MOST_FOLLOWED: u8 = 2;
 const LONGEST_STALL: Duration = Duration::from_secs(2);
@@ -37,47 +38,6 @@ pub struct Viewer<'a> {
     pub may_guess: bool,
     /// Whether a page's meta tags will be looked at, which a range of it could leave out.
     pub reads_pages: bool,
-}
-
-/// For the journal.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Outcome {
-    Hit,
-    Revalidated,
-    Miss,
-    Bypass,
-}
-
-impl Outcome {
-    pub const ALL: [Self; 4] = [Self::Hit, Self::Revalidated, Self::Miss, Self::Bypass];
-
-    pub fn name(self) -> &'static str {
-        ["hit", "revalidated", "miss", "bypass"][self as usize]
-    }
-}
-
-/// Why a request goes to the site, in the words of RFC 9211 2.2.
-#[derive(Clone, Copy, PartialEq)]
-enum Forward {
-    Bypass,
-    Method,
-    UriMiss,
-    VaryMiss,
-    Request,
-    Stale,
-}
-
-impl Forward {
-    fn status(self) -> &'static str {
-        match self {
-            Self::Bypass => "crawlgate; fwd=bypass",
-            Self::Method => "crawlgate; fwd=method",
-            Self::UriMiss => "crawlgate; fwd=uri-miss",
-            Self::VaryMiss => "crawlgate; fwd=vary-miss",
-            Self::Request => "crawlgate; fwd=request",
-            Self::Stale => "crawlgate; fwd=stale",
-        }
-    }
 }
 
 pub struct Consult<'a> {
@@ -100,35 +60,24 @@ pub struct Consult<'a> {
     may_revalidate: bool,
 }
 
-pub enum Concluded {
-    Pass(Response<Download>),
-    Fill(Response<Filling>),
-    Revalidated(Response<Stored>),
-    /// The site's 304 was about some other version, so there is nothing to give the client yet.
-    AskAgain,
-}
-
 impl<'a> Consult<'a> {
     pub fn new(cache: &'a Arc<Cache>, request: &'a Parts, target: &'a Target) -> Self {
-        let (wishes, hash, scope, followed) = (Wishes::default(), 0, 0, 0);
-        let (forward, candidate, lead, sent) = (None, None, None, None);
-        let (replays, reads_pages, is_collapsed, may_revalidate) = (false, false, false, true);
         Self {
             cache,
             request,
             target,
-            wishes,
-            hash,
-            forward,
-            scope,
-            replays,
-            reads_pages,
-            candidate,
-            lead,
-            followed,
-            is_collapsed,
-            sent,
-            may_revalidate,
+            wishes: Wishes::default(),
+            hash: 0,
+            forward: None,
+            scope: 0,
+            replays: false,
+            reads_pages: false,
+            candidate: None,
+            lead: None,
+            followed: 0,
+            is_collapsed: false,
+            sent: None,
+            may_revalidate: true,
         }
     }
 
@@ -243,7 +192,7 @@ impl<'a> Consult<'a> {
             }
             selection => selection,
         };
-        let mut fields = head.fields.clone();
+        let mut fields = head.served(now, cache_status);
         if selection == Selection::NotModified {
             crate::headers::retain(&mut fields, |name| answer::IN_A_304.contains(name));
         }
@@ -271,8 +220,6 @@ impl<'a> Consult<'a> {
                 (StatusCode::RANGE_NOT_SATISFIABLE, Stored::Memory(Bytes::new()))
             }
         };
-        fields.insert(header::AGE, head.freshness.age(now).unwrap_or_default().as_secs().into());
-        fields.append(CACHE_STATUS, cache_status);
         let mut response = Response::new(if self.request.method == Method::HEAD {
             Stored::Memory(Bytes::new())
         } else {
@@ -340,139 +287,4 @@ impl<'a> Consult<'a> {
     pub fn stand_down(&mut self) {
         (self.lead, self.candidate, self.forward) = (None, None, None);
     }
-
-    /// Just before the request is written.
-    pub fn sending(&mut self, fields: &mut HeaderMap, address: Option<IpAddr>) {
-        if self.takes_part() {
-            self.sent = Some((SystemTime::now(), self.cache.epoch(), address));
-        }
-        if let Some(candidate) = self.candidate.as_ref().filter(|it| it.1.is_some()) {
-            answer::ask_if_changed(fields, &candidate.0.head.fields);
-        }
-    }
-
-    pub fn outcome(&self) -> Option<Outcome> {
-        self.forward.map(|_| if self.takes_part() { Outcome::Miss } else { Outcome::Bypass })
-    }
-
-    /// An unsafe request that succeeded may have changed its own page and those it names (RFC 9111 4.4).
-    pub async fn invalidate(&self, status: StatusCode, fields: &HeaderMap) {
-        if self.request.method.is_safe() || status.as_u16() >= 400 {
-            return;
-        }
-        let named = [header::LOCATION, header::CONTENT_LOCATION]
-            .map(|name| self.target.join(crate::headers::text(fields, name)?).ok());
-        for target in named
-            .into_iter()
-            .flatten()
-            .filter(|it| it.origin == self.target.origin)
-            .chain([self.target.clone()])
-        {
-            if let Err(error) = self.cache.purge(&Purge::Url(target)).await {
-                tracing::error!("cannot invalidate a cached response: {error}");
-            }
-        }
-    }
-
-    pub fn conclude(&mut self, mut response: Response<Download>) -> Concluded {
-        let Some(forward) = self.forward else { return Concluded::Pass(response) };
-        match self.candidate.take().map(|it| *it) {
-            Some((old, Some(body))) if response.status() == StatusCode::NOT_MODIFIED => {
-                return self.freshen(&old, body, response.headers(), forward);
-            }
-            // The site has something newer, whether or not that can be stored.
-            Some((old, _))
-                if response.status().as_u16() < 500
-                    && !matches!(response.status().as_u16(), 304 | 429) =>
-            {
-                self.cache.discard(&old)
-            }
-            _ => {}
-        }
-        let phrase =
-            || response.extensions().get::<ReasonPhrase>().map(|phrase| phrase.as_bytes().to_vec());
-        let is_storable = self.takes_part()
-            && self.request.method == Method::GET
-            && self.may_store(response.status(), response.headers())
-            && self.can_hold(&response);
-        let Some((head, epoch)) = is_storable
-            .then(|| self.head(response.status(), phrase(), response.headers()))
-            .flatten()
-        else {
-            self.lead.take().into_iter().for_each(|lead| lead.land(Landing::NotStorable));
-            response.headers_mut().append(CACHE_STATUS, HeaderValue::from_static(forward.status()));
-            return Concluded::Pass(response);
-        };
-        response.headers_mut().append(CACHE_STATUS, with_parameter(forward, "stored"));
-        let fill = Fill::new(self.cache.clone(), head, epoch, self.lead.take());
-        Concluded::Fill(response.map(|body| Filling::new(body, fill)))
-    }
-
-    fn may_store(&self, status: StatusCode, fields: &HeaderMap) -> bool {
-        self.replays && freshness::may_replay(status) || freshness::may_share(status, fields)
-    }
-
-    fn can_hold(&self, response: &Response<Download>) -> bool {
-        let (body, fields) = (response.body(), response.headers());
-        // A body that ends with the connection looks the same when it is cut.
-        body.is_delimited()
-            && !fields.contains_key(header::TRANSFER_ENCODING)
-            && body.size_hint().lower() <= self.cache.disk.limit / 2
-    }
-
-    fn head(
-        &self,
-        status: StatusCode,
-        phrase: Option<Vec<u8>>,
-        fields: &HeaderMap,
-    ) -> Option<(Head, Epoch)> {
-        let (requested, epoch, address) = self.sent?;
-        let variant =
-            vary::digest(&vary::names(fields), &self.request.headers, self.wishes.has_credentials);
-        let provenance = Provenance {
-            scope: self.scope,
-            variant,
-            status: status.as_u16(),
-            phrase,
-            requested,
-            received: SystemTime::now(),
-            address,
-        };
-        Some((Head::new(Url::of(self.target), provenance, fields)?, epoch))
-    }
-
-    fn freshen(
-        &mut self,
-        old: &Entry,
-        body: Stored,
-        news: &HeaderMap,
-        forward: Forward,
-    ) -> Concluded {
-        let fields = answer::freshened(&old.head.fields, news);
-        let Some((head, epoch)) = fields.and_then(|fields| {
-            self.head(old.head.status, old.head.provenance.phrase.clone(), &fields)
-        }) else {
-            self.cache.discard(old);
-            self.may_revalidate = false;
-            return Concluded::AskAgain;
-        };
-        let entry = Entry { head, content: old.content.clone() };
-        let response =
-            self.answer(&entry, body, SystemTime::now(), with_parameter(forward, "fwd-status=304"));
-        let landing = if self.may_store(entry.head.status, &entry.head.fields)
-            && entry.head.slot() == old.head.slot()
-        {
-            self.cache.put(entry, epoch);
-            Landing::Stored
-        } else {
-            self.cache.discard(old);
-            Landing::NotStorable
-        };
-        self.lead.take().into_iter().for_each(|lead| lead.land(landing));
-        Concluded::Revalidated(response)
-    }
-}
-
-fn with_parameter(forward: Forward, parameter: &str) -> HeaderValue {
-    format!("{}; {parameter}", forward.status()).try_into().expect("both parts are ASCII")
 }

@@ -1,0 +1,160 @@
+//! What the site's answer does to the cache: stores, freshens, replaces or invalidates.
+
+use std::net::IpAddr;
+use std::time::SystemTime;
+
+use hyper::body::Body;
+use hyper::ext::ReasonPhrase;
+use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::{Method, Response, StatusCode};
+
+use super::Consult;
+use crate::cache::answer::{self, CACHE_STATUS};
+use crate::cache::entry::{Entry, Head, Provenance, Url};
+use crate::cache::fill::{Fill, Filling};
+use crate::cache::flights::Landing;
+use crate::cache::outcome::{Forward, Outcome};
+use crate::cache::tiers::{Epoch, Purge};
+use crate::cache::{Stored, freshness, vary};
+use crate::upstream::Download;
+
+pub enum Concluded {
+    Pass(Response<Download>),
+    Fill(Response<Filling>),
+    Revalidated(Response<Stored>),
+    /// The site's 304 was about some other version, so there is nothing to give the client yet.
+    AskAgain,
+}
+
+impl Consult<'_> {
+    /// Just before the request is written.
+    pub fn sending(&mut self, fields: &mut HeaderMap, address: Option<IpAddr>) {
+        if self.takes_part() {
+            self.sent = Some((SystemTime::now(), self.cache.epoch(), address));
+        }
+        if let Some(candidate) = self.candidate.as_ref().filter(|it| it.1.is_some()) {
+            answer::ask_if_changed(fields, &candidate.0.head.fields);
+        }
+    }
+
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.forward.map(|_| if self.takes_part() { Outcome::Miss } else { Outcome::Bypass })
+    }
+
+    /// An unsafe request that succeeded may have changed its own page and those it names (RFC 9111 4.4).
+    pub async fn invalidate(&self, status: StatusCode, fields: &HeaderMap) {
+        if self.request.method.is_safe() || status.as_u16() >= 400 {
+            return;
+        }
+        let named = [header::LOCATION, header::CONTENT_LOCATION]
+            .map(|name| self.target.join(crate::headers::text(fields, name)?).ok());
+        for target in named
+            .into_iter()
+            .flatten()
+            .filter(|it| it.origin == self.target.origin)
+            .chain([self.target.clone()])
+        {
+            if let Err(error) = self.cache.purge(&Purge::Url(target)).await {
+                tracing::error!("cannot invalidate a cached response: {error}");
+            }
+        }
+    }
+
+    pub fn conclude(&mut self, mut response: Response<Download>) -> Concluded {
+        let Some(forward) = self.forward else { return Concluded::Pass(response) };
+        match self.candidate.take().map(|it| *it) {
+            Some((old, Some(body))) if response.status() == StatusCode::NOT_MODIFIED => {
+                return self.freshen(&old, body, response.headers(), forward);
+            }
+            // The site has something newer, whether or not that can be stored.
+            Some((old, _))
+                if response.status().as_u16() < 500
+                    && !matches!(response.status().as_u16(), 304 | 429) =>
+            {
+                self.cache.discard(&old)
+            }
+            _ => {}
+        }
+        let phrase =
+            || response.extensions().get::<ReasonPhrase>().map(|phrase| phrase.as_bytes().to_vec());
+        let is_storable = self.takes_part()
+            && self.request.method == Method::GET
+            && self.may_store(response.status(), response.headers())
+            && self.can_hold(&response);
+        let Some((head, epoch)) = is_storable
+            .then(|| self.head(response.status(), phrase(), response.headers()))
+            .flatten()
+        else {
+            self.lead.take().into_iter().for_each(|lead| lead.land(Landing::NotStorable));
+            response.headers_mut().append(CACHE_STATUS, HeaderValue::from_static(forward.status()));
+            return Concluded::Pass(response);
+        };
+        response.headers_mut().append(CACHE_STATUS, forward.status_with("stored"));
+        let fill = Fill::new(self.cache.clone(), head, epoch, self.lead.take());
+        Concluded::Fill(response.map(|body| Filling::new(body, fill)))
+    }
+
+    fn may_store(&self, status: StatusCode, fields: &HeaderMap) -> bool {
+        self.replays && freshness::may_replay(status) || freshness::may_share(status, fields)
+    }
+
+    fn can_hold(&self, response: &Response<Download>) -> bool {
+        let (body, fields) = (response.body(), response.headers());
+        // A body that ends with the connection looks the same when it is cut.
+        body.is_delimited()
+            && !fields.contains_key(header::TRANSFER_ENCODING)
+            && body.size_hint().lower() <= self.cache.disk.limit / 2
+    }
+
+    fn head(
+        &self,
+        status: StatusCode,
+        phrase: Option<Vec<u8>>,
+        fields: &HeaderMap,
+    ) -> Option<(Head, Epoch)> {
+        let (requested, epoch, address) = self.sent?;
+        let variant =
+            vary::digest(&vary::names(fields), &self.request.headers, self.wishes.has_credentials);
+        let provenance = Provenance {
+            scope: self.scope,
+            variant,
+            status: status.as_u16(),
+            phrase,
+            requested,
+            received: SystemTime::now(),
+            address,
+        };
+        Some((Head::new(Url::of(self.target), provenance, fields)?, epoch))
+    }
+
+    fn freshen(
+        &mut self,
+        old: &Entry,
+        body: Stored,
+        news: &HeaderMap,
+        forward: Forward,
+    ) -> Concluded {
+        let fields = answer::freshened(&old.head.fields, news);
+        let Some((head, epoch)) = fields.and_then(|fields| {
+            self.head(old.head.status, old.head.provenance.phrase.clone(), &fields)
+        }) else {
+            self.cache.discard(old);
+            self.may_revalidate = false;
+            return Concluded::AskAgain;
+        };
+        let entry = Entry { head, content: old.content.clone() };
+        let response =
+            self.answer(&entry, body, SystemTime::now(), forward.status_with("fwd-status=304"));
+        let landing = if self.may_store(entry.head.status, &entry.head.fields)
+            && entry.head.slot() == old.head.slot()
+        {
+            self.cache.put(entry, epoch);
+            Landing::Stored
+        } else {
+            self.cache.discard(old);
+            Landing::NotStorable
+        };
+        self.lead.take().into_iter().for_each(|lead| lead.land(landing));
+        Concluded::Revalidated(response)
+    }
+}

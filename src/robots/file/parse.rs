@@ -1,0 +1,136 @@
+//! Gathers a file's lines into groups, and the groups by agent (RFC 9309 2.2.1).
+
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{Agent, MAX_BYTES, RobotsTxt, Stated, StatementKind, caseless};
+use crate::robots::index::{Rule, part};
+use crate::robots::lines::{self, Key, delay_on, is_pattern};
+
+/// One User-agent line and what applies to it.
+struct Mention {
+    name: Range<u32>,
+    group: usize,
+    block: usize,
+}
+
+/// Consecutive User-agent lines.
+#[derive(Default)]
+struct Block {
+    first_name: Option<Range<u32>>,
+    delay: Option<Duration>,
+}
+
+impl RobotsTxt {
+    pub fn parse(body: Bytes) -> Self {
+        let was_cut = body.len() > MAX_BYTES;
+        let mut text = body.slice(..body.len().min(MAX_BYTES));
+        if let Some((encoding, 2)) = encoding_rs::Encoding::for_bom(&text) {
+            text = encoding.decode(&text).0.into_owned().into();
+        }
+        if was_cut {
+            text.truncate(memchr::memrchr2(b'\r', b'\n', &text).map_or(0, |at| at + 1));
+        }
+        let place = |piece: &[u8]| {
+            let start = (piece.as_ptr().addr() - text.as_ptr().addr()) as u32;
+            start..start + piece.len() as u32
+        };
+
+        let (mut rules, mut sitemaps, mut mentions) = (Vec::new(), Vec::new(), Vec::new());
+        let mut statements = Vec::new();
+        let mut groups: Vec<Range<u32>> = Vec::new();
+        let mut blocks = vec![Block::default()];
+        let (mut group_open, mut block_open) = (false, false);
+        for line in lines::read(&text) {
+            match line.key {
+                Key::UserAgent => {
+                    if !std::mem::replace(&mut group_open, true) {
+                        groups.push(rules.len() as u32..rules.len() as u32);
+                    }
+                    if !std::mem::replace(&mut block_open, true) {
+                        blocks.push(Block::default());
+                    }
+                    let Some(name) = lines::agent_name(line.value).map(str::as_bytes) else {
+                        continue;
+                    };
+                    let block = blocks.len() - 1;
+                    let first = &mut blocks[block].first_name;
+                    if first.as_ref().is_none_or(|it| caseless(name).lt(caseless(part(&text, it))))
+                    {
+                        *first = Some(place(name));
+                    }
+                    mentions.push(Mention { name: place(name), group: groups.len() - 1, block });
+                }
+                // Only a rule ends a group's list of names (RFC 9309 2.2.4).
+                Key::Allow | Key::Disallow => {
+                    (group_open, block_open) = (false, false);
+                    if let Some(group) = groups.last_mut().filter(|_| is_pattern(line.value)) {
+                        let allow = line.key == Key::Allow;
+                        rules.push(Rule { allow, line: line.number, value: place(line.value) });
+                        group.end += 1;
+                    }
+                }
+                Key::CrawlDelay | Key::RequestRate => {
+                    block_open = false;
+                    let last = blocks.len() - 1;
+                    blocks[last].delay = blocks[last].delay.max(delay_on(&line));
+                }
+                Key::ContentSignal | Key::ContentUsage | Key::License => {
+                    let kind = match line.key {
+                        Key::ContentSignal => StatementKind::ContentSignal,
+                        Key::ContentUsage => StatementKind::ContentUsage,
+                        _ => StatementKind::License,
+                    };
+                    statements.push(Stated {
+                        kind,
+                        line: line.number,
+                        value: place(line.value),
+                        group: (groups.len() as u32).checked_sub(1),
+                    });
+                }
+                Key::Sitemap if !line.value.is_empty() => sitemaps.push(place(line.value)),
+                _ => {}
+            }
+        }
+        Self {
+            agents: merge(&text, mentions, &groups, &blocks),
+            rules: rules.into(),
+            fallback_delay: blocks[0].delay,
+            sitemaps: sitemaps.into(),
+            statements: statements.into(),
+            wildcards: memchr::memchr_iter(b'*', &text).count(),
+            was_cut,
+            text,
+        }
+    }
+}
+
+fn merge(
+    text: &[u8],
+    mut mentions: Vec<Mention>,
+    groups: &[Range<u32>],
+    blocks: &[Block],
+) -> Box<[Agent]> {
+    let name = |mention: &Mention| caseless(part(text, &mention.name));
+    mentions.sort_by(|a, b| name(a).cmp(name(b)));
+    let agent = |same: &[Mention]| {
+        let slowest = same.iter().map(|it| &blocks[it.block]).filter(|block| block.delay.is_some());
+        let slowest = slowest.max_by_key(|block| block.delay);
+        let each_group = same.chunk_by(|a, b| a.group == b.group);
+        Agent {
+            name: same[0].name.clone(),
+            groups: each_group
+                .map(|it| (it[0].group as u32, groups[it[0].group].clone()))
+                .collect(),
+            delay: slowest.and_then(|block| block.delay),
+            delay_owner: slowest
+                .and_then(|it| it.first_name.clone())
+                .unwrap_or(same[0].name.clone()),
+            index: OnceLock::new(),
+        }
+    };
+    mentions.chunk_by(|a, b| name(a).eq(name(b))).map(agent).collect()
+}
