@@ -1,5 +1,6 @@
 //! Reading the HTTP fields that several parts of the gate care about.
 
+use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::*;
@@ -60,8 +61,10 @@ pub fn nominated(fields: &HeaderMap) -> Vec<HeaderName> {
     if fields.get_all(CONNECTION).iter().all(|line| is_option(line.as_bytes())) {
         return Vec::new();
     }
-    let names = list(fields, CONNECTION).filter(|token| !is_option(token.as_bytes()));
-    names.filter_map(|token| token.parse().ok()).collect()
+    let named =
+        list(fields, CONNECTION).filter(|it| !is_option(it.as_bytes()) && fields.contains_key(*it));
+    // Each once, so that no line is long enough to make a search of them slow.
+    named.filter_map(|token| token.parse().ok()).collect::<HashSet<_>>().into_iter().collect()
 }
 
 /// Removes fields and keeps the order of the rest, which `HeaderMap::remove` does not.

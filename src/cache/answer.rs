@@ -113,8 +113,11 @@ pub fn ask_if_changed(request: &mut HeaderMap, stored: &HeaderMap) {
 
 /// The stored fields, updated by a 304. `None` if that is about some other response (4.3.4).
 pub fn freshened(stored: &HeaderMap, news: &HeaderMap) -> Option<HeaderMap> {
-    let [old, new] = [stored, news].map(|fields| headers::text(fields, header::ETAG).map(opaque));
-    if old.zip(new).is_some_and(|(old, new)| old != new) {
+    let agrees = |validator: HeaderName| {
+        let [old, new] = [stored, news].map(|fields| headers::text(fields, &validator).map(opaque));
+        Some(old? == new?)
+    };
+    if agrees(header::ETAG).or_else(|| agrees(header::LAST_MODIFIED)) == Some(false) {
         return None;
     }
     let is_news = |name: &HeaderName| !OF_THE_BYTES.contains(&name.as_str());

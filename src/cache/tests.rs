@@ -164,3 +164,10 @@ fn the_filter_forgets_nothing_and_seldom_cries_wolf() {
     assert!((0..200_000).all(|number| presence.may_hold(hash(number))));
     assert!((200_000..300_000).filter(|&number| presence.may_hold(hash(number))).count() < 1000);
 }
+
+#[test]
+fn a_304_with_another_date_does_not_freshen_a_response_that_has_no_etag() {
+    let stored = fields("last-modified: @-100");
+    assert!(freshened(&stored, &fields("etag: \"2\"|last-modified: @-5")).is_none());
+    assert!(freshened(&stored, &fields("etag: \"2\"|last-modified: @-100")).is_some());
+}

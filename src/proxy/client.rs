@@ -139,6 +139,14 @@ impl Client {
             );
             return Err(refusal.with_status(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE));
         }
+        if head.headers.len() > head.headers.keys_len()
+            && head.headers.get_all(HOST).iter().count() > 1
+        {
+            return Err(Refusal::new(
+                Reason::BadRequest,
+                "the request has more than one Host line",
+            ));
+        }
         match &self.tunnel {
             Some(tunnel) => {
                 let named = head.uri.authority().map(|it| it.as_str().as_bytes());

@@ -67,7 +67,8 @@ pub async fn serve_http2(client: Client, io: impl Io) {
         .keep_alive_interval(IDLE_TIME)
         .keep_alive_timeout(IDLE_TIME)
         .max_concurrent_streams(MOST_STREAMS)
-        .max_header_list_size(LONGEST_HEAD as u32)
+        // Generous, as a head that hyper refuses leaves no record.
+        .max_header_list_size(4 * LONGEST_HEAD as u32)
         .serve_connection(TokioIo::new(io), service);
     // Each request that an error cuts off writes its own record.
     let connection = pin!(connection);

@@ -52,6 +52,12 @@ fn add_via(fields: &mut HeaderMap, received: Version, caller: &Caller) {
     }
 }
 
+/// Max-Forwards, where it applies (RFC 9110 7.6.2).
+pub fn forwards_left(head: &Parts) -> Option<u64> {
+    matches!(head.method, Method::OPTIONS | Method::TRACE)
+        .then(|| headers::text(&head.headers, header::MAX_FORWARDS)?.parse().ok())?
+}
+
 pub fn for_site(head: &Parts, target: &Target, caller: &Caller, body: Upload) -> Request<Upload> {
     let (authority, nominated) = (target.origin.authority(), headers::nominated(&head.headers));
     let stops_here = |name: &HeaderName| is_hop_by_hop(name) || nominated.contains(name);
@@ -75,6 +81,9 @@ pub fn for_site(head: &Parts, target: &Target, caller: &Caller, body: Upload) ->
     fields.insert(header::HOST, host);
     if let Some(user_agent) = &caller.user_agent {
         fields.insert(header::USER_AGENT, user_agent.clone());
+    }
+    if let Some(left) = forwards_left(head) {
+        fields.insert(header::MAX_FORWARDS, left.saturating_sub(1).into());
     }
     if asks_for_websocket(head) {
         add_upgrade(&mut fields);
@@ -106,17 +115,39 @@ pub fn for_client<B>(
     let coding = fields.get(header::TRANSFER_ENCODING);
     let (is_coded, is_only_chunked) =
         (coding.is_some(), coding.is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"chunked")));
+    if is_coded && !is_only_chunked && request.version != Version::HTTP_11 {
+        return Err(Refusal::new(
+            Reason::UpstreamFailed,
+            "the site used a transfer coding, which only HTTP/1.1 can pass on",
+        ));
+    }
     let stops_here = |name: &&HeaderName| {
         let is_framing = *name == header::CONTENT_LENGTH && is_coded
             || *name == header::TRANSFER_ENCODING && is_only_chunked;
         is_framing || is_hop_by_hop(name) || nominated.contains(name) || is_ours(name)
     };
-    while let Some(name) = fields.keys().find(stops_here).cloned() {
+    for name in fields.keys().filter(stops_here).cloned().collect::<Vec<_>>() {
         fields.remove(name);
     }
+    state_length_once(fields);
     if switches {
         add_upgrade(fields);
     }
     add_via(fields, received, caller);
     Ok(response)
+}
+
+/// hyper accepts a length that is repeated, which must not be forwarded so (RFC 9110 8.6).
+fn state_length_once(fields: &mut HeaderMap) {
+    let mut lines = fields.get_all(header::CONTENT_LENGTH).iter();
+    if lines.next().is_some_and(|first| first.as_bytes().contains(&b',')) || lines.next().is_some()
+    {
+        let mut lengths: Vec<_> =
+            headers::list(fields, header::CONTENT_LENGTH).map(str::parse::<u64>).collect();
+        lengths.dedup();
+        match lengths[..] {
+            [Ok(length)] => fields.insert(header::CONTENT_LENGTH, length.into()),
+            _ => fields.remove(header::CONTENT_LENGTH),
+        };
+    }
 }

@@ -11,7 +11,7 @@ use super::client::Client;
 use super::reply::Reply;
 use super::visit::Visit;
 use crate::config::Mode;
-use crate::policy::{Caller, Errand, paused};
+use crate::policy::{Errand, paused};
 use crate::refusal::Refusal;
 use crate::robots::{Lookup, RobotsCopy};
 use crate::target::Target;
@@ -50,14 +50,22 @@ pub fn about_the_gate(client: &Client, head: &Parts) -> Option<Response<Reply>> 
     }
 }
 
+/// For an OPTIONS or TRACE that may go no further. A TRACE is not echoed, as it may hold credentials.
+pub fn as_last_hop(head: &Parts) -> Option<Response<Reply>> {
+    super::fields::forwards_left(head).filter(|&left| left == 0)?;
+    let status =
+        if head.method == Method::TRACE { StatusCode::NOT_IMPLEMENTED } else { StatusCode::OK };
+    Some(Reply::page(status, PLAIN, ""))
+}
+
 /// The gate's copy of robots.txt, so that a crawler which checks for itself costs the site nothing.
 /// `None` if this request is to be forwarded like any other.
 pub async fn robots_txt(
     visit: &mut Visit,
-    caller: &Caller,
     head: &Parts,
     target: &Target,
 ) -> Result<Option<Response<Reply>>, Refusal> {
+    let caller = &visit.identify(&head.headers)?.caller;
     let errand =
         Errand::new(caller, target, &visit.client.worker.pool, head.version == Version::HTTP_2);
     if errand.passes_through() || !matches!(head.method, Method::GET | Method::HEAD) {

@@ -1,7 +1,10 @@
 //! The way of a request, from top to bottom.
 
+use std::future::ready;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
+use futures_util::future::Either;
 use hyper::body::{Body, Incoming};
 use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode};
@@ -16,44 +19,51 @@ use crate::refusal::Refusal;
 use crate::target::Target;
 use crate::upstream::{Fault, Upload};
 
-pub async fn answer(client: Arc<Client>, request: Request<Incoming>) -> Response<Reply> {
+pub fn answer(
+    client: Arc<Client>,
+    request: Request<Incoming>,
+) -> impl Future<Output = Response<Reply>> {
     let (mut head, body) = request.into_parts();
     if head.method == Method::CONNECT {
-        return Box::pin(tunnel::open(client, head)).await;
+        return tunnel::open(client, head).boxed().left_future();
     }
     if let Some(page) = own_pages::about_the_gate(&client, &head) {
-        return page;
+        return ready(page).boxed().left_future();
     }
-    let mut visit = Visit::begin(client, &head);
-    match forward(&mut visit, &head, Upload::new(body)).await {
-        Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
-            relay::upgrade(visit, &mut head, response)
+    // Begun outside the future, which hyper never polls if the client has left already.
+    let (mut visit, upload) = (Visit::begin(client, &head), Upload::new(body));
+    let opened = visit.open(&head);
+    Either::Right(async move {
+        let answer = match opened {
+            Ok(target) => forward(&mut visit, &head, &target, upload).await,
+            Err(refusal) => Err(refusal),
+        };
+        match answer {
+            Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
+                relay::upgrade(visit, &mut head, response)
+            }
+            Ok(response) => visit.deliver(response),
+            Err(refusal) => visit.refuse(refusal, &head.headers),
         }
-        Ok(response) => visit.deliver(response),
-        Err(refusal) => visit.refuse(refusal, &head.headers),
-    }
+    })
 }
 
 async fn forward(
     visit: &mut Visit,
     head: &Parts,
+    target: &Target,
     upload: Upload,
 ) -> Result<Response<Reply>, Refusal> {
-    let target = visit.client.target(head).inspect(|target| visit.url = target.masked());
-    let identity = visit.identify(&head.headers)?;
-    let target = target?;
+    if let Some(page) = own_pages::as_last_hop(head) {
+        return Ok(page);
+    }
     if target.is_robots_txt()
-        && let Some(copy) =
-            Box::pin(own_pages::robots_txt(visit, &identity.caller, head, &target)).await?
+        && let Some(copy) = Box::pin(own_pages::robots_txt(visit, head, target)).await?
     {
         return Ok(copy);
     }
-
-    let mut response = fetch(visit, head, &target, upload).await?;
-    let identity = visit.identity().unwrap_or(identity);
-    withhold::unless_reserved(visit, &identity.caller, &target, &mut response)
-        .await
-        .map(|()| response)
+    let mut response = fetch(visit, head, target, upload).await?;
+    withhold::unless_reserved(visit, target, &mut response).await.map(|()| response)
 }
 
 async fn fetch(

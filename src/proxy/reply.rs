@@ -81,6 +81,10 @@ impl Reply {
         Ok(self.text.clone())
     }
 
+    pub fn take_text(&mut self) -> Bytes {
+        std::mem::take(&mut self.text)
+    }
+
     pub fn take_download(&mut self) -> Option<Download> {
         match self.rest.take()? {
             Either::Left(download) => Some(download),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use hyper::header::CONTENT_LENGTH;
 use hyper::http::request::Parts;
 use hyper::{HeaderMap, Method, Response, StatusCode};
 use jiff::Timestamp;
@@ -31,7 +32,8 @@ pub struct Visit {
     method: Option<Method>,
     /// Masked. Empty until the target is known.
     pub url: String,
-    identity: Option<Arc<Identity>>,
+    /// As last judged.
+    pub identity: Option<Arc<Identity>>,
     pub verdict: Verdict,
     /// Held until the answer has been delivered, since it counts as in flight for that long.
     pub turn: Option<Turn>,
@@ -95,9 +97,11 @@ impl Visit {
         }
     }
 
-    /// As last judged.
-    pub fn identity(&self) -> Option<Arc<Identity>> {
-        self.identity.clone()
+    /// Works out who asks for what.
+    pub fn open(&mut self, head: &Parts) -> Result<Target, Refusal> {
+        let target = self.client.target(head).inspect(|target| self.url = target.masked());
+        self.identity = Some(self.client.identify(&head.headers)?);
+        target
     }
 
     pub fn start_waiting(&mut self) {
@@ -159,7 +163,8 @@ impl Visit {
     }
 
     /// The record is written when the body has been delivered.
-    pub fn deliver(mut self: Box<Self>, response: Response<Reply>) -> Response<Reply> {
+    pub fn deliver(mut self: Box<Self>, mut response: Response<Reply>) -> Response<Reply> {
+        self.fit_to_method(&mut response);
         self.status = Some(response.status());
         let has_no_body =
             self.method == Some(Method::HEAD) || response.status() == StatusCode::NOT_MODIFIED;
@@ -171,7 +176,18 @@ impl Visit {
             (Some(refusal.status), Some(Err(refusal)), true);
         let record = self.record();
         let Some(Err(refusal)) = &self.outcome else { unreachable!("set above") };
-        reply::refusal(refusal, &record, request)
+        let mut response = reply::refusal(refusal, &record, request);
+        self.fit_to_method(&mut response);
+        response
+    }
+
+    /// hyper leaves the body out of an answer to HEAD over HTTP/1 only.
+    fn fit_to_method(&self, response: &mut Response<Reply>) {
+        if self.method == Some(Method::HEAD)
+            && let length @ 1.. = response.body_mut().take_text().len()
+        {
+            response.headers_mut().insert(CONTENT_LENGTH, length.into());
+        }
     }
 
     fn decision(&self) -> (Decision, Option<Reason>, &str) {

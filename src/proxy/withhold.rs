@@ -6,7 +6,6 @@ use super::reply::Reply;
 use super::visit::Visit;
 use crate::config::Mode;
 use crate::headers::is_html;
-use crate::policy::Caller;
 use crate::refusal::Refusal;
 use crate::signals::{HTML_BYTES, in_fields, in_html};
 use crate::target::Target;
@@ -15,14 +14,14 @@ use crate::upstream::decode_start;
 /// The response as it was, unless it reserves what the caller would use it for.
 pub async fn unless_reserved(
     visit: &mut Visit,
-    caller: &Caller,
     target: &Target,
     response: &mut Response<Reply>,
 ) -> Result<(), Refusal> {
-    if visit.verdict.pace.is_none() {
+    let (verdict, Some(identity)) = (&mut visit.verdict, &visit.identity) else { return Ok(()) };
+    if verdict.pace.is_none() {
         return Ok(());
     }
-    let (verdict, agent) = (&mut visit.verdict, caller.agent.as_deref());
+    let (caller, agent) = (&identity.caller, identity.caller.agent.as_deref());
     let signals = in_fields(response.headers(), agent);
     // A redirect or an error is not the page, and a crawler needs to see it.
     if caller.purposes.is_empty()

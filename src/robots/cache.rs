@@ -1,7 +1,7 @@
 //! Each origin's robots.txt in memory, with one fetch for any number of waiters.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
@@ -53,6 +53,8 @@ struct Entry {
     schedule: Mutex<Schedule>,
     restored: OnceCell<()>,
     fetch_ended: Notify,
+    /// By `resume`, so a fetch that was under way must not put it back.
+    is_expired: AtomicBool,
 }
 
 pub type PauseLeft = Box<dyn Fn(&Origin) -> Option<Duration> + Send + Sync>;
@@ -177,7 +179,8 @@ impl RobotsCache {
     /// Makes the next request to any of a host's origins fetch its robots.txt.
     pub async fn expire(&self, host: &Host) -> Result<(), crate::store::StoreError> {
         self.store.expire_robots_copies(host.to_string()).await?;
-        for (origin, _) in self.entries.iter().filter(|(origin, _)| origin.host() == host) {
+        for (origin, entry) in self.entries.iter().filter(|(origin, _)| origin.host() == host) {
+            entry.is_expired.store(true, Ordering::SeqCst);
             self.entries.invalidate(&*origin);
         }
         Ok(())
@@ -291,7 +294,9 @@ impl RobotsCache {
 
     /// moka weighs an entry, and starts its life, only when it is inserted.
     fn reweigh(&self, origin: &Origin, entry: &Arc<Entry>) {
-        self.entries.insert(origin.clone(), entry.clone());
+        if !entry.is_expired.load(Ordering::SeqCst) {
+            self.entries.insert(origin.clone(), entry.clone());
+        }
     }
 }
 

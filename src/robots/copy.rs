@@ -106,7 +106,7 @@ impl RobotsCopy {
 /// need not look in the cache that all threads share. Only `resume` replaces a fresh copy, and
 /// that makes new callers.
 #[derive(Default)]
-pub struct LastCopy(Mutex<Option<(Origin, Arc<RobotsCopy>)>>);
+pub struct LastCopy(Mutex<Option<(Origin, Weak<RobotsCopy>)>>);
 
 impl LastCopy {
     pub fn fresh_or(
@@ -117,13 +117,12 @@ impl LastCopy {
         look_up: impl FnOnce() -> Option<Arc<RobotsCopy>>,
     ) -> Option<Arc<RobotsCopy>> {
         let mut last = self.0.lock();
-        match &*last {
-            Some((at, copy)) if at == origin && copy.freshness(ttl, now) == Freshness::Fresh => {
-                Some(copy.clone())
-            }
+        match last.as_ref().filter(|(at, _)| at == origin).and_then(|(_, copy)| copy.upgrade()) {
+            Some(copy) if copy.freshness(ttl, now) == Freshness::Fresh => Some(copy),
             // A 401 or 403 yields as soon as anyone is given rules.
             _ => look_up().inspect(|copy| {
-                *last = copy.answer.only_for.is_none().then(|| (origin.clone(), copy.clone()))
+                *last =
+                    copy.answer.only_for.is_none().then(|| (origin.clone(), Arc::downgrade(copy)))
             }),
         }
     }

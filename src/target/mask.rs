@@ -36,7 +36,7 @@ pub fn credentials(path_and_query: &str) -> Cow<'_, str> {
     }
     let mut masked = String::new();
     let mut copied = 0;
-    let mut searched = 0;
+    let (mut searched, mut value_end) = (0, 0);
     for equals in memchr::memchr_iter(b'=', path_and_query.as_bytes()) {
         if equals < copied {
             continue;
@@ -46,12 +46,17 @@ pub fn credentials(path_and_query: &str) -> Cow<'_, str> {
         let Some(key) = before.rfind(['?', '&', ';']).map(|at| &before[at + 1..]) else {
             continue;
         };
-        let rest = &path_and_query[equals + 1..];
-        let value = &rest[..rest.find('&').unwrap_or(rest.len())];
-        if is_secret(key, value) || holds_a_secret(value) {
+        // A key after a `;` or `?` lies within the value before it, which has been looked into.
+        let is_new_value = value_end <= equals;
+        if is_new_value {
+            value_end =
+                path_and_query[equals..].find('&').map_or(path_and_query.len(), |at| equals + at);
+        }
+        let value = &path_and_query[equals + 1..value_end];
+        if is_secret(key, value) || is_new_value && holds_a_secret(value) {
             masked.push_str(&path_and_query[copied..=equals]);
             masked.push_str("***");
-            copied = equals + 1 + value.len();
+            copied = value_end;
         }
     }
     if copied == 0 { path_and_query.into() } else { (masked + &path_and_query[copied..]).into() }
@@ -64,14 +69,15 @@ fn holds_a_secret(value: &str) -> bool {
     }
     let url = percent_decode_str(value).decode_utf8_lossy();
     let has_user = url
-        .split_once("://")
-        .is_some_and(|(_, rest)| rest.split('/').next().is_some_and(|it| it.contains('@')));
+        .split("://")
+        .skip(1)
+        .any(|rest| rest.split('/').next().is_some_and(|it| it.contains('@')));
     let mut pairs = url.split(['?', '&']).skip(1).filter_map(|pair| pair.split_once('='));
     has_user || pairs.any(|(key, value)| is_secret(key, value))
 }
 
 fn is_secret(key: &str, value: &str) -> bool {
-    if key.len() < 3 || value.is_empty() {
+    if key.len() < 2 || value.is_empty() {
         return false;
     }
     // `X-Api-Key`, `api_key` and `user%5Bpassword%5D` differ only in what this drops.
@@ -107,6 +113,7 @@ mod tests {
                 "/a?consumer_key=0123456789&sort_key=name&api_key_v2=x",
                 "/a?consumer_key=***&sort_key=name&api_key_v2=***",
             ),
+            ("/a?pw=x&id=1&q=1;u=a://b/;v=a://c:d@e", "/a?pw=***&id=1&q=***"),
             ("/a;jsessionid=0123456789AB", "/a;jsessionid=***"),
             ("/key=1?keyword=x&author=y&sessionid=2", "/key=1?keyword=x&author=y&sessionid=2"),
         ] {

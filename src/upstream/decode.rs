@@ -2,6 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
+use brotli_decompressor::BrotliDecoderParameter::BROTLI_DECODER_PARAM_LARGE_WINDOW;
 use bytes::Bytes;
 use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use http_body_util::BodyExt;
@@ -12,6 +13,8 @@ use super::{Download, Failure, Fault};
 use crate::headers;
 
 const MOST_CODINGS: usize = 3;
+/// 8 MiB (RFC 9659).
+const ZSTD_WINDOW_LOG: u32 = 23;
 
 /// Up to `limit` bytes of a body, with its content codings undone.
 pub async fn read_decoded(response: Response<Download>, limit: usize) -> Result<Bytes, Failure> {
@@ -31,6 +34,12 @@ pub async fn read_decoded(response: Response<Download>, limit: usize) -> Result<
             .map_err(|error| {
                 Failure::new(Fault::Other, format!("the body cannot be decompressed: {error}"))
             })?;
+    }
+    if body.may_be_cut() && !decoded.ends_with(b"\n") {
+        return Err(Failure::new(
+            Fault::Other,
+            "the body has no length, and stops in mid-line with no TLS close_notify",
+        ));
     }
     Ok(decoded.into_boxed_slice().into())
 }
@@ -65,8 +74,17 @@ pub fn decoder<'a>(
                 Box::new(ZlibDecoder::new(inner))
             }
             "deflate" => Box::new(DeflateDecoder::new(inner)),
-            "br" => Box::new(brotli_decompressor::Decompressor::new(inner, 4096)),
-            "zstd" => Box::new(zstd::Decoder::new(inner)?),
+            // Both are held to the window that HTTP allows them, which is filled before a byte comes out.
+            "br" => {
+                let mut brotli = brotli_decompressor::Decompressor::new(inner, 4096);
+                brotli.set_parameter(BROTLI_DECODER_PARAM_LARGE_WINDOW, 0);
+                Box::new(brotli)
+            }
+            "zstd" => {
+                let mut zstd = zstd::Decoder::new(inner)?;
+                zstd.window_log_max(ZSTD_WINDOW_LOG)?;
+                Box::new(zstd)
+            }
             "compress" | "x-compress" => {
                 return Err(io::Error::other("`compress` is not supported"));
             }
@@ -85,4 +103,21 @@ pub fn gunzipped<'a>(body: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     } else {
         Box::new(body)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_window_larger_than_http_allows_is_refused() {
+        let decodes = |coding: &str, body: &[u8]| {
+            let headers = HeaderMap::from_iter([(CONTENT_ENCODING, coding.parse().unwrap())]);
+            decoder(&headers, body, 100).and_then(io::read_to_string).is_ok()
+        };
+        // Empty bodies that differ only in the window which they ask for.
+        let zstd = |log: u8| [0x28, 0xb5, 0x2f, 0xfd, 0, (log - 10) << 3, 1, 0, 0];
+        assert!(decodes("zstd", &zstd(23)) && !decodes("zstd", &zstd(24)));
+        assert!(decodes("br", &[0x3f]) && !decodes("br", &[0x11, 0xdc]));
+    }
 }

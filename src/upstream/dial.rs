@@ -41,17 +41,18 @@ impl Route {
     ) -> Result<Link, Failure> {
         let is_secure = origin.scheme() == Scheme::Https;
         let mut opened = self.open(origin, proxy, is_secure).await?;
-        let mut http2 = false;
+        let (mut http2, mut ended_abruptly) = (false, None);
         if is_secure {
             let handshake = stream::secure(
                 self.network.tls.connector(self.http2),
                 origin.host(),
                 opened.stream,
             );
-            (opened.stream, http2) =
-                self.in_time("finish a TLS handshake with", origin, handshake).await?;
+            let tls = self.in_time("finish a TLS handshake with", origin, handshake).await?;
+            (opened.stream, http2, ended_abruptly) =
+                (tls.stream, tls.http2, Some(tls.ended_abruptly));
         }
-        Link::new(self, origin, opened, http2).await
+        Link::new(self, origin, opened, http2, ended_abruptly).await
     }
 
     async fn in_time<T>(

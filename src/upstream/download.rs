@@ -20,6 +20,7 @@ pub struct Download {
     /// Whether the site, and not the client, is the one being waited for.
     is_waiting: bool,
     is_delimited: bool,
+    ended_abruptly: bool,
 }
 
 impl Download {
@@ -29,12 +30,23 @@ impl Download {
         link: Box<Link>,
         pool: &Arc<Pool>,
     ) -> Self {
-        Self { body, link: Some((link, pool.clone())), is_waiting: false, is_delimited }
+        Self {
+            body,
+            link: Some((link, pool.clone())),
+            is_waiting: false,
+            is_delimited,
+            ended_abruptly: false,
+        }
     }
 
     /// Whether it would show if the body were cut short.
     pub fn is_delimited(&self) -> bool {
         self.is_delimited
+    }
+
+    /// Whether it ended with a TLS connection that was not closed properly (RFC 9112 9.8).
+    pub(super) fn may_be_cut(&self) -> bool {
+        self.ended_abruptly && !self.is_delimited
     }
 
     /// The connection itself, after a 101.
@@ -48,6 +60,7 @@ impl Download {
 
     fn give_back(&mut self) {
         if let Some((link, pool)) = self.link.take() {
+            self.ended_abruptly = link.has_ended_abruptly();
             pool.put_back(link);
         }
     }

@@ -7,13 +7,14 @@ use std::future::poll_fn;
 use std::net::IpAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, Either};
 use hyper::body::Body;
 use hyper::client::conn::{http1, http2};
-use hyper::header::{COOKIE, HOST, HeaderMap, HeaderValue, PROXY_AUTHORIZATION};
+use hyper::header::{COOKIE, HOST, HeaderMap, HeaderValue, PROXY_AUTHORIZATION, TRANSFER_ENCODING};
 use hyper::{Request, Response, Uri, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::task::coop::unconstrained;
@@ -22,6 +23,7 @@ use tokio::time::{Instant, Sleep};
 use super::dial::Opened;
 use super::pool::Key;
 use super::proxies::Proxy;
+use super::streams::Streams;
 use super::upload::Activity;
 use super::{Download, Failure, Fault, Pool, Route, Upload};
 use crate::target::{Origin, Target};
@@ -44,11 +46,13 @@ pub struct Link {
     /// Moved only when it rings, so that most requests set no timer.
     alarm: Pin<Box<Sleep>>,
     upload: Option<Activity>,
+    /// Over TLS.
+    ended_abruptly: Option<Arc<AtomicBool>>,
 }
 
 enum Wire {
     Http1(http1::SendRequest<Upload>, Option<BoxFuture<'static, hyper::Result<()>>>),
-    Http2(http2::SendRequest<Upload>),
+    Http2(http2::SendRequest<Upload>, Streams),
 }
 
 /// As lenient as real sites need.
@@ -62,7 +66,8 @@ pub(super) fn http1() -> http1::Builder {
         .allow_spaces_after_header_name_in_responses(true)
         .allow_obsolete_multiline_headers_in_responses(true)
         .ignore_invalid_headers_in_responses(true)
-        .max_headers(MAX_RESPONSE_HEADERS);
+        .max_headers(MAX_RESPONSE_HEADERS)
+        .max_header_size(MAX_RESPONSE_HEADER_BYTES as usize);
     builder
 }
 
@@ -72,6 +77,7 @@ impl Link {
         origin: &Origin,
         opened: Opened,
         http2: bool,
+        ended_abruptly: Option<Arc<AtomicBool>>,
     ) -> Result<Self, Failure> {
         let io = TokioIo::new(opened.stream);
         let failed = |error| Failure::new(Fault::Other, with_causes(&error));
@@ -82,8 +88,7 @@ impl Link {
                 .keep_alive_interval(HTTP2_PING)
                 .max_header_list_size(MAX_RESPONSE_HEADER_BYTES);
             let (sender, connection) = builder.handshake(io).await.map_err(failed)?;
-            tokio::spawn(connection);
-            Wire::Http2(sender)
+            Wire::Http2(sender, Streams::run(connection))
         } else {
             let (sender, connection) = http1().handshake(io).await.map_err(failed)?;
             Wire::Http1(sender, Some(Box::pin(connection.with_upgrades())))
@@ -99,24 +104,34 @@ impl Link {
             read_timeout,
             alarm: Box::pin(tokio::time::sleep(read_timeout)),
             upload: None,
+            ended_abruptly,
         })
     }
 
     /// Another handle on the same connection, if it can carry several requests at once.
     pub(super) fn share(&self) -> Option<Self> {
-        let Wire::Http2(sender) = &self.wire else { return None };
+        let Wire::Http2(sender, streams) = &self.wire else { return None };
         Some(Self {
             key: self.key.clone(),
-            wire: Wire::Http2(sender.clone()),
+            wire: Wire::Http2(sender.clone(), streams.clone()),
             forwarder: None,
             alarm: Box::pin(tokio::time::sleep(self.read_timeout)),
             upload: None,
+            ended_abruptly: None,
             ..*self
         })
     }
 
     pub(super) fn is_shared(&self) -> bool {
-        matches!(self.wire, Wire::Http2(_))
+        matches!(self.wire, Wire::Http2(..))
+    }
+
+    pub(super) fn has_free_stream(&self) -> bool {
+        matches!(&self.wire, Wire::Http2(_, streams) if streams.has_one_free())
+    }
+
+    pub(super) fn has_ended_abruptly(&self) -> bool {
+        self.ended_abruptly.as_ref().is_some_and(|it| it.load(Relaxed))
     }
 
     /// Whether it is worth keeping. `is_ready` has the last word, when it is next wanted.
@@ -133,7 +148,7 @@ impl Link {
         self.drive(&mut Context::from_waker(Waker::noop()));
         match &self.wire {
             Wire::Http1(sender, connection) => connection.is_some() && sender.is_ready(),
-            Wire::Http2(sender) => sender.is_ready(),
+            Wire::Http2(sender, _) => sender.is_ready(),
         }
     }
 
@@ -176,7 +191,7 @@ impl Link {
         (self.upload, self.last_active) = (request.body_mut().watch(), Instant::now());
         let mut response = pin!(unconstrained(match &mut self.wire {
             Wire::Http1(sender, _) => Either::Left(sender.send_request(request)),
-            Wire::Http2(sender) => Either::Right(sender.send_request(request)),
+            Wire::Http2(sender, _) => Either::Right(sender.send_request(request)),
         }));
         let mut written = Some(written);
         let answer = poll_fn(|cx| {
@@ -197,11 +212,7 @@ impl Link {
             None => {
                 let is_delimited = self.is_shared()
                     || response.body().size_hint().exact().is_some()
-                    || crate::headers::list_has(
-                        response.headers(),
-                        hyper::header::TRANSFER_ENCODING,
-                        "chunked",
-                    );
+                    || crate::headers::list_has(response.headers(), TRANSFER_ENCODING, "chunked");
                 Ok(response.map(|body| Download::new(body, is_delimited, self, pool)))
             }
         }
@@ -226,6 +237,12 @@ impl Link {
             crate::headers::retain(request.headers_mut(), |name| name != HOST);
         } else if std::mem::replace(request.version_mut(), Version::HTTP_11) == Version::HTTP_2 {
             join_cookies(request.headers_mut());
+            // hyper would leave out a GET's body whose length is not known.
+            if request.body().size_hint().exact().is_none() {
+                request
+                    .headers_mut()
+                    .insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+            }
         }
     }
 

@@ -11,6 +11,7 @@ mod pool;
 mod proxies;
 mod route;
 mod stream;
+mod streams;
 mod upload;
 
 pub use decode::{decode_start, decoder, gunzipped, read_decoded};

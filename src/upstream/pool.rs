@@ -83,18 +83,19 @@ impl Pool {
     fn take(&self, key: &Key) -> Option<Box<Link>> {
         let Idle { links, count, .. } = &mut *self.0.lock();
         let links = links.get_mut(key)?;
-        loop {
-            let last = links.last_mut()?;
-            let is_ready = last.is_ready();
-            if is_ready && let Some(shared) = last.share() {
-                last.last_active = Instant::now();
-                return Some(shared.into());
-            }
-            *count -= 1;
-            if let Some(link) = links.pop().filter(|_| is_ready) {
-                return Some(link);
+        for at in (0..links.len()).rev() {
+            let (is_ready, link) = (links[at].is_ready(), &mut links[at]);
+            if !is_ready || !link.is_shared() {
+                *count -= 1;
+                if let Some(link) = Some(links.remove(at)).filter(|_| is_ready) {
+                    return Some(link);
+                }
+            } else if link.has_free_stream() {
+                link.last_active = Instant::now();
+                return link.share().map(Box::new);
             }
         }
+        None
     }
 
     /// Takes back a link whose exchange has ended, or never began.

@@ -118,8 +118,11 @@ impl Proxy {
                     .last()
                     .is_some_and(|it| it.contains("error="))
         };
+        // The site's own CDN may have set the mark, and a plea to slow down must not be lost.
+        let asks_for_pause =
+            status == StatusCode::TOO_MANY_REQUESTS || headers.contains_key("retry-after");
         let is_own = status == StatusCode::PROXY_AUTHENTICATION_REQUIRED
-            || status.as_u16() >= 400 && is_marked();
+            || status.as_u16() >= 400 && !asks_for_pause && is_marked();
         is_own.then(|| self.refused_with(status))
     }
 
@@ -137,7 +140,7 @@ impl Proxy {
                 ProxyKind::Https => {
                     Ok(stream::secure(network.tls.connector(false), &self.url.host, stream)
                         .await?
-                        .0)
+                        .stream)
                 }
                 _ => Ok(stream),
             }

@@ -3,6 +3,8 @@
 use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -51,12 +53,15 @@ pub async fn connect(addresses: Vec<SocketAddr>) -> Result<(TcpStream, SocketAdd
     }
 }
 
-/// Returns the stream, and whether the peer chose HTTP/2.
-pub async fn secure(
-    tls: &TlsConnector,
-    host: &Host,
-    stream: Stream,
-) -> Result<(Stream, bool), Failure> {
+pub struct Secured {
+    pub stream: Stream,
+    /// Whether the peer chose it.
+    pub http2: bool,
+    /// Set if the peer closes with no `close_notify`.
+    pub ended_abruptly: Arc<AtomicBool>,
+}
+
+pub async fn secure(tls: &TlsConnector, host: &Host, stream: Stream) -> Result<Secured, Failure> {
     let name = host
         .unbracketed()
         .to_owned()
@@ -75,12 +80,17 @@ pub async fn secure(
             }
         })?;
     let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-    Ok((Box::new(AbruptEnd(stream)), http2))
+    let ended_abruptly = Arc::<AtomicBool>::default();
+    Ok(Secured {
+        stream: Box::new(AbruptEnd(stream, ended_abruptly.clone())),
+        http2,
+        ended_abruptly,
+    })
 }
 
 /// Takes a close with no `close_notify` for an end, as browsers do, since many servers send none.
 /// HTTP's own framing still shows a body with a length or with chunks to be cut short.
-struct AbruptEnd(TlsStream<BufReader<Stream>>);
+struct AbruptEnd(TlsStream<BufReader<Stream>>, Arc<AtomicBool>);
 
 impl AsyncRead for AbruptEnd {
     fn poll_read(
@@ -90,6 +100,7 @@ impl AsyncRead for AbruptEnd {
     ) -> Poll<io::Result<()>> {
         match Pin::new(&mut self.0).poll_read(cx, buf) {
             Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                self.1.store(true, Relaxed);
                 Poll::Ready(Ok(()))
             }
             other => other,

@@ -13,6 +13,8 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::Instant;
 
 const READ_AHEAD_BYTES: u32 = 8 << 20;
+/// What a frame costs beyond its data, which may be one byte.
+const FRAME_BYTES: u32 = 256;
 /// Shared by all waiting requests.
 static READ_AHEAD_BUDGET: Semaphore = Semaphore::const_new(128 << 20);
 
@@ -64,9 +66,10 @@ impl Upload {
     /// Returns only if the body breaks off. Safe to cancel.
     pub async fn until_broken(&mut self) {
         if let Some(body) = &mut self.0 {
-            while let Some(rest) =
-                body.rest.as_mut().filter(|_| body.read_bytes < READ_AHEAD_BYTES.into())
-            {
+            while let Some(rest) = body.rest.as_mut().filter(|_| {
+                body.read_bytes + body.read.len() as u64 * u64::from(FRAME_BYTES)
+                    < READ_AHEAD_BYTES.into()
+            }) {
                 let frame = match rest.frame().await {
                     Some(Ok(frame)) => frame,
                     Some(Err(_)) => return,
@@ -76,7 +79,7 @@ impl Upload {
                     }
                 };
                 let length = frame.data_ref().map_or(0, Bytes::len) as u32;
-                let permit = READ_AHEAD_BUDGET.try_acquire_many(length).ok();
+                let permit = READ_AHEAD_BUDGET.try_acquire_many(length + FRAME_BYTES).ok();
                 let is_over_budget = permit.is_none();
                 body.read_bytes += u64::from(length);
                 body.read.push_back((frame, permit));

@@ -251,3 +251,25 @@ fn a_robots_redirect_does_not_reach_a_denied_site() {
     );
     assert!(denied.log().is_empty());
 }
+
+#[test]
+fn a_robots_txt_that_tls_shows_to_be_cut_is_not_believed() {
+    let gate = Gate::start("robots.hold = '0s'");
+    for (rest, outcome) in
+        [("Disal", "403 robots_unreachable"), ("Disallow: /a\n", "403 robots_disallow")]
+    {
+        let site = Site::answering("https", move |_| {
+            format!("HTTP/1.0 200 OK\r\n\r\nUser-agent: *\n{rest}").into()
+        });
+        assert_eq!(gate.get(&site.url("/a")).outcome(), outcome);
+    }
+}
+
+#[test]
+fn a_response_head_is_taken_up_to_its_limit() {
+    let site = Site::with_pages("http", |seen| {
+        respond(&format!("200 OK\r\nBig: {}", "a".repeat(seen.path()[1..].parse().unwrap())), "")
+    });
+    let gate = Gate::start("");
+    assert_eq!(["/260000", "/263000"].map(|path| gate.get(&site.url(path)).status()), [200, 502]);
+}

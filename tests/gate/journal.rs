@@ -137,3 +137,15 @@ fn every_refusal_of_a_flood_is_recorded_and_either_logged_or_counted() {
     };
     assert_eq!(log.lines().map(count).sum::<usize>(), FLOOD);
 }
+
+#[test]
+fn a_request_whose_client_leaves_at_once_is_recorded() {
+    let (gate, site) = (Gate::start(""), Site::with_robots("http", ""));
+    // Stopped, so that each request and its hang-up are there together.
+    gate.signal(rustix::process::Signal::STOP);
+    for _ in 0..20 {
+        drop(gate.client().start("GET", &site.url("/a")));
+    }
+    gate.signal(rustix::process::Signal::CONT);
+    assert!(gate.home.records(20).iter().all(|record| record["url"] == site.url("/a")));
+}

@@ -2,6 +2,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::{Request, Response};
@@ -12,7 +13,8 @@ use crate::robots::NO_CART;
 use crate::support::*;
 
 /// A site that speaks only HTTP/2, and answers with the connection's number and what it was asked.
-async fn http2_site() -> u16 {
+/// It never answers `/stall`.
+async fn http2_site(most_streams: u32) -> u16 {
     let mut tls = TestCa::shared().server();
     tls.alpn_protocols = vec![b"h2".into()];
     let (acceptor, listener) = (
@@ -25,6 +27,9 @@ async fn http2_site() -> u16 {
             let stream = acceptor.accept(listener.accept().await.unwrap().0).await.unwrap();
             let answer = hyper::service::service_fn(move |request: Request<Incoming>| async move {
                 let (head, body) = request.into_parts();
+                if head.uri.path() == "/stall" {
+                    std::future::pending::<()>().await;
+                }
                 let echo =
                     format!("{number} {} {:?}", head.uri, body.collect().await.unwrap().to_bytes());
                 let text = if head.uri.path() == "/robots.txt" { NO_CART.into() } else { echo };
@@ -32,6 +37,7 @@ async fn http2_site() -> u16 {
             });
             tokio::spawn(
                 hyper::server::conn::http2::Builder::new(TokioExecutor::new())
+                    .max_concurrent_streams(most_streams)
                     .serve_connection(TokioIo::new(stream), answer),
             );
         }
@@ -42,7 +48,7 @@ async fn http2_site() -> u16 {
 pub async fn http2_sender(
     client: &Client,
     port: u16,
-) -> hyper::client::conn::http2::SendRequest<Full<Bytes>> {
+) -> hyper::client::conn::http2::SendRequest<BoxBody<Bytes, Infallible>> {
     let (socket, mut tls) = (client.tunnel(&format!("site.test:{port}")).unwrap(), client.tls());
     socket.set_nonblocking(true).unwrap();
     tls.alpn_protocols = vec![b"h2".into()];
@@ -59,6 +65,10 @@ pub async fn http2_sender(
     sender
 }
 
+fn of_no_stated_length(text: &'static str) -> BoxBody<Bytes, Infallible> {
+    Full::from(text).map_frame(|frame| frame).boxed()
+}
+
 async fn http2_tunnel(
     client: &Client,
     port: u16,
@@ -68,7 +78,7 @@ async fn http2_tunnel(
         let request = Request::put(url)
             .header("cookie", "a=1")
             .header("cookie", "b=2")
-            .body(Full::new(Bytes::from(body)));
+            .body(Full::from(body).boxed());
         let (head, body) = sender.send_request(request.unwrap()).await.unwrap().into_parts();
         (
             head.status.as_u16(),
@@ -79,13 +89,56 @@ async fn http2_tunnel(
 
 #[tokio::test]
 async fn http2_is_judged_and_goes_on_as_http2_over_one_connection() {
-    let (gate, port) = (Gate::start(""), http2_site().await);
+    let (gate, port) = (Gate::start(""), http2_site(100).await);
     let mut ask = http2_tunnel(&gate.client(), port).await;
     let url = |path| format!("https://site.test:{port}{path}");
     assert_eq!(ask(&url("/a"), "sent").await, (200, format!("0 {} b\"sent\"", url("/a"))));
     assert_eq!(ask(&url("/cart/1"), "").await.0, 403);
     assert_eq!(ask("https://other.test/", "").await.0, 421);
     assert_eq!(ask(&url("/b"), "").await, (200, format!("0 {} b\"\"", url("/b"))));
+}
+
+#[tokio::test]
+async fn a_request_is_never_queued_behind_a_sites_limit_on_streams() {
+    let (gate, port) = (Gate::start(""), http2_site(1).await);
+    let mut sender = http2_sender(&gate.client(), port).await;
+    let url = |path| format!("https://site.test:{port}{path}");
+    let mut get =
+        |path| sender.send_request(Request::get(url(path)).body(BoxBody::default()).unwrap());
+    get("/warm").await.unwrap().collect().await.unwrap();
+    let _stalled = get("/stall");
+    let next = tokio::time::timeout(PATIENCE / 2, get("/next")).await.expect("it was queued");
+    assert_eq!(next.unwrap().status(), 200);
+}
+
+#[tokio::test]
+async fn what_http2_cannot_carry_is_mended_or_refused() {
+    let site = Site::answering("https", |seen| match seen.path() {
+        "/robots.txt" => ok(NO_CART),
+        "/twice" => respond("200 OK\r\nContent-Length: 2, 2", "hi"),
+        "/coded" => b"HTTP/1.1 200 OK\r\nTransfer-Encoding: gzip, chunked\r\n\r\n0\r\n\r\n".into(),
+        _ => ok(&seen.request.body),
+    });
+    let gate = Gate::start("");
+    let mut sender = http2_sender(&gate.client(), site.address.port()).await;
+    for (method, path, sent, expected) in [
+        ("HEAD", "/cart/1", "", (403, "")),
+        ("HEAD", "/robots.txt", "", (200, "")),
+        ("GET", "/twice", "", (200, "hi")),
+        ("GET", "/echo", "a query", (200, "a query")),
+    ] {
+        let request = Request::builder().method(method).uri(site.url(path));
+        let (head, body) = sender
+            .send_request(request.body(of_no_stated_length(sent)).unwrap())
+            .await
+            .unwrap()
+            .into_parts();
+        let body = body.collect().await.unwrap().to_bytes();
+        assert_eq!((head.status.as_u16(), str::from_utf8(&body).unwrap()), expected, "{path}");
+        assert!(head.headers["content-length"].to_str().unwrap().parse::<u64>().is_ok());
+    }
+    let coded = Request::get(site.url("/coded")).body(BoxBody::default()).unwrap();
+    assert_eq!(sender.send_request(coded).await.unwrap().status(), 502);
 }
 
 #[tokio::test]
@@ -209,4 +262,13 @@ fn sloppy_answers_get_through() {
             assert_eq!((got.status(), got.text().as_str()), (200, "body"), "{answer}");
         }
     }
+}
+
+#[test]
+fn max_forwards_counts_down_and_two_hosts_are_refused() {
+    let (gate, site) = (Gate::start(""), Site::with_robots("http", ""));
+    let with = |line: &str| gate.client().with(line).request("OPTIONS", &site.url("/a"), b"");
+    assert_eq!(["Max-Forwards: 0", "Max-Forwards: 3"].map(|it| with(it).text()), ["", "page /a"]);
+    assert_eq!(site.pages()[0].request.header("max-forwards"), Some("2"));
+    assert_eq!(with("Host: other.test").outcome(), "400 bad_request");
 }

@@ -102,6 +102,19 @@ fn an_upstreams_own_refusal_is_reported_as_its_own_and_nothing_goes_direct() {
 }
 
 #[test]
+fn a_plea_to_slow_down_pauses_the_host_whoever_marked_it() {
+    let proxy = Site::answering("http", |seen| match seen.path().ends_with("/robots.txt") {
+        true => ok(""),
+        false => respond("429 Slow\r\nProxy-Status: cdn; error=http_request_denied", ""),
+    });
+    let gate = through(&[proxy.url("")], "pacing.max_wait = '0s'");
+    assert_eq!(
+        [(); 2].map(|()| gate.get("http://site.test:81/").outcome()),
+        ["429", "429 wait_exceeded"]
+    );
+}
+
+#[test]
 fn the_guard_still_sees_addresses_and_pinned_names() {
     let proxy = Site::with_robots("http", "");
     let gate = through(&[proxy.url("")], "network.allow_private = []");
