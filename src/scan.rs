@@ -32,8 +32,9 @@ fn in_blocks<const N: usize>(
     let in_block = |(left, right): (&[u8; N], &[u8; N])| {
         (0..N).fold(0, |any, at| any | u8::from(test(left[at], right[at]))) != 0
     };
-    let mut blocks = left.as_chunks().0.iter().zip(right.as_chunks().0);
-    Some(in_block((left.last_chunk()?, right.last_chunk()?)) || blocks.any(in_block))
+    let blocks = left.as_chunks().0.iter().zip(right.as_chunks().0);
+    let last = in_block((left.last_chunk()?, right.last_chunk()?));
+    Some(blocks.fold(last, |any, block| any | in_block(block)))
 }
 
 #[cfg(test)]

@@ -9,6 +9,9 @@ use std::ops::Range;
 
 use crate::target::{Spelling, Subject, spell_pattern};
 
+/// Up to this, looking at all of them at once beats a search, whose every step waits for the last.
+const FEW_BUCKETS: usize = 48;
+
 /// A rule as its file has it.
 #[derive(Debug, Clone)]
 pub struct Rule {
@@ -61,10 +64,15 @@ pub struct Index {
 type Pairs = [u64; 2];
 
 fn pairs<const WAY: usize>(text: &[u8]) -> u64 {
-    text.array_windows().fold(0, |set, &[first, next]| {
-        let [first, next] = [first, next].map(u32::from);
-        set | 1 << ([first * 4 + next, first + next * 8][WAY] % 64)
-    })
+    let add = |set: u64, piece: &[u8]| {
+        piece.array_windows().fold(set, |set, &[first, next]| {
+            let [first, next] = [first, next].map(u32::from);
+            set | 1 << ([first * 4 + next, first + next * 8][WAY] % 64)
+        })
+    };
+    // Blocks that overlap leave no tail, whose length the processor could not predict.
+    let Some(last) = text.last_chunk::<9>() else { return add(0, text) };
+    text.array_windows::<9>().step_by(8).fold(add(0, last), |set, block| add(set, block))
 }
 
 pub fn part<'a, T>(whole: &'a [T], range: &Range<u32>) -> &'a [T] {
@@ -148,10 +156,15 @@ impl Index {
     }
 
     /// Those whose literal start the path begins with, longest first.
+    #[inline(always)]
     fn buckets_for(&self, path: &[u8]) -> impl Iterator<Item = &Bucket> {
         // Whatever the path starts with sorts before it, and so also starts the last bucket that does.
         let key = u64::from_be_bytes(start(path));
-        let mut end = self.buckets.partition_point(|bucket| bucket.key <= key);
+        let is_before = |bucket: &Bucket| bucket.key <= key;
+        let mut end = match self.buckets.len() {
+            ..=FEW_BUCKETS => self.buckets.iter().filter(|it| is_before(it)).count(),
+            _ => self.buckets.partition_point(is_before),
+        };
         if self.buckets[..end].last().is_some_and(|bucket| bucket.key == key) {
             end =
                 self.buckets[..end].partition_point(|it| part(&self.patterns, &it.literal) <= path);
