@@ -231,9 +231,9 @@ async fn cache_status(gate: &Gate) -> Result<CacheStatus> {
 async fn purge(gate: &Gate, what: Option<String>) -> Result<u64> {
     let what = match what {
         Some(url) if url.contains("://") => Purge::Url(Target::parse(&url)?),
-        Some(host) => {
-            Purge::Host(host.trim().parse().context("give a whole URL, or a host alone")?)
-        }
+        Some(host) => Purge::Host(
+            host.trim().parse().ok().context("give a whole URL, or a host with no port or path")?,
+        ),
         None => Purge::All,
     };
     Ok(gate.cache.purge(&what).await?)

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use indicatif::ProgressBar;
 
-use super::{Place, local, variables};
-use crate::app::Channel;
+use super::local::attach;
+use super::{Place, variables};
 use crate::config::Purpose;
 use crate::policy::Grant;
 use crate::survey::{Progress, Scout};
@@ -14,7 +14,7 @@ use crate::text::printable;
 
 #[derive(clap::Args)]
 pub struct Asker {
-    /// The name to be judged as, or a whole User-Agent [default: identity.user_agent]
+    /// The name to be judged as, or a whole User-Agent. The site is sent it too [default: identity.user_agent]
     #[arg(long, value_name = "NAME")]
     pub agent: Option<String>,
     #[command(flatten)]
@@ -56,11 +56,6 @@ impl Asker {
     pub async fn scout(&self, place: &Place, is_reviewing: bool) -> Result<Scout> {
         Scout::new(attach(place).await?, Grant { is_reviewing, ..self.options() }).await
     }
-}
-
-pub async fn attach(place: &Place) -> Result<Channel> {
-    let source = place.source()?;
-    local::attach(&source, &source.load()?).await
 }
 
 /// Says on a terminal what is being waited for, since each fetch waits for its slot.

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{Place, local, output};
 use crate::config::{ProxyKind, ProxyUrl};
 use crate::proxy::FINGERPRINT_MARK;
-use crate::target::Host;
+use crate::target::{BadTarget, Host};
 use crate::text::shell_word;
 use crate::tls::{ClientFiles, fingerprint, read_certificates};
 
@@ -15,11 +15,15 @@ pub struct Args {
     #[arg(long, conflicts_with = "join")]
     pem: bool,
     /// Print the line that a teammate joins with. HOST[:PORT] is where they reach this gate
-    #[arg(long, value_name = "HOST", value_parser = Host::with_port)]
+    #[arg(long, value_name = "HOST", value_parser = address)]
     join: Option<(Host, Option<u16>)>,
     /// Put this crawler's name and password in that line
     #[arg(long, value_name = "NAME", requires = "join")]
     crawler: Option<String>,
+}
+
+fn address(text: &str) -> Result<(Host, Option<u16>), BadTarget> {
+    Host::with_port(text.trim_start_matches("http://").trim_end_matches('/'))
 }
 
 pub async fn execute(args: Args, place: &Place) -> Result<()> {
@@ -31,7 +35,7 @@ pub async fn execute(args: Args, place: &Place) -> Result<()> {
     } else if let Some((host, port)) = args.join {
         let port =
             port.unwrap_or(status.and_then(|it| it.listen).unwrap_or(settings.listen.0).port());
-        let credentials = args.crawler.map(|name| settings.credentials(&name)).transpose()?;
+        let credentials = local::credentials(&settings, args.crawler)?;
         let url = ProxyUrl { kind: ProxyKind::Http, host, port, credentials }.with_credentials();
         format!(
             "crawlgate run --gate {} --",

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::asking::attach;
+use super::local::attach;
 use super::{Place, output};
 use crate::app::protocol::{CacheStatus, Request};
 use crate::text::{counted, grouped, size};
@@ -21,6 +21,7 @@ pub struct Args {
 enum Action {
     /// Delete what is stored for a URL, for a host, or all of it
     Purge {
+        /// One page, such as https://shop.example/a, or every page of a host, such as shop.example. Or give --all
         #[arg(value_name = "URL|HOST", required_unless_present = "all")]
         what: Option<String>,
         /// Empty the cache

@@ -8,7 +8,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::asking::{Asker, attach};
+use super::asking::Asker;
+use super::local::attach;
 use super::output::{Colour, paint};
 use super::{FAILED, Place};
 use crate::app::Channel;

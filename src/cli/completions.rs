@@ -10,9 +10,9 @@ use super::Cli;
 
 #[derive(clap::Args)]
 #[command(after_help = "To install them:
-  bash  crawlgate completions bash > ~/.local/share/bash-completion/completions/crawlgate
-  zsh   crawlgate completions zsh > \"${fpath[1]}/_crawlgate\"
-  fish  crawlgate completions fish > ~/.config/fish/completions/crawlgate.fish")]
+  bash  echo 'source <(crawlgate completions bash)' >> ~/.bashrc
+  zsh   echo 'source <(crawlgate completions zsh)' >> ~/.zshrc   # after compinit
+  fish  echo 'crawlgate completions fish | source' >> ~/.config/fish/config.fish")]
 pub struct Args {
     /// The shell to print them for
     shell: Shell,

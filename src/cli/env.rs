@@ -35,7 +35,7 @@ pub async fn execute(args: Args, place: &Place) -> Result<()> {
                 ));
                 settings.listen.0
             });
-            let credentials = args.crawler.map(|name| settings.credentials(&name)).transpose()?;
+            let credentials = local::credentials(&settings, args.crawler)?;
             (ProxyUrl { credentials, ..variables::local_url(listen) }, files)
         }
     };

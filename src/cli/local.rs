@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
+use super::{Place, output};
 use crate::app::protocol::{Attached, Request, Status, VERSION};
 use crate::app::{Channel, connect};
 use crate::config::{Settings, Source};
@@ -57,9 +58,11 @@ pub async fn running(state: &StateDir) -> Result<Option<(Channel, Status)>> {
 }
 
 /// Becomes a user of a gate with these settings, for as long as the channel stays open.
-pub async fn attach(source: &Source, settings: &Settings) -> Result<Channel> {
-    let state = StateDir::new(&settings.state_dir);
-    let source = Source { state_dir: Some(settings.state_dir.clone()), ..source.clone() };
+/// Only the gate reads the secrets that they name.
+pub async fn attach(place: &Place) -> Result<Channel> {
+    let mut source = place.source()?;
+    let state = StateDir::new(&source.state_dir()?);
+    source.state_dir = Some(state.path().into());
     let mut attempts = Attempts::new(&state);
     let mut may_start = true;
     loop {
@@ -119,4 +122,17 @@ pub async fn client_files(settings: &Settings) -> Result<(ClientFiles, Option<St
         }
         attempts.pause().await?;
     }
+}
+
+/// What a proxy URL needs to act as a crawler.
+pub fn credentials(
+    settings: &Settings,
+    crawler: Option<String>,
+) -> Result<Option<(String, String)>> {
+    if crawler.is_none() && settings.has_passwords() {
+        output::tell(
+            "this gate has passwords: add --crawler NAME, unless a crawler's `from` chooses one",
+        );
+    }
+    crawler.map(|name| settings.credentials(&name)).transpose()
 }

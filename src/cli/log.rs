@@ -45,7 +45,7 @@ pub struct Args {
 #[derive(clap::Args)]
 pub struct Scope {
     /// Only requests to this host
-    #[arg(long)]
+    #[arg(long, value_hint = clap::ValueHint::Hostname)]
     host: Option<HostName>,
     /// Only requests from this crawler
     #[arg(long, value_name = "NAME")]
@@ -87,6 +87,10 @@ impl Scope {
     }
 
     pub fn filter(self) -> Result<Filter> {
+        ensure!(
+            self.since.zip(self.until).is_none_or(|(since, until)| since <= until),
+            "--since is later than --until"
+        );
         let host = self.host.map(|host| host.0.parse()).transpose()?;
         Ok(Filter {
             host,

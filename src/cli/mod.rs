@@ -28,7 +28,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::config::Source;
 use crate::store::StateDir;
-use crate::text::printable;
+use crate::text::{printable, shell_word};
 
 /// The exit code for a mistake or a failure. `check` keeps 1 for a denial.
 const FAILED: u8 = 2;
@@ -101,6 +101,18 @@ impl Place {
     fn state_to_read(&self) -> Result<StateDir> {
         let state = StateDir::new(&self.source()?.state_dir()?);
         state.check_format().map(|()| state)
+    }
+
+    /// To repeat in a command that is suggested.
+    fn flags(&self) -> String {
+        let flag = |(name, path): (&str, &Option<PathBuf>)| {
+            let path = std::path::absolute(path.as_ref()?).ok()?;
+            Some(format!(" --{name} {}", shell_word(&path.to_string_lossy())))
+        };
+        [("config", &self.config), ("state-dir", &self.state_dir)]
+            .into_iter()
+            .filter_map(flag)
+            .collect()
     }
 
     fn source(&self) -> Result<Source> {

@@ -28,6 +28,10 @@ pub struct Remote {
 
 impl Remote {
     pub fn parse(text: &str) -> Result<Self> {
+        ensure!(
+            !text.trim().is_empty(),
+            "the gate's URL is empty: check --gate and CRAWLGATE_GATE"
+        );
         let Some((url, fingerprint)) = text.trim().rsplit_once(FINGERPRINT_MARK) else {
             bail!(
                 "the gate's URL must end in {FINGERPRINT_MARK}FINGERPRINT, or anyone on the way could pass off their own CA. \

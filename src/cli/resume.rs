@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::asking::attach;
+use super::local::attach;
 use super::{Place, output};
 use crate::app::protocol::Request;
 use crate::config::HostName;
@@ -13,14 +13,14 @@ use crate::text::span;
 #[derive(clap::Args)]
 pub struct Args {
     /// The host, such as shop.example
+    #[arg(value_hint = clap::ValueHint::Hostname)]
     host: HostName,
 }
 
 pub async fn execute(Args { host }: Args, place: &Place) -> Result<()> {
     let mut gate = attach(place).await?;
     let left: Option<Duration> = gate.ask(&Request::Resume { host: host.to_string() }).await?;
-    let pause = left.map_or("was not paused".into(), |left| {
-        format!("is resumed, with {} of its pause left", span(left))
-    });
+    let pause =
+        left.map_or("was not paused".into(), |left| format!("is resumed, {} early", span(left)));
     Ok(output::print(format_args!("{host} {pause}. Its robots.txt will be fetched afresh."))?)
 }

@@ -28,7 +28,7 @@ const PASSED_ON: [Signal; 6] =
 pub struct Args {
     #[command(flatten)]
     crawling: Crawling,
-    /// Keep this crawler's pages for this long, such as 12h, whatever the site says, and serve them again
+    /// Keep this crawler's pages for this long, such as 12h, whatever the site says, and serve them again. Not with --gate
     #[arg(long, value_name = "DURATION", conflicts_with = "gate")]
     replay: Option<Span>,
     /// Use the team's gate on another machine, as `crawlgate ca --join` prints it
@@ -41,7 +41,7 @@ pub struct Args {
     )]
     gate: Option<String>,
     /// The scraper and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND", value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
 }
 
@@ -54,10 +54,15 @@ pub async fn execute(args: Args, place: &Place) -> Result<ExitCode> {
     let code = match ended {
         Ok(status) => status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1),
         Err(error) => {
-            output::tell(format_args!(
-                "cannot run {}: {error}",
-                printable(&args.command[0].to_string_lossy())
-            ));
+            let name = args.command[0].to_string_lossy();
+            let why = match error.kind() {
+                ErrorKind::NotFound if name.contains([' ', '=']) => {
+                    "no program has that name. For a shell's line, use: crawlgate run -- sh -c 'LINE'".into()
+                }
+                ErrorKind::NotFound if !name.contains('/') => "it is not on PATH".into(),
+                _ => error.to_string(),
+            };
+            output::tell(format_args!("cannot run {}: {why}", printable(&name)));
             if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
         }
     };
@@ -65,12 +70,11 @@ pub async fn execute(args: Args, place: &Place) -> Result<ExitCode> {
 }
 
 async fn through_local(args: &Args, place: &Place) -> Result<io::Result<ExitStatus>> {
-    let source = place.source()?;
-    let settings = source.load()?;
-    let mut gate = local::attach(&source, &settings).await?;
+    let mut gate = local::attach(place).await?;
     let options = Grant { replay: args.replay.map(|it| it.0), ..args.crawling.options() };
     let port = variables::local_url(gate.ask(&Request::OpenPort(options)).await?);
-    let variables = variables::for_gate(&port, &ClientFiles::in_folder(&settings.state_dir))?;
+    let variables =
+        variables::for_gate(&port, &ClientFiles::in_folder(&place.source()?.state_dir()?))?;
 
     let mut child = std::pin::pin!(supervise(&args.command, variables));
     let ended = tokio::select! {
@@ -83,7 +87,7 @@ async fn through_local(args: &Args, place: &Place) -> Result<io::Result<ExitStat
     match gate.ask::<PortClosed>(&Request::ClosePort).await {
         Ok(closed) if ended.is_ok() => {
             closed.hints.iter().for_each(output::tell);
-            sum_up(&closed.summary, "");
+            sum_up(&closed.summary, "", &place.flags());
         }
         Ok(_) => {}
         Err(error) => output::tell(format_args!("no summary: {error:#}")),
@@ -105,9 +109,11 @@ async fn through_remote(args: &Args, remote: &Remote) -> Result<io::Result<ExitS
     let ended = supervise(&args.command, variables).await;
     match remote.counts().await {
         // With no name, the gate counts by a User-Agent that is not known here.
-        Ok(after) if ended.is_ok() && remote.url.credentials.is_some() => {
-            sum_up(&after.since(&before), " for this crawler, on all machines")
-        }
+        Ok(after) if ended.is_ok() && remote.url.credentials.is_some() => sum_up(
+            &after.since(&before),
+            " for this crawler, on all machines",
+            ", on the gate's machine",
+        ),
         Ok(_) => {}
         Err(error) => output::tell(format_args!("no summary: {error:#}")),
     }
@@ -148,11 +154,12 @@ fn is_in_foreground() -> bool {
     foreground == Some(rustix::process::getpgrp())
 }
 
-fn sum_up(summary: &Summary, scope: &str) {
+/// `place` follows the command that shows the records.
+fn sum_up(summary: &Summary, scope: &str, place: &str) {
     if summary.0.is_empty() {
         return output::tell(
             "nothing came through the gate. If the command fetched anything, it ignored the proxy variables and went direct: \
-             see docs/clients.md for aiohttp, Crawlee, older Node and localhost",
+             aiohttp, Crawlee and older Node do, and several clients do for localhost. The manual's clients.md has the cure",
         );
     }
     let mut parts = vec![format!("{} allowed", counted(summary.total(Decision::Allow), "request"))];
@@ -180,5 +187,6 @@ fn sum_up(summary: &Summary, scope: &str) {
         (0, _) => " To see why: crawlgate log",
         _ => " To see why: crawlgate log --denied",
     };
-    output::tell(format_args!("{}{scope}.{more}", parts.join(", ")));
+    let place = if more.is_empty() { "" } else { place };
+    output::tell(format_args!("{}{scope}.{more}{place}", parts.join(", ")));
 }

@@ -13,7 +13,6 @@ use crate::app::protocol::{Request, Status};
 use crate::app::{App, Role, connect, logging};
 use crate::config::{Listen, Source};
 use crate::store::StateDir;
-use crate::text::shell_word;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,25 +29,21 @@ pub async fn execute(args: Args, place: &Place) -> Result<()> {
         Source { listen: args.listen, allow_private: args.allow_private, ..place.source()? };
     let settings = source.load()?;
     let is_stdout_for_records = settings.journal.stdout;
+    let crawler = if settings.has_passwords() { " --crawler NAME" } else { "" };
     let lock = take_over(&StateDir::new(&settings.state_dir)).await?;
     let _log = logging::start(LevelFilter::INFO);
     let app = App::start(source, settings, Role::Serving, lock).await?;
     obey_signals(&app)?;
 
-    let flags = [("config", &place.config), ("state-dir", &place.state_dir)].map(|(flag, path)| {
-        let path = path.as_ref().and_then(|path| std::path::absolute(path).ok());
-        path.map(|path| format!(" --{flag} {}", shell_word(&path.to_string_lossy())))
-            .unwrap_or_default()
-    });
     let greeting = format!(
         "crawlgate is listening on http://{}\n{}Its journal and CA are in {}\n\n\
-         To point a scraper at it, run this in the scraper's shell:\n  eval \"$(crawlgate env{})\"\n",
+         To point a scraper at it, run this in the scraper's shell:\n  eval \"$(crawlgate env{}{crawler})\"\n",
         app.address().context("a serving gate has a port")?,
         app.admin_address
             .map(|address| format!("Its admin page is at http://{address}\n"))
             .unwrap_or_default(),
         app.state.path().display(),
-        flags.concat(),
+        place.flags(),
     );
     // Nobody reading this is no reason to stop.
     _ = if is_stdout_for_records {

@@ -56,7 +56,7 @@ pub async fn execute(args: Args, place: &Place) -> Result<ExitCode> {
             site.origin
         )),
         Some((rule, count)) => tell(format_args!(
-            "{} of {} may be fetched. {} are ruled out by {}",
+            "{} of {} may be fetched, with {} ruled out by {}",
             grouped(walk.allowed),
             counted(walk.urls, "URL"),
             grouped(*count),

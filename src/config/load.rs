@@ -273,12 +273,17 @@ fn with_likely_fix(message: &str) -> String {
         && let Some(word) = quoted.next()
     {
         let known: Vec<_> = quoted.collect();
-        let guess = nearest(word, known.iter().copied())
-            .map_or(".".into(), |it| format!(": did you mean `{it}`?"));
+        let guess = match environment::table_of(word).filter(|_| *kind == "key") {
+            Some(table) if known.contains(&table) => format!(": it belongs under [{table}]."),
+            _ => nearest(word, known.iter().copied())
+                .map_or(".".into(), |it| format!(": did you mean `{it}`?")),
+        };
         return format!("unknown {kind} `{word}`{guess} Known here: {}", known.join(", "));
     }
     let fix = if message.ends_with("map, expected a sequence") {
         "an entry of this kind starts with double brackets, like [[site]]"
+    } else if message.contains("boolean") && message.ends_with("expected a sequence") {
+        return "expected a list, not true or false. allow_private takes ranges, like [\"127.0.0.0/8\"]".into();
     } else if message.ends_with("expected a sequence") {
         return "expected a list: put the value in brackets, like [\"a\", \"b\"]".into();
     } else if message.ends_with("expected a boolean") {

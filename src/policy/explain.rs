@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::Verdict;
-use crate::config::{Hours, Purposes};
+use super::{Caller, Verdict};
+use crate::config::{Hours, Purposes, Site};
 use crate::refusal::{Reason, Refusal};
 use crate::robots::{RobotsCopy, Unreachable};
 use crate::signals::Signal;
@@ -14,11 +14,12 @@ use crate::text::{printable, shell_word, span};
 
 pub fn disallowed(
     target: &Target,
-    agent: Option<&str>,
+    caller: &Caller,
     copy: &RobotsCopy,
     verdict: &Verdict,
     now: Timestamp,
 ) -> Refusal {
+    let agent = caller.agent.as_deref();
     let (line, rule) = verdict.citation.as_ref().map_or((0, ""), |it| (it.line, &it.rule));
     // Joined, as `format!` would grow its text again and again, and refusals come in floods.
     let cause = [
@@ -42,6 +43,7 @@ pub fn disallowed(
         ", with a copy fetched ",
         &span(copy.age(now).unwrap_or_default()),
         " ago. To see more:\n  crawlgate check ",
+        if caller.allow_private { "--allow-private " } else { "" },
         flag,
         name,
         gap,
@@ -91,20 +93,29 @@ pub fn site_denied(host: &Host, why: &str) -> Refusal {
         .advise("The gate's operator can change that in the host's [[site]] entry.")
 }
 
-/// Settings for a person to fill in.
-pub fn review_block(host: &Host) -> String {
+/// Settings for a person to fill in. `site` is the entry that applies now.
+pub fn review_block(host: &Host, site: Option<&Site>) -> String {
     let today = Timestamp::now().strftime("%F");
-    format!(
-        "[[site]]\nhosts = [\"{host}\"]\nreview = {{ by = \"NAME\", on = \"{today}\", note = \"WHAT THEY FOUND\" }}"
-    )
+    let review =
+        format!("review = {{ by = \"NAME\", on = \"{today}\", note = \"WHAT THEY FOUND\" }}");
+    if site.is_some_and(|site| site.hosts.iter().any(|it| it.0 == host.as_str())) {
+        return format!("# In the [[site]] entry that names {host}:\n{review}");
+    }
+    // The new entry will decide alone, so it repeats the limits of the wildcard's.
+    let keys = site.and_then(|site| toml::Table::try_from(site).ok()).unwrap_or_default();
+    let lines = keys.iter().map(|(key, value)| match key.as_str() {
+        "hosts" | "review" => String::new(),
+        "shared_pace" => "# With an entry of its own, this host leaves its shared pace.\n".into(),
+        _ => format!("{key} = {value}\n"),
+    });
+    format!("[[site]]\nhosts = [\"{host}\"]\n{}{review}", lines.collect::<String>())
 }
 
 pub fn unreviewed(host: &Host) -> Refusal {
     Refusal::new(Reason::SiteUnreviewed, format!("{host} has no review, and require_review is on"))
         .advise(format!(
-            "Go through `crawlgate audit {}`, and then record the review in the settings:\n{}",
+            "Go through `crawlgate audit {}`, which ends with the `review` to put in a [[site]] entry.",
             shell_word(host.as_str()),
-            review_block(host)
         ))
 }
 

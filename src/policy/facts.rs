@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Caller, Errand, is_anonymous};
+use super::{Caller, Errand, explain, is_anonymous};
 use crate::config::{Purpose, Purposes};
 use crate::refusal::{Reason, Refusal};
 use crate::robots::{Citation, Note, RobotsTxt};
@@ -24,6 +24,8 @@ pub struct Facts {
     pub identity: Identity,
     pub pace: PaceFacts,
     pub review: Option<ReviewFacts>,
+    /// The settings that would record a review, if it has none.
+    pub site_block: Option<String>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -111,6 +113,10 @@ impl Facts {
                     .map_or(24.0, |hours| hours.length()),
                 daily_limit: errand.site.and_then(|site| site.daily_limit).map(u32::from),
             },
+            site_block: errand
+                .site
+                .is_none_or(|site| site.review.is_none())
+                .then(|| explain::review_block(root.origin.host(), errand.site)),
             review: errand.site.and_then(|site| site.review.as_ref()).map(|it| ReviewFacts {
                 by: it.by.clone(),
                 on: it.on.to_string(),

@@ -18,7 +18,7 @@ pub use agent::{agent_name, is_anonymous};
 pub use burst::Bursts;
 pub use caller::{Caller, Claim, Grant};
 pub use check::{Checked, Sifted, sift};
-pub use explain::{paused, review_block};
+pub use explain::paused;
 pub use facts::{Facts, PaceFacts};
 pub use verdict::{Errand, Exception, Verdict};
 

@@ -233,13 +233,8 @@ impl<'a> Errand<'a> {
                     Some(format!("permitted by {}: {}", permission.by, permission.reason));
             }
             None if !judgement.allowed() && verdict.objection.is_none() => {
-                verdict.objection = Some(explain::disallowed(
-                    self.target,
-                    self.caller.agent.as_deref(),
-                    copy,
-                    verdict,
-                    now,
-                ));
+                verdict.objection =
+                    Some(explain::disallowed(self.target, self.caller, copy, verdict, now));
             }
             _ => {}
         }

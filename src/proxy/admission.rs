@@ -267,11 +267,14 @@ impl Admission<'_, '_> {
         (self.visit.turn, self.link) = (None, None);
         self.cache.stand_down();
         let deadline = self.deadline(errand);
-        if now() >= deadline {
+        // The gate's own commands heed a refusal, so they need not sit out a hopeless wait.
+        let is_own = self.visit.client.entrance.grant.as_ref().is_some_and(|it| it.is_own);
+        if now() + refusal.retry_after.filter(|_| is_own).unwrap_or_default() >= deadline {
             return Err(refusal);
         }
         let wake_at =
             deadline.min(now() + refusal.retry_after.unwrap_or_default().min(LONGEST_NAP));
+        self.visit.held_by = Some(refusal.cause.into());
         self.visit.start_waiting();
         _ = tokio::time::timeout_at(wake_at.into(), errand.caller.policy.superseded.cancelled())
             .await;

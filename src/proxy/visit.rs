@@ -15,7 +15,7 @@ use super::reply::{self, Reply};
 use crate::cache::Outcome;
 use crate::journal::{Decision, Record, Time};
 use crate::pacing::{Turn, now};
-use crate::policy::{Verdict, is_anonymous};
+use crate::policy::{Caller, Verdict, is_anonymous};
 use crate::refusal::{Reason, Refusal};
 use crate::target::Target;
 use crate::text::{printable, span};
@@ -39,6 +39,8 @@ pub struct Visit {
     pub turn: Option<Turn>,
     waited: Duration,
     waiting_since: Option<Instant>,
+    /// What it is waiting out, if that is not the host's queue.
+    pub held_by: Option<Box<str>>,
     sent_at: Option<Timestamp>,
     pub status: Option<StatusCode>,
     pub bytes: u64,
@@ -61,6 +63,7 @@ impl Visit {
             turn: None,
             waited: Duration::ZERO,
             waiting_since: None,
+            held_by: None,
             sent_at: None,
             status: None,
             bytes: 0,
@@ -111,6 +114,7 @@ impl Visit {
 
     pub fn stop_waiting(&mut self) {
         self.client.needs.is_waiting.store(false, Relaxed);
+        self.held_by = None;
         self.waited += self.waiting_since.take().map(|since| now() - since).unwrap_or_default();
     }
 
@@ -280,6 +284,25 @@ impl Visit {
         record
     }
 
+    fn explain_hang_up(&self, caller: &Caller, record: &Record, waited: Duration) {
+        let (host, policy) = (record.host(), &caller.policy);
+        let pause = policy.pacer.pause_left(policy.settings.pace_key(host));
+        let pause = pause.map(|left| format!("it is paused for another {}", span(left)));
+        let obstacle = self.held_by.as_deref().or(pause.as_deref());
+        self.client.entrance.hint(format!("impatient {host} {}", obstacle.is_some()), || {
+            let gave_up = format!("a client gave up on {host} after waiting {}", span(waited));
+            match obstacle {
+                Some(obstacle) => format!("{gave_up}: {obstacle}"),
+                None => format!(
+                    "{gave_up}. The host's delay is {}, and a request can be held for {}: \
+                     set the client's timeout above that, or send fewer requests at once",
+                    span(Duration::from_millis(record.delay_ms.unwrap_or_default())),
+                    span(caller.max_wait),
+                ),
+            }
+        });
+    }
+
     /// Tells the counters and the log.
     fn publish(&self, record: &Record, waited: Duration) {
         let entrance = &self.client.entrance;
@@ -305,16 +328,7 @@ impl Visit {
                     && waited >= SHORTEST_TIMEOUT
                     && !self.client.closing.is_cancelled() =>
             {
-                entrance.hint(format!("impatient {}", record.host()), || {
-                    format!(
-                        "a client gave up on {} after waiting {}. The host's delay is {}, and a request can be held for {}: \
-                         set the client's timeout above that, or send fewer requests at once",
-                        record.host(),
-                        span(waited),
-                        span(Duration::from_millis(record.delay_ms.unwrap_or_default())),
-                        span(identity.caller.max_wait),
-                    )
-                });
+                self.explain_hang_up(&identity.caller, record, waited)
             }
             (None | Some(Reason::Abandoned), _) => {}
             (Some(_), _) if !entrance.gate.refusal_log.has_room() => {}

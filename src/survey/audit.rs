@@ -33,8 +33,6 @@ pub struct Audit {
     pub links: Vec<Link>,
     /// What only a person can settle.
     pub questions: [&'static str; 4],
-    /// To fill in, if the site has no review.
-    pub site_block: Option<String>,
 }
 
 impl Audit {
@@ -67,10 +65,7 @@ impl Audit {
         Ok(Self {
             site: url.origin.to_string(),
             crawl_seconds: crawl_seconds(here, &facts.pace),
-            site_block: facts
-                .review
-                .is_none()
-                .then(|| crate::policy::review_block(url.origin.host())),
+
             facts,
             sitemaps,
             home_page_problem,

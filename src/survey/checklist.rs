@@ -169,7 +169,7 @@ impl Audit {
                 review.note.as_deref().unwrap_or_default()
             ));
         }
-        if let Some(block) = &self.site_block {
+        if let Some(block) = &self.facts.site_block {
             out.say("Then record it in the settings:");
             out.list(block.lines().map(String::from).collect::<Vec<_>>().into_iter());
         }

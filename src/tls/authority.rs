@@ -30,7 +30,7 @@ impl Authority {
     /// The team's own CA if the settings name one. Otherwise the one in `folder`, made if need be.
     pub fn open(settings: &Tls, folder: &Path) -> Result<Self> {
         if let (Some(certificate), Some(key)) = (&settings.ca_cert, &settings.ca_key) {
-            return Self::read(certificate, key);
+            return Self::read(certificate, key).context("tls.ca_cert and tls.ca_key");
         }
         let (certificate, key) = (folder.join("ca.pem"), folder.join("ca-key.pem"));
         if !certificate.exists() {

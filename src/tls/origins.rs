@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::aws_lc_rs::default_provider;
@@ -57,8 +57,12 @@ struct Anchors {
 
 impl Anchors {
     fn new(system: &[CertificateDer<'static>], files: &[PathBuf]) -> Result<Self> {
-        let named =
-            files.iter().map(|path| read_certificates(path)).collect::<Result<Vec<_>>>()?.concat();
+        let named = files
+            .iter()
+            .map(|path| read_certificates(path))
+            .collect::<Result<Vec<_>>>()
+            .context("tls.extra_roots, or a site's `trust`")?
+            .concat();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(system.iter().chain(&named).cloned());
         Ok(Self { roots, named })

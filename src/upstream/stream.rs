@@ -73,7 +73,7 @@ pub async fn secure(tls: &TlsConnector, host: &Host, stream: Stream) -> Result<S
         .map_err(|error| match error.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(rustls::Error::InvalidCertificate(why)) => Failure::new(
                 Fault::Certificate,
-                format!("the certificate of {host} is not trusted: {why}"),
+                format!("the certificate of {host} is not trusted: {}", in_words(why)),
             ),
             _ => {
                 Failure::new(Fault::Other, format!("the TLS handshake with {host} failed: {error}"))
@@ -86,6 +86,17 @@ pub async fn secure(tls: &TlsConnector, host: &Host, stream: Stream) -> Result<S
         http2,
         ended_abruptly,
     })
+}
+
+fn in_words(error: &rustls::CertificateError) -> String {
+    // rustls has no variant for the commonest self-signed certificate, and no words for the next.
+    match error.to_string() {
+        text if text.contains("CaUsedAsEndEntity") => "it is self-signed".into(),
+        text if text.contains("UnknownIssuer") => {
+            "it is self-signed, or its issuer is unknown".into()
+        }
+        text => text,
+    }
 }
 
 /// Takes a close with no `close_notify` for an end, as browsers do, since many servers send none.

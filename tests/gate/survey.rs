@@ -153,3 +153,19 @@ fn audit_goes_through_the_running_gate_and_covers_the_checklist() {
             .contains("--allow-private")
     );
 }
+
+#[test]
+fn the_block_that_audit_suggests_keeps_the_hosts_limits_and_a_spent_limit_is_not_sat_out() {
+    let wildcard = "[[site]]\nhosts = ['*.test']\ndaily_limit = 1\nhours = '00:00-24:00 UTC'\n";
+    let (home, site) = (Home::new(wildcard), Site::with_robots("http", ""));
+    let audit = home.run(&["audit", "--json", &site.url("")]).success().json_lines().remove(0);
+    assert!(audit.to_string().contains("daily_limit: today's limit"), "{audit}");
+    home.configure(&format!("{wildcard}{}", audit["site_block"].as_str().unwrap()));
+    let settings: toml::Table = home.run(&["config"]).success().out.parse().unwrap();
+    let added = &settings["site"][1];
+    assert_eq!(
+        (added["hosts"][0].as_str(), added["daily_limit"].as_integer()),
+        (Some("site.test"), Some(1))
+    );
+    assert!(added.get("hours").is_some() && added.get("review").is_some());
+}
