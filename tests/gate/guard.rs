@@ -1,3 +1,5 @@
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use crate::support::*;
 
 #[test]
@@ -76,4 +78,15 @@ fn a_name_that_changes_its_answer_is_checked_again() {
     assert_eq!(gate.get(&site.url_at("shifty.test", "/robots.txt")).status(), 200);
     std::thread::sleep(std::time::Duration::from_millis(10));
     assert_eq!(gate.get(&site.url_at("shifty.test", "/")).outcome(), "403 private_address");
+}
+
+#[test]
+fn a_name_server_that_has_no_answers_for_a_while_is_recovered_from() {
+    static IS_UP: AtomicBool = AtomicBool::new(false);
+    let answers = std::iter::from_fn(|| IS_UP.load(Relaxed).then_some((1, 255)));
+    let (gate, site) = (Gate::start(&name_server(answers)), Site::with_robots("http", ""));
+    let url = site.url_at("late.test", "/");
+    assert_eq!(gate.get(&url).outcome(), "403 robots_unreachable");
+    IS_UP.store(true, Relaxed);
+    eventually("recovery", || (gate.get(&url).status() == 200).then_some(()));
 }
