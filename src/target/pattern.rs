@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use memchr::{memchr, memmem};
 
 use super::search::Places;
-use crate::scan::any_byte;
+use crate::scan::{any_byte, any_pair};
 
 fn is_unreserved(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'.' | b'_' | b'~')
@@ -77,19 +77,22 @@ pub struct Spelling<'a> {
     exact: Cow<'a, [u8]>,
     /// What a pattern with a `?` is compared to, if that differs.
     loose: Option<Vec<u8>>,
+    /// If not, it surely has no `//`.
+    pub is_unusual: bool,
 }
 
 impl<'a> Spelling<'a> {
     pub fn of(path_and_query: &'a [u8]) -> Self {
-        if !any_byte(path_and_query, |byte| !is_literal(byte)) {
-            return Self { exact: path_and_query.into(), loose: None };
+        let is_unusual = |first, next| !is_literal(next) | (first == b'/') & (next == b'/');
+        if path_and_query.starts_with(b"/") && !any_pair(path_and_query, is_unusual) {
+            return Self { exact: path_and_query.into(), loose: None, is_unusual: false };
         }
         let [exact, loose] = [Input::Path, Input::LoosePath].map(|input| {
             let mut out = Vec::with_capacity(path_and_query.len() + 8);
             spell(path_and_query, input, &mut out);
             out
         });
-        Self { loose: (loose != exact).then_some(loose), exact: exact.into() }
+        Self { loose: (loose != exact).then_some(loose), exact: exact.into(), is_unusual: true }
     }
 
     pub fn exact(&self) -> &[u8] {

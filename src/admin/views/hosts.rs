@@ -54,27 +54,38 @@ pub async fn hosts(admin: Arc<Admin>, asked: Asked) -> Result<Hosts, Problem> {
 fn gather(policy: &Policy, query: String) -> Hosts {
     let wanted = query.trim().to_lowercase();
     let (origins, paced) = (policy.robots.origins(), policy.pacer.hosts());
-    let mut by_host: HashMap<&str, Vec<&(Origin, bool)>> =
-        paced.iter().map(|host| (&**host, Vec::new())).collect();
-    origins.iter().for_each(|it| by_host.entry(it.0.host().as_str()).or_default().push(it));
-    let with_pace =
-        |(host, origins)| (host, origins, policy.pacer.state_of(policy.settings.pace_key(host)));
-    let mut found: Vec<(&str, Vec<_>, HostState)> =
-        by_host.into_iter().filter(|(host, _)| host.contains(&wanted)).map(with_pace).collect();
-    found.sort_by_cached_key(|(host, origins, pace)| {
-        let is_unreachable = origins.iter().any(|(_, is_failing)| *is_failing);
+    let mut by_host = HashMap::<&str, bool>::default();
+    by_host.reserve(origins.len().max(paced.len()));
+    let failing = origins.iter().map(|(origin, is_failing)| (origin.host().as_str(), *is_failing));
+    for (host, is_failing) in paced.iter().map(|host| (&**host, false)).chain(failing) {
+        if host.contains(&wanted) {
+            *by_host.entry(host).or_default() |= is_failing;
+        }
+    }
+    let pace_of = |host: &str| policy.pacer.state_of(policy.settings.pace_key(host));
+    let ranked = by_host.into_iter().map(|(host, is_unreachable)| {
+        let pace = pace_of(host);
         // By the minute, so that busy rows do not keep changing places.
         let idle = pace.idle_for.map_or(u64::MAX, |idle| idle as u64 / 60);
-        (Reverse((pace.paused_for.is_some(), pace.waiting, is_unreachable)), idle, *host)
+        (Reverse((pace.paused_for.is_some(), pace.waiting, is_unreachable)), idle, host)
     });
-    let row = |(host, origins, pace): (&str, Vec<&(Origin, bool)>, _)| Row {
+    let mut shown: Vec<_> = ranked.collect();
+    let total = shown.len();
+    if total > SHOWN {
+        shown.select_nth_unstable(SHOWN);
+        shown.truncate(SHOWN);
+    }
+    shown.sort_unstable();
+    let mut origins_of: HashMap<_, Vec<_>> = shown.iter().map(|it| (it.2, Vec::new())).collect();
+    for (origin, _) in &origins {
+        origins_of.get_mut(origin.host().as_str()).into_iter().for_each(|it| it.push(origin));
+    }
+    let robots_of = |origin: &&Origin| policy.robots.state_of(origin, policy.settings.robots.ttl.0);
+    let row = |(.., host): (_, _, &str)| Row {
         host: host.into(),
         shares_pace: policy.settings.pace_key(host) != host,
-        pace,
-        robots: origins
-            .iter()
-            .filter_map(|(origin, _)| policy.robots.state_of(origin, policy.settings.robots.ttl.0))
-            .collect(),
+        pace: pace_of(host),
+        robots: origins_of[host].iter().filter_map(robots_of).collect(),
     };
-    Hosts { total: found.len(), hosts: found.into_iter().take(SHOWN).map(row).collect(), query }
+    Hosts { total, hosts: shown.into_iter().map(row).collect(), query }
 }

@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 
 use super::index::{Index, Rule, part};
 use super::lines::{self, Key};
-use crate::scan::any_pair;
 use crate::target::Spelling;
 
 /// How much of a file is read. Give `parse` one byte more, so that it can tell a cut line.
@@ -122,24 +121,29 @@ impl RobotsTxt {
 
     fn judge_as<'a>(&'a self, agent: Option<&'a Agent>, path_and_query: &str) -> Judgement<'a> {
         let rule = agent.and_then(|agent| {
-            let as_sent = self.winner(agent, path_and_query);
+            let path = Spelling::of(path_and_query.as_bytes());
+            let as_sent = self.winner(agent, &path);
+            if !path.is_unusual {
+                return as_sent;
+            }
             let denies = |rule: &&Rule| !rule.allow;
             // Most servers read `//cart` as `/cart`.
-            let merged =
-                || self.winner(agent, &with_slashes_merged(path_and_query)?).filter(denies);
+            let merged = || {
+                let merged = with_slashes_merged(path_and_query)?;
+                self.winner(agent, &Spelling::of(merged.as_bytes())).filter(denies)
+            };
             as_sent.filter(denies).or_else(merged).or(as_sent)
         });
         Judgement { file: self, agent, rule }
     }
 
-    fn winner(&self, agent: &Agent, path_and_query: &str) -> Option<&Rule> {
-        let path = Spelling::of(path_and_query.as_bytes());
+    fn winner(&self, agent: &Agent, path: &Spelling) -> Option<&Rule> {
         if path.exact() == b"/robots.txt" {
             return None;
         }
         let chosen = agent.rules();
         let index = agent.index.get_or_init(|| Index::new(&self.text, &self.rules, chosen).into());
-        index.winner(&path).map(|position| &self.rules[position as usize])
+        index.winner(path).map(|position| &self.rules[position as usize])
     }
 
     /// Whether judging a path might take long enough to hold up the other requests on its thread.
@@ -249,9 +253,6 @@ impl RobotsTxt {
 }
 
 fn with_slashes_merged(path_and_query: &str) -> Option<String> {
-    if !any_pair(path_and_query.as_bytes(), |first, next| (first == b'/') & (next == b'/')) {
-        return None;
-    }
     let query_at = memchr::memchr(b'?', path_and_query.as_bytes()).unwrap_or(path_and_query.len());
     let (path, query) = path_and_query.split_at(query_at);
     path.contains("//").then(|| {
