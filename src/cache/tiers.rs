@@ -185,8 +185,9 @@ impl Cache {
         self.disk.usage().await
     }
 
-    /// The bytes held in memory and on disk, without waiting for either.
+    /// The bytes held in memory and on disk, without waiting for the disk.
     pub fn sizes(&self) -> [u64; 2] {
+        self.memory.run_pending_tasks();
         [self.memory.weighted_size(), self.disk.bytes()]
     }
 }

@@ -56,7 +56,8 @@ local operations = {}
 
 -- Returns the token of the epoch, which is one unbroken life of this data.
 -- A gate that remembers another has seen data lost, so every host counts as just stamped.
-function operations.join(server, new_token, may_found)
+-- The same goes if it has seen the clock leap.
+function operations.join(server, new_token, may_found, has_leapt)
   local known = redis.call("HMGET", epoch_key, "server", "token", "since")
   local is_witness = token ~= "" and token ~= known[2]
   if not known[1] and not is_witness and may_found ~= "1" then
@@ -65,14 +66,14 @@ function operations.join(server, new_token, may_found)
   if known[1] ~= server then
     local since = (known[1] or is_witness) and now + SETTLE or 0
     redis.call("HSET", epoch_key, "server", server, "token", new_token, "since", whole(since))
-  elseif is_witness and known[3] == "0" then
+  elseif has_leapt == "1" or is_witness and known[3] == "0" then
     redis.call("HSET", epoch_key, "since", whole(now + SETTLE))
   end
   keep_until(epoch_key, now + 90 * DAY)
   return { redis.call("HGET", epoch_key, "token") }
 end
 
--- Returns the time, the living gates, and each piece of news since `cursor` with its own time.
+-- Returns the living gates, and each piece of news since `cursor` with its own time.
 function operations.beat(cursor)
   redis.call("ZADD", gates_key, whole(now + ALIVE), gate)
   redis.call("ZREMRANGEBYSCORE", gates_key, "-inf", whole(now))
@@ -80,7 +81,6 @@ function operations.beat(cursor)
   keep_until(epoch_key, now + 90 * DAY)
   local news = redis.call("ZRANGEBYSCORE", news_key, "(" .. cursor, "+inf")
   table.insert(news, 1, table.concat(redis.call("ZRANGE", gates_key, 0, -1), " "))
-  table.insert(news, 1, whole(now))
   return news
 end
 
@@ -277,4 +277,7 @@ end
 if operation ~= "join" and redis.call("HGET", epoch_key, "token") ~= token then
   return redis.error_reply("EPOCH the server has lost its data")
 end
-return operations[operation](unpack(ARGV, 4))
+-- Every reply ends with the time.
+local reply = operations[operation](unpack(ARGV, 4))
+table.insert(reply, whole(now))
+return reply

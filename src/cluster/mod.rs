@@ -3,6 +3,7 @@
 //! The server holds numbers and compares them, on its own clock. Which clocks a request has, how
 //! long a pause is and whose turn it is within a gate are decided by the same code as in one gate.
 
+mod clock;
 mod copies;
 mod leases;
 mod server;

@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use arc_swap::ArcSwap;
-use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use redis::aio::MultiplexedConnection;
 use redis::{Cmd, cmd};
 use tokio::sync::{mpsc, oneshot};
 
 use super::SharedPause;
+use super::clock::Reading;
 use super::server::{Finder, Server};
 use crate::config;
 
@@ -75,6 +76,10 @@ struct Keeper {
     script: String,
     /// The server's time at the last news heard.
     cursor: u64,
+    /// The last on this connection.
+    reading: Option<Reading>,
+    /// Until the server has been told.
+    has_leapt: bool,
 }
 
 pub(super) fn text(reply: &Reply, at: usize) -> &str {
@@ -123,6 +128,8 @@ impl Cluster {
             token_file,
             script: String::new(),
             cursor: 0,
+            reading: None,
+            has_leapt: false,
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         std::thread::Builder::new()
@@ -243,13 +250,19 @@ impl Keeper {
             "join",
             "",
             &[],
-            &arguments![server.identity, random_name(), u8::from(may_found)],
+            &arguments![
+                server.identity,
+                random_name(),
+                u8::from(may_found),
+                u8::from(self.has_leapt)
+            ],
         );
         let reply: Reply = join.query_async(&mut server.connection).await?;
         let token = text(&reply, 0);
         if token.is_empty() {
             return Ok(None);
         }
+        (self.reading, self.has_leapt) = (None, false);
         if token != self.token {
             if !self.token.is_empty() {
                 tracing::warn!(
@@ -281,14 +294,14 @@ impl Keeper {
         loop {
             let step = tokio::select! {
                 biased;
-                Some(ended) = pending.next() => ended,
+                Some((answer, asker)) = pending.next() => self.pass_on(answer, asker),
                 _ = beats.tick() => self.beat(&mut server, &gate).await,
                 Some(call) = calls.recv() => {
                     // An answer that nobody waits for any more would only take a slot.
                     if call.reply.as_ref().is_none_or(|reply| !reply.is_closed()) {
                         self.cluster.round_trips.fetch_add(1, Relaxed);
                         let command = self.command(call.operation, &call.gate, &call.keys, &call.arguments);
-                        pending.push(perform(command, server.connection.clone(), call.reply));
+                        pending.push(perform(command, server.connection.clone()).map(|answer| (answer, call.reply)));
                     }
                     Ok(())
                 }
@@ -299,21 +312,41 @@ impl Keeper {
         }
     }
 
+    /// An answer given after the server's clock has leapt is not acted on.
+    fn accept(&mut self, answer: Result<(Reply, Reading)>) -> Result<Reply> {
+        let (reply, reading) = answer?;
+        let earlier = self.reading.replace(reading);
+        self.has_leapt = earlier.is_some_and(|earlier| reading.has_leapt_since(&earlier));
+        ensure!(
+            !self.has_leapt,
+            "its clock has leapt forward, and every host counts as just visited"
+        );
+        Ok(reply)
+    }
+
+    fn pass_on(
+        &mut self,
+        answer: Result<(Reply, Reading)>,
+        asker: Option<oneshot::Sender<Reply>>,
+    ) -> Result<()> {
+        let reply = self.accept(answer)?;
+        _ = asker.map(|asker| asker.send(reply));
+        Ok(())
+    }
+
     async fn beat(&mut self, server: &mut Server, gate: &Arc<str>) -> Result<()> {
         let began = Instant::now();
         ensure!(self.finder.primary().await? == server.address, "Sentinel names another primary");
-        let reply: Reply = self
-            .command("beat", gate, &[], &arguments![self.cursor])
-            .query_async(&mut server.connection)
-            .await?;
-        let now: u64 = text(&reply, 0).parse()?;
+        let beat = self.command("beat", gate, &[], &arguments![self.cursor]);
+        let reply = self.accept(perform(beat, server.connection.clone()).await)?;
+        let now = self.reading.map_or(0, |it| it.time.as_micros() as u64);
         let is_catching_up = std::mem::replace(&mut self.cursor, now) == 0;
-        for news in (2..reply.len())
+        for news in (1..reply.len())
             .filter_map(|at| News::parse(text(&reply, at), gate, now, is_catching_up))
         {
             _ = self.news.send(news);
         }
-        let has_other_ca = text(&reply, 1).split(' ').any(|other| !other.ends_with(&self.ca));
+        let has_other_ca = text(&reply, 0).split(' ').any(|other| !other.ends_with(&self.ca));
         if !self.cluster.has_other_ca.swap(has_other_ca, Relaxed) && has_other_ca {
             tracing::error!(
                 "ANOTHER GATE IN THE CLUSTER HAS A DIFFERENT CA. Clients that trust one will fail at the other: \
@@ -327,14 +360,11 @@ impl Keeper {
     }
 }
 
-async fn perform(
-    command: Cmd,
-    mut connection: MultiplexedConnection,
-    reply: Option<oneshot::Sender<Reply>>,
-) -> Result<()> {
-    let answer = command.query_async(&mut connection).await.map_err(|error| anyhow!(error))?;
-    reply.into_iter().zip([answer]).for_each(|(reply, answer)| drop(reply.send(answer)));
-    Ok(())
+async fn perform(command: Cmd, mut connection: MultiplexedConnection) -> Result<(Reply, Reading)> {
+    let asked = Instant::now();
+    let mut reply: Reply = command.query_async(&mut connection).await?;
+    let time = micros(&String::from_utf8_lossy(&reply.pop().unwrap_or_default()));
+    Ok((reply, Reading { time, asked, answered: Instant::now() }))
 }
 
 impl News {

@@ -1,6 +1,5 @@
 //! A gate whose wall clock is moved under it, by libfaketime.
 
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -11,21 +10,13 @@ use crate::support::*;
 #[ignore = "needs libfaketime: tests/clients/run"]
 fn a_jump_of_the_wall_clock_changes_no_gap() {
     let (home, site) = (Home::new(""), Site::with_robots("http", "Crawl-delay: 0.5"));
-    let set_clock = |hours: i64| {
-        std::fs::rename(home.write("next", format!("{hours:+}h\n")), home.path("clock")).unwrap()
-    };
-    set_clock(0);
-    let library = Ran::of(Command::new("faketime").args(["-m", "now", "printenv", "LD_PRELOAD"]));
-    let mut command = home.command(&["serve"]);
-    command
-        .env("LD_PRELOAD", library.success().out.trim())
-        .env("FAKETIME_TIMESTAMP_FILE", home.path("clock"))
-        .envs([("FAKETIME_NO_CACHE", "1"), ("FAKETIME_DONT_FAKE_MONOTONIC", "1")]);
+    let (clock, mut command) = (FakeClock::new(), home.command(&["serve"]));
+    command.envs(clock.variables());
     let (gate, began) = (Gate::spawn(&home, command), Instant::now());
 
     let offsets = [0, 3, -3, 30, 0];
     for hours in offsets {
-        set_clock(hours);
+        clock.set_ahead(hours);
         assert_eq!(gate.get(&site.url(&format!("/{hours}"))).outcome(), "200");
     }
     assert_paced(began, &site.pages(), Duration::from_millis(500));

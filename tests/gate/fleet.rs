@@ -216,3 +216,22 @@ fn tls_and_a_password_work_and_another_ca_is_called_out() {
     assert!(gates.iter().all(|gate| !gate.wait_for_log("DIFFERENT CA").contains("hunter")));
     assert!(!gates[0].home.run(&["config"]).success().out.contains("hunter"));
 }
+
+#[test]
+#[ignore = "needs Valkey and libfaketime: tests/fleet"]
+fn a_leap_of_the_servers_clock_shortens_no_gap() {
+    let (mut server, clock) = (Redis::start(&[]), FakeClock::new());
+    server.variables = clock.variables();
+    server.restart();
+    let (gates, site) =
+        (fleet::<2>(&server.settings()), Site::with_robots("http", "Crawl-delay: 2"));
+    for gate in &gates {
+        eventually("the fleet", || (gate.admin("GET /readyz", "").status() == 200).then_some(()));
+    }
+    let began = Instant::now();
+    assert_eq!(gates[0].get(&site.url("/a")).outcome(), "200");
+    clock.set_ahead(3);
+    assert_eq!(gates[1].get(&site.url("/b")).outcome(), "200");
+    assert_paced(began, &site.pages(), Duration::from_secs(2));
+    gates[1].wait_for_log("its clock has leapt forward");
+}

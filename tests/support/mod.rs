@@ -6,6 +6,7 @@
 )]
 
 mod client;
+mod clock;
 mod crowd;
 mod dns;
 mod gate;
@@ -16,6 +17,7 @@ mod wire;
 use std::time::{Duration, Instant};
 
 pub use client::{Client, trusting};
+pub use clock::FakeClock;
 pub use crowd::{gaps, while_crawling};
 pub use dns::name_server;
 pub use gate::{Gate, Home, Ran};

@@ -9,6 +9,8 @@ use super::{Wire, eventually};
 pub struct Redis {
     pub port: u16,
     arguments: Vec<String>,
+    /// For the next `restart`.
+    pub variables: Vec<(&'static str, String)>,
     folder: tempfile::TempDir,
     pub process: Option<Child>,
 }
@@ -26,7 +28,7 @@ impl Redis {
         let file = format!("port {port}\nbind 127.0.0.1\nsave ''\n{}\n", lines.join("\n"));
         std::fs::write(folder.path().join("redis.conf"), file).unwrap();
         let arguments = ["./redis.conf"].into_iter().chain(flags).map(String::from).collect();
-        let mut redis = Self { port, arguments, folder, process: None };
+        let mut redis = Self { port, arguments, variables: Vec::new(), folder, process: None };
         redis.restart();
         redis
     }
@@ -37,6 +39,7 @@ impl Redis {
         let program = std::env::var("TEST_REDIS_SERVER").unwrap_or("redis-server".into());
         let started = Command::new(&program)
             .args(&self.arguments)
+            .envs(self.variables.clone())
             .current_dir(self.folder.path())
             .stdout(Stdio::null())
             .spawn();
