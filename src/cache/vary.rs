@@ -23,8 +23,7 @@ pub fn names(response: &HeaderMap) -> Vec<HeaderName> {
 pub fn digest(names: &[HeaderName], request: &HeaderMap, has_credentials: bool) -> u64 {
     let credentials =
         request.keys().take_while(|_| has_credentials).filter(|name| is_credential(name));
-    let present =
-        names.iter().filter(|&name| request.keys().any(|it| it == name)).chain(credentials);
+    let present = names.iter().filter(|&name| request.contains_key(name)).chain(credentials);
     present.fold(0, |digest, name| {
         let digest = xxh3_64_with_seed(name.as_ref(), digest);
         let ignores_case = matches!(*name, header::ACCEPT_LANGUAGE | header::ACCEPT_ENCODING);

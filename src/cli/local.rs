@@ -60,13 +60,16 @@ pub async fn running(state: &StateDir) -> Result<Option<(Channel, Status)>> {
 /// Becomes a user of a gate with these settings, for as long as the channel stays open.
 /// Only the gate reads the secrets that they name.
 pub async fn attach(place: &Place) -> Result<Channel> {
-    let mut source = place.source()?;
-    let state = StateDir::new(&source.state_dir()?);
-    source.state_dir = Some(state.path().into());
-    let mut attempts = Attempts::new(&state);
+    attach_in(&StateDir::new(&place.source()?.state_dir()?), place).await
+}
+
+/// For a caller that has read the settings for their state directory already.
+pub async fn attach_in(state: &StateDir, place: &Place) -> Result<Channel> {
+    let source = Source { state_dir: Some(state.path().into()), ..place.source()? };
+    let mut attempts = Attempts::new(state);
     let mut may_start = true;
     loop {
-        match running(&state).await? {
+        match running(state).await? {
             Some((mut gate, _)) => {
                 match gate.try_ask(&Request::Attach(source.clone().into())).await {
                     Ok(Ok(Attached::Yes)) => return Ok(gate),

@@ -18,6 +18,7 @@ use crate::app::protocol::{PortClosed, Request};
 use crate::config::Span;
 use crate::journal::{Decision, Summary};
 use crate::policy::Grant;
+use crate::store::StateDir;
 use crate::text::{counted, printable};
 use crate::tls::ClientFiles;
 
@@ -70,11 +71,11 @@ pub async fn execute(args: Args, place: &Place) -> Result<ExitCode> {
 }
 
 async fn through_local(args: &Args, place: &Place) -> Result<io::Result<ExitStatus>> {
-    let mut gate = local::attach(place).await?;
+    let state = StateDir::new(&place.source()?.state_dir()?);
+    let mut gate = local::attach_in(&state, place).await?;
     let options = Grant { replay: args.replay.map(|it| it.0), ..args.crawling.options() };
     let port = variables::local_url(gate.ask(&Request::OpenPort(options)).await?);
-    let variables =
-        variables::for_gate(&port, &ClientFiles::in_folder(&place.source()?.state_dir()?))?;
+    let variables = variables::for_gate(&port, &ClientFiles::in_folder(state.path()))?;
 
     let mut child = std::pin::pin!(supervise(&args.command, variables));
     let ended = tokio::select! {

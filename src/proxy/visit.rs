@@ -103,8 +103,7 @@ impl Visit {
     /// Works out who asks for what.
     pub fn open(&mut self, head: &Parts) -> Result<Target, Refusal> {
         let target = self.client.target(head).inspect(|target| self.url = target.masked());
-        self.identity = Some(self.client.identify(&head.headers)?);
-        target
+        self.identify(&head.headers).and(target)
     }
 
     pub fn start_waiting(&mut self) {

@@ -65,7 +65,6 @@ impl Audit {
         Ok(Self {
             site: url.origin.to_string(),
             crawl_seconds: crawl_seconds(here, &facts.pace),
-
             facts,
             sitemaps,
             home_page_problem,

@@ -4,8 +4,6 @@ use std::borrow::Cow;
 
 use percent_encoding::percent_decode_str;
 
-use crate::scan::any_byte;
-
 const SECRET_NAMES: &[&str] = &["key", "sig", "pwd", "pass", "auth", "jwt", "otp", "pw", "hmac"];
 const SECRET_ENDINGS: &[&str] = &[
     "token",
@@ -31,9 +29,6 @@ const SECRET_IF_LONG: &[&str] = &["sessionid", "sessid", "session", "key"];
 const LONG: usize = 8;
 
 pub fn credentials(path_and_query: &str) -> Cow<'_, str> {
-    if !any_byte(path_and_query.as_bytes(), |byte| byte == b'=') {
-        return path_and_query.into();
-    }
     let mut masked = String::new();
     let mut copied = 0;
     let (mut searched, mut value_end) = (0, 0);

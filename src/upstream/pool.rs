@@ -84,12 +84,13 @@ impl Pool {
         let Idle { links, count, .. } = &mut *self.0.lock();
         let links = links.get_mut(key)?;
         for at in (0..links.len()).rev() {
-            let (is_ready, link) = (links[at].is_ready(), &mut links[at]);
-            if !is_ready || !link.is_shared() {
+            let link = &mut links[at];
+            if !link.is_ready() {
                 *count -= 1;
-                if let Some(link) = Some(links.remove(at)).filter(|_| is_ready) {
-                    return Some(link);
-                }
+                links.remove(at);
+            } else if !link.is_shared() {
+                *count -= 1;
+                return Some(links.remove(at));
             } else if link.has_free_stream() {
                 link.last_active = Instant::now();
                 return link.share().map(Box::new);

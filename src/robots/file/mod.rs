@@ -116,7 +116,12 @@ impl RobotsTxt {
 
     fn group_for(&self, name: Option<&str>) -> Option<&Agent> {
         let own = name.filter(|_| self.names_agents()).and_then(|name| self.named(name));
-        own.or_else(|| self.agents.first().filter(|it| part(&self.text, &it.name) == b"*"))
+        own.or_else(|| self.for_anyone())
+    }
+
+    /// The group for `*`, which sorts first.
+    fn for_anyone(&self) -> Option<&Agent> {
+        self.agents.first().filter(|it| part(&self.text, &it.name) == b"*")
     }
 
     fn judge_as<'a>(&'a self, agent: Option<&'a Agent>, path_and_query: &str) -> Judgement<'a> {
@@ -198,7 +203,7 @@ impl RobotsTxt {
                 .collect::<Vec<_>>()
         };
         let own = name.and_then(|name| self.named(name)).map(of).filter(|own| !own.is_empty());
-        own.or_else(|| self.named("*").map(of)).unwrap_or_default()
+        own.or_else(|| self.for_anyone().map(of)).unwrap_or_default()
     }
 
     pub fn licenses(&self) -> impl Iterator<Item = Statement<'_>> {
