@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use hyper::StatusCode;
+use hyper::ext::ReasonPhrase;
+use hyper::header::HeaderValue;
 use serde::{Deserialize, Serialize};
 
 /// Each row gives a reason its name, its status, its RFC 9209 error type and its status line.
@@ -25,9 +27,14 @@ macro_rules! reasons {
                 match self { $(Self::$variant => $title,)* }
             }
 
-            pub fn proxy_status(self) -> &'static str {
+            /// The status line's phrase, `Crawlgate-Refusal` and `Proxy-Status`.
+            pub fn on_the_wire(self) -> (ReasonPhrase, HeaderValue, HeaderValue) {
                 match self {
-                    $(Self::$variant => concat!("crawlgate; error=", $proxy_error, "; details=\"", $name, "\""),)*
+                    $(Self::$variant => const {(
+                        ReasonPhrase::from_static($title.as_bytes()),
+                        HeaderValue::from_static($name),
+                        HeaderValue::from_static(concat!("crawlgate; error=", $proxy_error, "; details=\"", $name, "\"")),
+                    )},)*
                 }
             }
 

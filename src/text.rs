@@ -26,23 +26,26 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 
 /// One word for a POSIX shell, whatever it holds.
 pub fn shell_word(text: &str) -> String {
-    ["'", &text.replace('\'', r"'\''"), "'"].concat()
+    let quoted: Cow<str> =
+        if text.contains('\'') { text.replace('\'', r"'\''").into() } else { text.into() };
+    ["'", &quoted, "'"].concat()
 }
 
 /// A duration to the precision a person wants: `250 ms`, `1.5 s`, `3 h`.
 pub fn span(duration: Duration) -> String {
     let seconds = duration.as_secs_f64();
     let (amount, unit) = match duration.as_secs() {
-        0 => return format!("{} ms", duration.as_millis()),
+        0 => (duration.subsec_millis().into(), "ms"),
         1..120 => (seconds, "s"),
         120..7200 => (seconds / 60.0, "min"),
         7200..172_800 => (seconds / 3600.0, "h"),
         _ => (seconds / 86_400.0, "days"),
     };
-    match (amount * 10.0).round() as u64 {
-        tenths if tenths % 10 == 0 => format!("{} {unit}", tenths / 10),
-        tenths => format!("{}.{} {unit}", tenths / 10, tenths % 10),
-    }
+    // Joined, as `format!` takes four times as long, and refusals come in floods.
+    let (tenths, mut digits) = ((amount * 10.0).round() as u64, [itoa::Buffer::new(); 2]);
+    let [whole, tenth] = &mut digits;
+    let [point, tenth] = if tenths % 10 == 0 { [""; 2] } else { [".", tenth.format(tenths % 10)] };
+    [whole.format(tenths / 10), point, tenth, " ", unit].concat()
 }
 
 /// `1,234,567`.

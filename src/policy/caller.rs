@@ -12,7 +12,6 @@ use super::{Checked, Policy, agent_name};
 use crate::config::{Crawler, Mode, Purpose, Purposes, Range, Subresources};
 use crate::headers::basic_credentials;
 use crate::refusal::{Reason, Refusal};
-use crate::robots::LastCopy;
 use crate::target::Scheme;
 use crate::text::nearest;
 use crate::upstream::Proxies;
@@ -70,7 +69,6 @@ pub struct Caller {
     /// What of it the cache tells responses apart by.
     pub(super) digest: u64,
     pub(super) allow_private: bool,
-    pub(super) last_copy: Arc<LastCopy>,
     pub(super) proxies: Option<[Arc<Proxies>; 2]>,
 }
 
@@ -184,7 +182,6 @@ impl Policy {
             may_burst: crawler.is_some_and(|it| it.subresources == Subresources::Burst),
             is_reviewing: grant.is_some_and(|grant| grant.is_reviewing),
             allow_private: grant.is_some_and(|grant| grant.allow_private),
-            last_copy: Arc::default(),
             proxies: own_proxies
                 .map(|it| [it.clone(), it.clone()])
                 .or_else(|| grant?.proxies.clone()),

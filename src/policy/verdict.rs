@@ -181,7 +181,7 @@ impl<'a> Errand<'a> {
         let (policy, origin) = (&self.caller.policy, &self.target.origin);
         let ttl = policy.settings.robots.ttl.0;
         let look_up = || policy.robots.fresh(origin, self.caller.agent.as_deref(), ttl, now);
-        let lookup = match self.caller.last_copy.fresh_or(origin, ttl, now, look_up) {
+        let lookup = match policy.recent_copies.fresh_or(origin, ttl, now, look_up) {
             Some(copy) => Lookup::Copy(copy),
             None => Box::pin(policy.robots.obtain(origin, self.asker(), hold)).await,
         };

@@ -12,7 +12,7 @@ use hyper::header::{EXPECT, HeaderName};
 use hyper::http::request::Parts;
 use hyper::{Response, StatusCode, Version};
 
-use super::client::Identity;
+use super::client::{Client, Identity};
 use super::visit::Visit;
 use crate::cache::{Consult, Outcome, Stored};
 use crate::config::Mode;
@@ -22,7 +22,7 @@ use crate::policy::{Errand, Exception};
 use crate::refusal::{Reason, Refusal};
 use crate::target::Target;
 use crate::text::span;
-use crate::upstream::{Failure, Link, Upload};
+use crate::upstream::{Failure, Link, Pool, Upload};
 
 const PREFER: HeaderName = HeaderName::from_static("prefer");
 /// Reading a body tells its sender to go ahead, so one that asked first is left alone for as
@@ -42,6 +42,7 @@ pub enum Admitted {
 
 /// A repeat gets a new connection.
 pub async fn admit(
+    client: &Client,
     visit: &mut Visit,
     head: &Parts,
     target: &Target,
@@ -49,7 +50,6 @@ pub async fn admit(
     cache: &mut Consult<'_>,
     is_repeat: bool,
 ) -> Result<Admitted, Refusal> {
-    let client = visit.client.clone();
     let has_body = !upload.is_end_stream();
     let hung_up = async {
         if head.headers.contains_key(EXPECT) {
@@ -61,6 +61,7 @@ pub async fn admit(
     let asked_at = if is_repeat { now() } else { visit.began };
     visit.turn = None;
     let mut admission = Admission {
+        pool: &client.worker.pool,
         visit,
         head,
         target,
@@ -81,6 +82,7 @@ pub async fn admit(
 }
 
 struct Admission<'a, 'c> {
+    pool: &'a Arc<Pool>,
     cache: &'a mut Consult<'c>,
     has_body: bool,
     visit: &'a mut Visit,
@@ -98,14 +100,14 @@ struct Admission<'a, 'c> {
 
 impl Admission<'_, '_> {
     async fn run(&mut self) -> Result<Admitted, Refusal> {
-        let pool = self.visit.client.worker.pool.clone();
+        let pool = self.pool;
         let mut has_redialled = false;
         loop {
-            let identity = self.visit.identify(&self.head.headers)?;
+            let identity = self.visit.identify(&self.head.headers)?.clone();
             let errand = Errand::new(
                 &identity.caller,
                 self.target,
-                &pool,
+                pool,
                 self.head.version == Version::HTTP_2,
             );
             let verdict = self.judge(&errand).await;
@@ -165,7 +167,7 @@ impl Admission<'_, '_> {
             };
             let link = link.inspect_err(|failure| self.visit.dial_failed(failure))?;
             if self.clear(&errand, quota).await? {
-                return Ok(Admitted::Cleared(identity.clone(), link));
+                return Ok(Admitted::Cleared(identity, link));
             }
             pool.put_back(link);
             has_redialled = false;

@@ -33,7 +33,6 @@ pub struct Client {
     /// `None` past the limit on connections, when it is served only to be told so.
     pub seat: Option<Arc<OwnedSemaphorePermit>>,
     last: Mutex<Option<Arc<Identity>>>,
-    last_origin: Mutex<Option<Origin>>,
 }
 
 pub struct Tunnel {
@@ -69,7 +68,6 @@ impl Client {
             tunnel: None,
             closing,
             last: Mutex::default(),
-            last_origin: Mutex::default(),
         }
     }
 
@@ -156,9 +154,7 @@ impl Client {
                 named.try_for_each(|authority| check_authority(&tunnel.origin, authority))?;
                 Ok(Target::new(tunnel.origin.clone(), head.uri.path_and_query())?)
             }
-            None if head.uri.authority().is_some() => {
-                Ok(Target::from_uri(&head.uri, &mut self.last_origin.lock())?)
-            }
+            None if head.uri.authority().is_some() => Ok(Target::from_uri(&head.uri)?),
             None => Err(Refusal::new(
                 Reason::BadRequest,
                 "this is a proxy, and the request names no site",

@@ -1,8 +1,10 @@
 //! Speaks HTTP on a client's connection, or inside its tunnel.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -84,10 +86,16 @@ async fn until_closed<C: Future>(
     mut connection: Pin<&mut C>,
     wind_down: impl FnOnce(Pin<&mut C>),
 ) -> C::Output {
+    // Polled once, to be woken by it. Every further poll would take two locks.
+    let (mut closing, mut will_wake) = (pin!(client.closing.cancelled()), false);
+    let closing = poll_fn(|cx| match std::mem::replace(&mut will_wake, true) {
+        true if !client.entrance.is_closing() => Poll::Pending,
+        _ => closing.as_mut().poll(cx),
+    });
     tokio::select! {
         biased;
         ended = &mut connection => return ended,
-        () = client.closing.cancelled() => wind_down(connection.as_mut()),
+        () = closing => wind_down(connection.as_mut()),
     }
     connection.await
 }

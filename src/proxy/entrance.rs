@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -34,6 +35,8 @@ pub struct Entrance {
     pub counts: Counts,
     hints: Mutex<Hints>,
     pub(super) closing: CancellationToken,
+    /// What `closing` says, without its lock.
+    is_closing: AtomicBool,
     pub(super) tasks: TaskTracker,
 }
 
@@ -64,6 +67,7 @@ impl Entrance {
             counts: Counts::default(),
             hints: Mutex::default(),
             closing: CancellationToken::new(),
+            is_closing: AtomicBool::new(false),
             tasks: TaskTracker::new(),
         });
         gate.policy().network.own.add(entrance.address);
@@ -73,13 +77,14 @@ impl Entrance {
 
     /// Stops accepting, turns waiters away, and gives transfers up to `patience` to end.
     pub async fn close(&self, patience: Duration) {
+        self.is_closing.store(true, Ordering::Release);
         self.closing.cancel();
         self.tasks.close();
         _ = tokio::time::timeout(patience, self.tasks.wait()).await;
     }
 
     pub fn is_closing(&self) -> bool {
-        self.closing.is_cancelled()
+        self.is_closing.load(Ordering::Acquire)
     }
 
     /// Logs advice, once for each topic.

@@ -10,6 +10,8 @@ use crate::refusal::{Reason, Refusal};
 use crate::target::Target;
 use crate::upstream::Upload;
 
+const USUAL_RESPONSE_FIELDS: usize = 24;
+
 /// Transfer-Encoding is not here: hyper frames each side anew, and keeps any other coding it names.
 fn is_hop_by_hop(name: &HeaderName) -> bool {
     match *name {
@@ -60,32 +62,39 @@ pub fn forwards_left(head: &Parts) -> Option<u64> {
 
 pub fn for_site(head: &Parts, target: &Target, caller: &Caller, body: Upload) -> Request<Upload> {
     let (authority, nominated) = (target.origin.authority(), headers::nominated(&head.headers));
-    let stops_here = |name: &HeaderName| is_hop_by_hop(name) || nominated.contains(name);
-    let sent_host = head.headers.get(header::HOST);
-    let host = sent_host
-        .filter(|&sent| sent == authority)
-        .cloned()
-        .unwrap_or_else(|| HeaderValue::from_str(authority).expect("a canonical host is ASCII"));
-    let mut fields = HeaderMap::with_capacity(head.headers.len() + 2);
-    if sent_host.is_none() {
-        fields.insert(header::HOST, host.clone());
+    let host = |sent: Option<&HeaderValue>| match sent {
+        Some(sent) if sent == authority => sent.clone(),
+        _ => HeaderValue::from_str(authority).expect("a canonical host is ASCII"),
+    };
+    // hyper reads the answer into this same map.
+    let mut fields = HeaderMap::with_capacity(head.headers.len().max(USUAL_RESPONSE_FIELDS));
+    let (mut user_agent, mut has_upgrade) = (caller.user_agent.as_ref(), false);
+    if !head.headers.keys().any(|name| name == header::HOST) {
+        fields.append(header::HOST, host(None));
     }
     for (name, value) in &head.headers {
-        let takes_trailers =
-            || name == header::TE && value == "trailers" && head.version == Version::HTTP_2;
-        if !stops_here(name) || takes_trailers() {
-            fields.append(name, value.clone());
+        has_upgrade |= name == header::UPGRADE;
+        let passed_on = match *name {
+            // The site sees just what was judged, in the place where the client had it.
+            header::HOST => Some(host(Some(value))),
+            header::USER_AGENT => user_agent.take().cloned(),
+            header::TE if value == "trailers" && head.version == Version::HTTP_2 => {
+                Some(value.clone())
+            }
+            _ if is_hop_by_hop(name) || nominated.contains(name) => None,
+            _ => Some(value.clone()),
+        };
+        if let Some(value) = passed_on {
+            fields.append(name, value);
         }
     }
-    // These replace every value, in place: the site sees just what was judged.
-    fields.insert(header::HOST, host);
-    if let Some(user_agent) = &caller.user_agent {
-        fields.insert(header::USER_AGENT, user_agent.clone());
+    if let Some(user_agent) = user_agent {
+        fields.append(header::USER_AGENT, user_agent.clone());
     }
     if let Some(left) = forwards_left(head) {
         fields.insert(header::MAX_FORWARDS, left.saturating_sub(1).into());
     }
-    if asks_for_websocket(head) {
+    if has_upgrade && asks_for_websocket(head) {
         add_upgrade(&mut fields);
     }
     add_via(&mut fields, head.version, caller);

@@ -65,7 +65,7 @@ pub async fn robots_txt(
     head: &Parts,
     target: &Target,
 ) -> Result<Option<Response<Reply>>, Refusal> {
-    let caller = &visit.identify(&head.headers)?.caller;
+    let caller = &visit.identify(&head.headers)?.clone().caller;
     let errand =
         Errand::new(caller, target, &visit.client.worker.pool, head.version == Version::HTTP_2);
     if errand.passes_through() || !matches!(head.method, Method::GET | Method::HEAD) {

@@ -79,7 +79,7 @@ async fn fetch(
     loop {
         // Site policy, robots.txt, usage signals, the cache, the wait for a slot, and a guarded dial.
         let (identity, link) =
-            match admit(visit, head, target, &mut upload, &mut cache, is_repeat).await? {
+            match admit(&client, visit, head, target, &mut upload, &mut cache, is_repeat).await? {
                 Admitted::Cached(hit) => return Ok(hit.map(Reply::from)),
                 Admitted::Cleared(identity, link) => (identity, link),
             };

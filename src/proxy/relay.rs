@@ -51,8 +51,7 @@ pub fn upgrade(
     (visit.turn, visit.status) = (None, Some(response.status()));
     let (upgrade, download) =
         (hyper::upgrade::on(&mut response), response.body_mut().take_download());
-    let site =
-        async { Some(Box::new(TokioIo::new(download?.upgraded(upgrade).await.ok()?)) as Stream) };
+    let site = async { download?.upgraded(upgrade).await };
     if let Ok(target) = visit.client.target(head) {
         let stays = |errand: &Errand| {
             errand.passes_through()

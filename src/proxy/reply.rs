@@ -7,7 +7,6 @@ use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Either, StreamBody};
 use hyper::body::{Body, Frame, SizeHint};
-use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Response, StatusCode};
 use serde::Serialize;
@@ -167,6 +166,9 @@ impl Body for Reply {
     }
 }
 
+const TEXT: HeaderValue = HeaderValue::from_static("text/plain; charset=utf-8");
+const PROBLEM: HeaderValue = HeaderValue::from_static("application/problem+json");
+
 /// RFC 9457, with the journal record's fields beside its own.
 #[derive(Serialize)]
 struct Problem<'a> {
@@ -193,7 +195,7 @@ pub fn refusal(refusal: &Refusal, record: &Record, request: &HeaderMap) -> Respo
         let r#type = format!("urn:crawlgate:{}", reason.name());
         let problem =
             Problem { r#type, title: reason.title(), detail: cause, advice, retry_after, record };
-        ("application/problem+json", serde_json::to_string(&problem).expect("plain data") + "\n")
+        (PROBLEM, serde_json::to_string(&problem).expect("plain data") + "\n")
     } else {
         let verb = match record.sent_at.is_some() {
             _ if *reason == Reason::UsageReserved && !record.cache.is_empty() => {
@@ -206,20 +208,15 @@ pub fn refusal(refusal: &Refusal, record: &Record, request: &HeaderMap) -> Respo
         let gap = if advice.is_empty() { "" } else { "\n\n" };
         let (method, url) = (&*record.method, &*printable(&record.url));
         let text = ["crawlgate ", verb, " ", method, " ", url, "\n\n  ", cause, gap, advice, "\n"];
-        ("text/plain; charset=utf-8", text.concat())
+        (TEXT, text.concat())
     };
 
-    let mut response = Reply::page(*status, HeaderValue::from_static(content_type), body);
-    response.extensions_mut().insert(ReasonPhrase::from_static(reason.title().as_bytes()));
+    let (mut response, (phrase, name, proxy_status)) =
+        (Reply::page(*status, content_type, body), reason.on_the_wire());
+    response.extensions_mut().insert(phrase);
     let fields = response.headers_mut();
-    fields.insert(
-        const { HeaderName::from_static("crawlgate-refusal") },
-        HeaderValue::from_static(reason.name()),
-    );
-    fields.insert(
-        const { HeaderName::from_static("proxy-status") },
-        HeaderValue::from_static(reason.proxy_status()),
-    );
+    fields.insert(const { HeaderName::from_static("crawlgate-refusal") }, name);
+    fields.insert(const { HeaderName::from_static("proxy-status") }, proxy_status);
     fields.insert(header::CACHE_CONTROL, const { HeaderValue::from_static("no-store") });
     fields.insert(header::X_CONTENT_TYPE_OPTIONS, const { HeaderValue::from_static("nosniff") });
     fields.extend(retry_after.map(|seconds| (header::RETRY_AFTER, seconds.into())));

@@ -30,7 +30,7 @@ pub async fn open(client: Arc<Client>, mut head: Parts) -> Response<Reply> {
     let mut visit = Visit::begin(client.clone(), &head);
     let target =
         destination(&client, &head).inspect(|target| visit.url = target.origin.to_string());
-    let (identity, target) = match (visit.identify(&head.headers), target) {
+    let (identity, target) = match (visit.identify(&head.headers).cloned(), target) {
         (Ok(identity), Ok(target)) => (identity, target),
         (Err(refusal), _) | (_, Err(refusal)) => return visit.refuse(refusal, &head.headers),
     };

@@ -92,12 +92,12 @@ impl Visit {
         self.is_recorded = true;
     }
 
-    pub fn identify(&mut self, headers: &HeaderMap) -> Result<Arc<Identity>, Refusal> {
-        let known = self.identity.as_ref();
-        match known.filter(|it| self.client.gate().is_in_force(&it.caller.policy)) {
-            Some(known) => Ok(known.clone()),
-            None => Ok(self.identity.insert(self.client.identify(headers)?).clone()),
+    pub fn identify(&mut self, headers: &HeaderMap) -> Result<&Arc<Identity>, Refusal> {
+        let is_current = |it: &Arc<Identity>| self.client.gate().is_in_force(&it.caller.policy);
+        if !self.identity.as_ref().is_some_and(is_current) {
+            self.identity = Some(self.client.identify(headers)?);
         }
+        Ok(self.identity.as_ref().expect("set above"))
     }
 
     /// Works out who asks for what.
@@ -214,7 +214,7 @@ impl Visit {
             }
             (None, _) => {
                 let detail =
-                    if self.client.closing.is_cancelled() { "the gate stopped first" } else { "" };
+                    if self.client.entrance.is_closing() { "the gate stopped first" } else { "" };
                 return (
                     if was_passed_on { Decision::Allow } else { Decision::Error },
                     Some(Reason::Abandoned),
@@ -325,7 +325,7 @@ impl Visit {
             (Some(Reason::Abandoned), Some(identity))
                 if self.waiting_since.is_some()
                     && waited >= SHORTEST_TIMEOUT
-                    && !self.client.closing.is_cancelled() =>
+                    && !entrance.is_closing() =>
             {
                 self.explain_hang_up(&identity.caller, record, waited)
             }

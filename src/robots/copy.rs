@@ -1,6 +1,8 @@
 //! A site's answer for robots.txt, parsed, and how long it counts.
 
 use std::any::Any;
+use std::cell::RefCell;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
 use std::time::Duration;
 
@@ -10,6 +12,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use super::{MAX_BYTES, RobotsTxt};
+use crate::recent::Recent;
 use crate::store::StoredCopy;
 use crate::target::Origin;
 
@@ -102,13 +105,19 @@ impl RobotsCopy {
     }
 }
 
-/// The copy that one caller last used. Most requests on a connection are for one site, and so
-/// need not look in the cache that all threads share. Only `resume` replaces a fresh copy, and
-/// that makes new callers.
-#[derive(Default)]
-pub struct LastCopy(Mutex<Option<(Origin, Weak<RobotsCopy>)>>);
+/// The copies that each thread has lately used under one policy, so that most requests need not
+/// look in the cache that all threads share. Only `resume` and other settings replace a fresh copy,
+/// and both make a new policy.
+pub struct RecentCopies(u64);
 
-impl LastCopy {
+impl Default for RecentCopies {
+    fn default() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+impl RecentCopies {
     pub fn fresh_or(
         &self,
         origin: &Origin,
@@ -116,14 +125,18 @@ impl LastCopy {
         now: Timestamp,
         look_up: impl FnOnce() -> Option<Arc<RobotsCopy>>,
     ) -> Option<Arc<RobotsCopy>> {
-        let mut last = self.0.lock();
-        match last.as_ref().filter(|(at, _)| at == origin).and_then(|(_, copy)| copy.upgrade()) {
-            Some(copy) if copy.freshness(ttl, now) == Freshness::Fresh => Some(copy),
-            // A 401 or 403 yields as soon as anyone is given rules.
-            _ => look_up().inspect(|copy| {
-                *last =
-                    copy.answer.only_for.is_none().then(|| (origin.clone(), Arc::downgrade(copy)))
-            }),
-        }
+        thread_local!(static USED: RefCell<Recent<Origin, (u64, Weak<RobotsCopy>)>> = RefCell::default());
+        USED.with_borrow_mut(|used| {
+            let known = used.get(origin).filter(|(policy, _)| *policy == self.0);
+            match known.and_then(|(_, copy)| copy.upgrade()) {
+                Some(copy) if copy.freshness(ttl, now) == Freshness::Fresh => Some(copy),
+                _ => look_up().inspect(|copy| {
+                    // A 401 or 403 is for one agent, and yields as soon as anyone is given rules.
+                    if copy.answer.only_for.is_none() {
+                        used.note(origin.clone(), (self.0, Arc::downgrade(copy)));
+                    }
+                }),
+            }
+        })
     }
 }

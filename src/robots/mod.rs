@@ -10,7 +10,7 @@ mod notes;
 mod schedule;
 
 pub use cache::{Asker, Lookup, OriginState, RobotsCache};
-pub use copy::{LastCopy, RobotsCopy};
+pub use copy::{RecentCopies, RobotsCopy};
 pub use fetch::{Document, Fetched, Unreachable, send};
 pub use file::{Citation, CrawlDelay, Judgement, MAX_BYTES, RobotsTxt, Statement, StatementKind};
 pub use notes::Note;

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use tokio::time::timeout;
 use tokio_socks::TargetAddr;
@@ -22,6 +23,22 @@ pub(super) struct Opened {
     pub proxy: Option<Arc<Proxy>>,
     /// Whether the stream ends at the proxy, which then needs whole URLs.
     pub ends_at_proxy: bool,
+    pub http2: bool,
+    /// Over TLS.
+    pub ended_abruptly: Option<Arc<AtomicBool>>,
+}
+
+impl Opened {
+    fn direct(stream: Stream, address: Option<IpAddr>) -> Self {
+        Self {
+            stream,
+            address,
+            proxy: None,
+            ends_at_proxy: false,
+            http2: false,
+            ended_abruptly: None,
+        }
+    }
 }
 
 impl Route {
@@ -41,7 +58,6 @@ impl Route {
     ) -> Result<Link, Failure> {
         let is_secure = origin.scheme() == Scheme::Https;
         let mut opened = self.open(origin, proxy, is_secure).await?;
-        let (mut http2, mut ended_abruptly) = (false, None);
         if is_secure {
             let handshake = stream::secure(
                 self.network.tls.connector(self.http2),
@@ -49,10 +65,10 @@ impl Route {
                 opened.stream,
             );
             let tls = self.in_time("finish a TLS handshake with", origin, handshake).await?;
-            (opened.stream, http2, ended_abruptly) =
+            (opened.stream, opened.http2, opened.ended_abruptly) =
                 (tls.stream, tls.http2, Some(tls.ended_abruptly));
         }
-        Link::new(self, origin, opened, http2, ended_abruptly).await
+        Link::new(self, origin, opened).await
     }
 
     async fn in_time<T>(
@@ -80,12 +96,7 @@ impl Route {
         let (Some(first), Some(proxies)) = (first, &self.proxies) else {
             let connect = async { stream::connect(self.guarded_addresses(origin).await?).await };
             let (stream, peer) = self.in_time("connect to", origin, connect).await?;
-            return Ok(Opened {
-                stream: Box::new(stream),
-                address: Some(peer.ip()),
-                proxy: None,
-                ends_at_proxy: false,
-            });
+            return Ok(Opened::direct(Box::new(stream), Some(peer.ip())));
         };
         let mut result = self.open_through(first, origin, tunnel).await;
         let is_down = |result: &Result<_, Failure>| {
@@ -147,10 +158,9 @@ impl Route {
             proxy.mark_up();
         }
         Ok(Opened {
-            stream,
-            address,
             proxy: Some(proxy.clone()),
             ends_at_proxy: !is_socks && !tunnel,
+            ..Opened::direct(stream, address)
         })
     }
 }

@@ -1,16 +1,15 @@
 //! A site's response body. It is read only as fast as it is asked for.
 
-use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use hyper::upgrade::{OnUpgrade, Upgraded};
+use hyper::upgrade::OnUpgrade;
 use tokio::time::Instant;
 
-use super::{Failure, Fault, Link, Pool};
+use super::{Failure, Fault, Link, Pool, Stream};
 use crate::text::with_causes;
 
 pub struct Download {
@@ -50,12 +49,8 @@ impl Download {
     }
 
     /// The connection itself, after a 101.
-    pub async fn upgraded(mut self, mut upgrade: OnUpgrade) -> Result<Upgraded, Failure> {
-        let upgraded = poll_fn(|cx| {
-            self.link.iter_mut().for_each(|(link, _)| link.drive(cx));
-            Pin::new(&mut upgrade).poll(cx)
-        });
-        upgraded.await.map_err(|error| Failure::new(Fault::Other, with_causes(&error)))
+    pub async fn upgraded(mut self, upgrade: OnUpgrade) -> Option<Stream> {
+        self.link.take()?.0.upgraded(upgrade).await
     }
 
     fn give_back(&mut self) {

@@ -1,15 +1,18 @@
 //! The way out: from a target to a guarded, pooled connection, and one exchange on it.
 
+mod alarm;
 mod decode;
 mod dial;
 mod dns;
 mod download;
+mod exchange;
 mod failure;
 mod guard;
 mod link;
 mod pool;
 mod proxies;
 mod route;
+mod speaker;
 mod stream;
 mod streams;
 mod upload;

@@ -7,7 +7,9 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::link::Wire;
 use super::proxies::Proxy;
+use super::speaker::Speaker;
 use super::{Failure, Link, Route, RouteKey};
 use crate::target::Origin;
 
@@ -44,6 +46,21 @@ struct Idle {
     links: HashMap<Key, Vec<Box<Link>>>,
     count: usize,
     room: usize,
+    #[expect(clippy::vec_box, reason = "so does a speaker")]
+    speakers: Vec<Box<Speaker>>,
+}
+
+impl Idle {
+    fn keep(&mut self, mut link: Box<Link>) {
+        link.is_reused = true;
+        if self.count < self.room {
+            self.count += 1;
+            match self.links.get_mut(&link.key) {
+                Some(links) => links.push(link),
+                None => drop(self.links.insert(link.key.clone(), vec![link])),
+            }
+        }
+    }
 }
 
 impl Pool {
@@ -75,7 +92,7 @@ impl Pool {
         // Boxed, so that every request's future does not carry a handshake's worth of state.
         let link = Box::new(Box::pin(route.dial(origin, proxy)).await?);
         if let Some(shared) = link.share() {
-            self.keep(shared.into());
+            self.0.lock().keep(shared.into());
         }
         Ok(link)
     }
@@ -99,22 +116,19 @@ impl Pool {
         None
     }
 
-    /// Takes back a link whose exchange has ended, or never began.
-    pub fn put_back(&self, mut link: Box<Link>) {
-        if link.may_be_reused() {
-            self.keep(link);
-        }
+    pub(super) fn speaker(&self) -> Box<Speaker> {
+        let spare = self.0.lock().speakers.pop();
+        spare.unwrap_or_else(Speaker::new)
     }
 
-    fn keep(&self, mut link: Box<Link>) {
-        link.is_reused = true;
-        let idle = &mut *self.0.lock();
-        if idle.count < idle.room {
-            idle.count += 1;
-            match idle.links.get_mut(&link.key) {
-                Some(links) => links.push(link),
-                None => drop(idle.links.insert(link.key.clone(), vec![link])),
-            }
+    /// Takes back a link whose exchange has ended, or never began.
+    pub fn put_back(&self, mut link: Box<Link>) {
+        let Wire::Http1(_, speaker) = &mut link.wire else { return };
+        let mut speaker = speaker.take();
+        if speaker.as_mut().is_none_or(|it| it.has_ended_cleanly()) {
+            let idle = &mut *self.0.lock();
+            idle.speakers.extend(speaker.filter(|it| !it.is_downgraded));
+            idle.keep(link);
         }
     }
 
@@ -122,6 +136,7 @@ impl Pool {
         let idle = &mut *self.0.lock();
         let limit = if idle.count > idle.room * 3 / 4 { IDLE_TIME_WHEN_CROWDED } else { IDLE_TIME };
         let now = Instant::now();
+        idle.speakers.clear();
         idle.links.retain(|_, links| {
             links.retain_mut(|link| link.last_active + limit > now && link.is_ready());
             !links.is_empty()

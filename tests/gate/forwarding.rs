@@ -112,6 +112,32 @@ fn bodies_cross_byte_for_byte_and_connections_are_reused() {
 }
 
 #[test]
+fn nothing_that_one_site_says_carries_over_to_the_next_exchange() {
+    let gate = Gate::start("");
+    let odd = Site::start("127.0.0.1:0", None, |seen, wire| {
+        wire.send(match seen.path() {
+            "/twice" => [ok("first"), ok("unasked")].concat(),
+            "/old" => {
+                b"HTTP/1.0 200 OK\r\nConnection: keep-alive\r\nContent-Length: 0\r\n\r\n".into()
+            }
+            _ => ok(""),
+        });
+        true
+    });
+    let plain = Site::with_robots("http", "");
+    // One connection, and so one worker.
+    let mut wire = gate.client().connect();
+    let mut get = |url: String| wire.ask(format!("GET {url} HTTP/1.1\r\n\r\n")).text();
+    for (path, text) in [("/", ""), ("/twice", "first"), ("/old", ""), ("/", "")] {
+        assert_eq!(get(odd.url(path)), text);
+        assert_eq!(get(plain.url_at("other.test", "/a")), "page /a");
+    }
+    assert!(plain.log().iter().all(|it| it.connection == 0 && it.request.word(2) == "HTTP/1.1"));
+    let connections: Vec<_> = odd.pages().iter().map(|seen| seen.connection).collect();
+    assert_eq!(connections, [0, 0, 1, 1]);
+}
+
+#[test]
 fn a_body_streams_and_only_as_fast_as_the_client_reads() {
     const CHUNK: usize = 1 << 20;
     let (gate, written) = (Gate::start(""), Arc::new(AtomicUsize::new(0)));

@@ -1,7 +1,7 @@
 //! The arithmetic is tested on a fake clock beside the pacer. These show that it is wired in.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use crate::support::*;
@@ -112,6 +112,25 @@ fn a_429_pauses_the_host_for_everyone_through_a_crash_until_it_is_resumed() {
     assert_eq!(gate.get(&site.url("/a")).status(), 200);
     assert_eq!(site.robots_fetches(), 2);
     assert!(home.run(&["log", "--host", "site.test"]).out.contains("RESUME"));
+}
+
+#[test]
+fn a_resume_ends_a_copy_of_robots_txt_that_a_download_still_holds() {
+    let (gate, has_changed) = (Gate::start(""), Arc::new(AtomicBool::new(false)));
+    let is_strict = has_changed.clone();
+    let site = Site::answering("http", move |seen| match seen.path() {
+        "/robots.txt" if is_strict.load(SeqCst) => ok("User-agent: *\nDisallow: /"),
+        "/endless" => b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nstart".into(),
+        _ => ok(""),
+    });
+    let mut download = gate.client().start("GET", &site.url("/endless")).unwrap();
+    assert_eq!(download.read_head().unwrap().status(), 200);
+    let (mut wire, request) =
+        (gate.client().connect(), format!("GET {} HTTP/1.1\r\n\r\n", site.url("/a")));
+    assert_eq!(wire.ask(&request).status(), 200);
+    has_changed.store(true, SeqCst);
+    gate.home.run(&["resume", "site.test"]).success();
+    assert_eq!(wire.ask(&request).outcome(), "403 robots_disallow");
 }
 
 #[test]

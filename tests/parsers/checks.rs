@@ -49,14 +49,10 @@ fn robots(input: &[u8]) {
 fn target(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     assert!(crawlgate::policy::agent_name(&text).is_none_or(|name| !name.is_empty()));
-    let sent = text.parse().ok().and_then(|uri| Target::from_uri(&uri, &mut None).ok());
+    let sent = text.parse().ok().and_then(|uri| Target::from_uri(&uri).ok());
     for target in [Target::parse(&text).ok(), sent].into_iter().flatten() {
         let uri: hyper::Uri = target.to_string().parse().expect("what is judged can be sent");
-        assert_eq!(
-            Target::from_uri(&uri, &mut None).as_ref(),
-            Ok(&target),
-            "what is sent is what was judged"
-        );
+        assert_eq!(Target::from_uri(&uri).as_ref(), Ok(&target), "what is sent is what was judged");
         assert!(
             !uri.path()
                 .split('/')

@@ -1,0 +1,159 @@
+//! One request and the head of its answer.
+//!
+//! Whichever request holds an HTTP/1 connection polls it, which saves two task switches and lets
+//! the caller know just when the request was written.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+
+use futures_util::FutureExt;
+use futures_util::future::Either;
+use hyper::body::Body;
+use hyper::header::{COOKIE, HOST, HeaderMap, HeaderValue, PROXY_AUTHORIZATION, TRANSFER_ENCODING};
+use hyper::upgrade::OnUpgrade;
+use hyper::{Request, Response, Uri, Version};
+use tokio::task::coop::unconstrained;
+use tokio::time::Instant;
+
+use super::link::Wire;
+use super::upload::Activity;
+use super::{Download, Failure, Fault, Link, Pool, Stream, Upload, speaker};
+use crate::target::Target;
+use crate::text::{span, with_causes};
+
+impl Link {
+    /// Sends a request, calls `written`, and waits for the head of the answer.
+    /// The link goes back to `pool` when the body has been read.
+    pub async fn exchange(
+        mut self: Box<Self>,
+        pool: &Arc<Pool>,
+        target: &Target,
+        mut request: Request<Upload>,
+        written: impl FnOnce(),
+    ) -> Result<Response<Download>, Failure> {
+        self.address_to(target, &mut request);
+        (self.upload, self.last_active) = (request.body_mut().watch(), Instant::now());
+        let mut response = pin!(unconstrained(match &mut self.wire {
+            Wire::Http1(_, speaker) =>
+                Either::Left(speaker.insert(pool.speaker()).sender.send_request(request)),
+            Wire::Http2(sender, ..) => Either::Right(sender.send_request(request)),
+        }));
+        let mut written = Some(written);
+        let answer = poll_fn(|cx| {
+            self.drive(cx);
+            if let Some(written) = written.take() {
+                written();
+            }
+            // Over HTTP/1, only `drive` can bring the answer, and it need not wake the task that runs it.
+            let waker = if self.is_shared() { cx.waker() } else { Waker::noop() };
+            match response.as_mut().poll(&mut Context::from_waker(waker)) {
+                Poll::Ready(answer) => Poll::Ready(answer.map_err(|error| self.blame(&error))),
+                Poll::Pending => self.poll_silence(cx).map(Err),
+            }
+        });
+        let response = answer.await?;
+        if let Wire::Http1(_, Some(speaker)) = &mut self.wire {
+            speaker.is_downgraded = response.version() != Version::HTTP_11;
+        }
+        match self.forwarder.as_ref().and_then(|proxy| proxy.own_answer(&response)) {
+            Some(failure) => Err(failure),
+            None => {
+                let is_delimited = self.is_shared()
+                    || response.body().size_hint().exact().is_some()
+                    || crate::headers::list_has(response.headers(), TRANSFER_ENCODING, "chunked");
+                Ok(response.map(|body| Download::new(body, is_delimited, self, pool)))
+            }
+        }
+    }
+
+    pub(super) fn drive(&mut self, cx: &mut Context<'_>) {
+        if let Wire::Http1(stream, Some(speaker)) = &mut self.wire {
+            speaker.drive(stream, cx);
+        }
+    }
+
+    /// The connection itself, after a 101.
+    pub(super) async fn upgraded(mut self: Box<Self>, mut upgrade: OnUpgrade) -> Option<Stream> {
+        let upgraded = poll_fn(|cx| {
+            self.drive(cx);
+            upgrade.poll_unpin(cx)
+        });
+        let upgraded = upgraded.await.ok()?;
+        let Wire::Http1(stream, _) = self.wire else { return None };
+        speaker::switched(upgraded, stream?)
+    }
+
+    /// Ready when nothing has moved since `last_active` for the whole read timeout.
+    pub(super) fn poll_silence(&mut self, cx: &mut Context<'_>) -> Poll<Failure> {
+        let moved =
+            self.upload.as_ref().map_or(self.last_active, |it| it.last().max(self.last_active));
+        let alarm = match &mut self.wire {
+            Wire::Http1(_, Some(speaker)) => &mut speaker.alarm,
+            Wire::Http2(.., alarm) => alarm,
+            Wire::Http1(_, None) => return Poll::Pending,
+        };
+        ready!(alarm.poll_until(moved + self.read_timeout, cx));
+        let message = format!(
+            "nothing came from {} for {}{}",
+            self.key.origin.authority(),
+            span(self.read_timeout),
+            if self.upload.is_some() { ", nor more of the request's body" } else { "" }
+        );
+        Poll::Ready(Failure::new(Fault::Timeout, message))
+    }
+
+    /// Writes the target in the form that this connection needs.
+    fn address_to(&self, target: &Target, request: &mut Request<Upload>) {
+        let mut uri = hyper::http::uri::Parts::default();
+        uri.path_and_query = Some(target.path_and_query().clone());
+        if self.is_shared() || self.forwarder.is_some() {
+            uri.scheme = Some(target.origin.scheme().into());
+            uri.authority = target.origin.authority().parse().ok();
+        }
+        *request.uri_mut() = Uri::from_parts(uri).expect("a canonical target is a valid URI");
+        if let Some(authorization) =
+            self.forwarder.as_ref().and_then(|it| it.authorization.as_ref())
+        {
+            request.headers_mut().insert(PROXY_AUTHORIZATION, authorization.clone());
+        }
+        if self.is_shared() {
+            *request.version_mut() = Version::HTTP_2;
+            crate::headers::retain(request.headers_mut(), |name| name != HOST);
+        } else if std::mem::replace(request.version_mut(), Version::HTTP_11) == Version::HTTP_2 {
+            join_cookies(request.headers_mut());
+            // hyper would leave out a GET's body whose length is not known.
+            if request.body().size_hint().exact().is_none() {
+                request
+                    .headers_mut()
+                    .insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+            }
+        }
+    }
+
+    fn blame(&self, error: &hyper::Error) -> Failure {
+        let fault = if self.upload.as_ref().is_some_and(Activity::has_broken) {
+            return Failure::new(Fault::Client, "the request's body broke off");
+        } else if self.is_reused && !error.is_parse() {
+            Fault::Stale
+        } else {
+            Fault::Other
+        };
+        let peer = match &self.forwarder {
+            Some(proxy) => format!("the upstream proxy {}", proxy.url),
+            None => self.key.origin.authority().into(),
+        };
+        Failure::new(fault, format!("no usable answer from {peer}: {}", with_causes(error)))
+    }
+}
+
+/// HTTP/2 may split Cookie into several fields, and HTTP/1 may not (RFC 9113 8.2.3).
+fn join_cookies(headers: &mut HeaderMap) {
+    let crumbs: Vec<_> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if crumbs.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&crumbs.join(&b"; "[..]))
+    {
+        headers.insert(COOKIE, joined);
+    }
+}
