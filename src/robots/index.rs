@@ -7,6 +7,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use crate::scan::any_byte;
 use crate::target::{Spelling, Subject, spell_pattern};
 
 /// Up to this, looking at all of them at once beats a search, whose every step waits for the last.
@@ -21,7 +22,7 @@ pub struct Rule {
     pub value: Range<u32>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Candidate {
     pattern: Range<u32>,
     literal_len: u32,
@@ -88,35 +89,47 @@ fn start<const N: usize>(text: &[u8]) -> [u8; N] {
     })
 }
 
+fn is_operator(byte: u8) -> bool {
+    (byte == b'*') | (byte == b'$')
+}
+
 impl Index {
     /// Indexes the rules whose positions are `chosen`.
     pub fn new(text: &[u8], rules: &[Rule], chosen: impl Iterator<Item = u32> + Clone) -> Self {
         let lengths = chosen.clone().map(|position| rules[position as usize].value.len());
         let mut patterns = Vec::with_capacity(lengths.clone().sum());
-        let mut keyed = Vec::with_capacity(lengths.count());
+        let mut unsorted = Vec::with_capacity(lengths.count());
+        // Twelve bytes of a literal and its place in one number, which sorts quicker than a pair.
+        let mut order = Vec::with_capacity(unsorted.capacity());
         for position in chosen {
             let (rule, from) = (&rules[position as usize], patterns.len());
             spell_pattern(part(text, &rule.value), &mut patterns);
             let pattern = &patterns[from..];
-            let literal = &pattern[..memchr::memchr2(b'*', b'$', pattern).unwrap_or(pattern.len())];
-            let candidate = Candidate {
+            let operator = any_byte(pattern, is_operator)
+                .then(|| pattern.iter().position(|&it| is_operator(it)));
+            let literal = &pattern[..operator.flatten().unwrap_or(pattern.len())];
+            order.push(u128::from_be_bytes(start(literal)) >> 32 << 32 | unsorted.len() as u128);
+            unsorted.push(Candidate {
                 pattern: from as u32..patterns.len() as u32,
                 literal_len: literal.len() as u32,
                 rule: position,
                 allow: rule.allow,
-            };
-            keyed.push((u128::from_be_bytes(start(literal)), candidate));
+            });
         }
         let literal = |it: &Candidate| part(&patterns, &it.literal());
-        keyed.sort_unstable_by_key(|(key, _)| *key);
-        for same in keyed.chunk_by_mut(|a, b| a.0 == b.0) {
-            same.sort_unstable_by_key(|(_, it)| (literal(it), Reverse(it.rank())));
+        let candidate = |number: &u128| &unsorted[*number as u32 as usize];
+        let start_alike = |a: &u128, b: &u128| a >> 32 == b >> 32;
+        order.sort_unstable();
+        for same in order.chunk_by_mut(start_alike) {
+            same.sort_unstable_by_key(|it| (literal(candidate(it)), Reverse(candidate(it).rank())));
         }
 
-        let mut buckets: Vec<Bucket> = Vec::with_capacity(keyed.len());
+        let mut buckets: Vec<Bucket> = Vec::with_capacity(order.len());
         let mut end = 0;
-        for same in keyed.chunk_by(|a, b| a.0 == b.0 && literal(&a.1) == literal(&b.1)) {
-            let (key, first) = ((same[0].0 >> 64) as u64, &same[0].1);
+        for same in order
+            .chunk_by(|a, b| start_alike(a, b) && literal(candidate(a)) == literal(candidate(b)))
+        {
+            let (key, first) = ((same[0] >> 64) as u64, candidate(&same[0]));
             let mut parent = (buckets.len() as u32).checked_sub(1);
             while let Some(bucket) = parent.map(|at| &buckets[at as usize])
                 && !bucket.starts(&patterns, key, literal(first))
@@ -127,15 +140,19 @@ impl Index {
             end = candidates.end;
             buckets.push(Bucket { key, literal: first.literal(), candidates, parent });
         }
-        let needs = keyed.iter().map(|(_, it)| {
+        let candidates: Box<[_]> = order.iter().map(candidate).cloned().collect();
+        let needs = candidates.iter().map(|it| {
             let rest = &part(&patterns, &it.pattern)[it.literal_len as usize..];
-            let pieces = rest.split(|byte| matches!(byte, b'*' | b'$'));
+            if rest.is_empty() {
+                return [0; 2];
+            }
+            let pieces = rest.split(|&byte| is_operator(byte));
             pieces
                 .fold([0; 2], |all, piece| [all[0] | pairs::<0>(piece), all[1] | pairs::<1>(piece)])
         });
         Self {
             needs: needs.collect(),
-            candidates: keyed.into_iter().map(|(_, candidate)| candidate).collect(),
+            candidates,
             buckets: buckets.into(),
             patterns: patterns.into(),
         }

@@ -86,21 +86,22 @@ pub fn read(text: &[u8]) -> impl Iterator<Item = Line<'_>> {
 }
 
 fn key(word: &[u8], spellings: &[(&str, Key)]) -> Option<Key> {
-    spellings
-        .iter()
-        .find(|(spelling, _)| word.eq_ignore_ascii_case(spelling.as_bytes()))
-        .map(|&(_, key)| key)
+    spellings.iter().find(|(spelling, _)| is_spelt(word, spelling)).map(|&(_, key)| key)
 }
 
-/// Inlined, so that each spelling is compared as a number.
+/// Inlined and with no early exit, so that a spelling is compared as a number.
+#[inline(always)]
+fn is_spelt(word: &[u8], spelling: &str) -> bool {
+    let letters = word.iter().zip(spelling.bytes());
+    word.len() == spelling.len()
+        && letters.fold(true, |all, (a, b)| all & (a.to_ascii_lowercase() == b))
+}
+
 #[inline(always)]
 fn with_colon<'a>(text: &'a [u8], spellings: &[(&str, Key)]) -> Option<(Key, &'a [u8])> {
     for &(spelling, key) in spellings {
         if let Some((word, rest)) = text.split_at_checked(spelling.len())
-            && word
-                .iter()
-                .zip(spelling.bytes())
-                .fold(true, |all, (a, b)| all & (a.to_ascii_lowercase() == b))
+            && is_spelt(word, spelling)
             && let [b':', value @ ..] = rest.trim_ascii_start()
         {
             return Some((key, value.trim_ascii_start()));
