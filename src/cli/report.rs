@@ -22,6 +22,9 @@ pub struct Args {
     /// html is one file with nothing outside it
     #[arg(long, value_enum, default_value_t = Format::Text)]
     format: Format,
+    /// The same as --format json
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
 }
 
 pub fn execute(args: Args, place: &Place) -> Result<()> {
@@ -41,6 +44,6 @@ pub fn execute(args: Args, place: &Place) -> Result<()> {
     bar.finish_and_clear();
     tell_of_damage(&reader);
     let mut out = BufWriter::new(io::stdout().lock());
-    render(&report?, args.format, &mut out)?;
+    render(&report?, if args.json { Format::Json } else { args.format }, &mut out)?;
     Ok(out.flush()?)
 }

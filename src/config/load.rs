@@ -89,8 +89,12 @@ impl Source {
 
     fn layered(&self, text: &str) -> Result<Settings, Mistake> {
         let mut settings: Settings = toml::from_str(text).map_err(|error| {
-            let place = Place::Offset(error.span().unwrap_or_default().start);
-            self.locate(text, Problem(place, with_likely_fix(error.message())))
+            let offset = error.span().unwrap_or_default().start;
+            let is_of = |key| offset_of(text, key) == Some(offset);
+            self.locate(
+                text,
+                Problem(Place::Offset(offset), with_likely_fix(error.message(), is_of)),
+            )
         })?;
         let folder = self.file.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
         anchor_paths(&mut settings, folder);
@@ -265,8 +269,8 @@ fn offset_of(text: &str, dotted_key: &str) -> Option<usize> {
     Some(keys.try_fold(first, |value, key| value.get_ref().get(key))?.span().start)
 }
 
-/// Adds what to do to serde's and toml's own messages.
-fn with_likely_fix(message: &str) -> String {
+/// Adds what to do to serde's and toml's own messages. `is_of` says whether it is about a key.
+fn with_likely_fix(message: &str, is_of: impl Fn(&'static str) -> bool) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     let unknown = [("unknown field", "key"), ("unknown variant", "value")];
     if let Some((_, kind)) = unknown.iter().find(|(start, _)| message.starts_with(start))
@@ -282,7 +286,7 @@ fn with_likely_fix(message: &str) -> String {
     }
     let fix = if message.ends_with("map, expected a sequence") {
         "an entry of this kind starts with double brackets, like [[site]]"
-    } else if message.contains("boolean") && message.ends_with("expected a sequence") {
+    } else if message.contains("boolean") && is_of("network.allow_private") {
         return "expected a list, not true or false. allow_private takes ranges, like [\"127.0.0.0/8\"]".into();
     } else if message.ends_with("expected a sequence") {
         return "expected a list: put the value in brackets, like [\"a\", \"b\"]".into();

@@ -42,6 +42,8 @@ fn a_mistake_gets_its_file_line_and_fix() {
         ),
         ("[[crawler]]\nname = 'a'\nupstream = 'de'", 1, "no [[upstream]] is named `de`"),
         ("[[crawler]]\nname = 'a'\npassword_env = 'NO_SUCH_VARIABLE'", 1, "is not set"),
+        ("[network]\nallow_private = true", 2, "allow_private takes ranges"),
+        ("network.allow_private = []\nclients.allow = true", 2, "put the value in brackets"),
         ("\nlisten = '0.0.0.0:3128'", 2, "open proxy"),
         ("listen = '[::]:3128'\nclients.allow = ['0.0.0.0/1', '128.0.0.0/1']", 1, "open proxy"),
     ] {

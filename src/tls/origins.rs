@@ -57,12 +57,8 @@ struct Anchors {
 
 impl Anchors {
     fn new(system: &[CertificateDer<'static>], files: &[PathBuf]) -> Result<Self> {
-        let named = files
-            .iter()
-            .map(|path| read_certificates(path))
-            .collect::<Result<Vec<_>>>()
-            .context("tls.extra_roots, or a site's `trust`")?
-            .concat();
+        let named =
+            files.iter().map(|path| read_certificates(path)).collect::<Result<Vec<_>>>()?.concat();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(system.iter().chain(&named).cloned());
         Ok(Self { roots, named })
@@ -81,14 +77,16 @@ struct Verifier {
 impl Verifier {
     fn new(settings: Arc<Settings>) -> Result<Self> {
         let mut by_trust_file = HashMap::new();
-        for path in settings.sites.iter().filter_map(|site| site.get_ref().trust.as_ref()) {
-            if !by_trust_file.contains_key(path) {
-                by_trust_file.insert(path.clone(), Anchors::new(&[], std::slice::from_ref(path))?);
+        for site in settings.sites.iter().map(|site| site.get_ref()) {
+            if let Some(path) = site.trust.as_ref().filter(|&it| !by_trust_file.contains_key(it)) {
+                let anchors = Anchors::new(&[], std::slice::from_ref(path))
+                    .with_context(|| format!("`trust` in the [[site]] for {}", site.hosts[0]))?;
+                by_trust_file.insert(path.clone(), anchors);
             }
         }
         let algorithms = default_provider().signature_verification_algorithms;
         Ok(Self {
-            for_all: Anchors::new(&SYSTEM, &settings.tls.extra_roots)?,
+            for_all: Anchors::new(&SYSTEM, &settings.tls.extra_roots).context("tls.extra_roots")?,
             by_trust_file,
             algorithms,
             settings,

@@ -44,6 +44,8 @@ fn a_report_on_a_host_answers_a_complaint() {
     let format =
         |format| home.run(&["report", "--host", "site.test", "--format", format]).success().out;
     let report: Value = serde_json::from_str(&format("json")).unwrap();
+    let short = home.run(&["report", "--host", "site.test", "--json"]).success().out;
+    assert_eq!(serde_json::from_str::<Value>(&short).unwrap()["totals"], report["totals"]);
     let pick =
         |row: &Value, names: &str| Value::from_iter(names.split(' ').map(|name| row[name].clone()));
     assert_eq!(

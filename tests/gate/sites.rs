@@ -149,3 +149,20 @@ fn trust_covers_a_private_or_self_signed_certificate_for_its_own_hosts_alone() {
         );
     }
 }
+
+#[test]
+fn a_missing_file_of_certificates_is_named_with_the_setting_that_wants_it() {
+    for (settings, setting) in [
+        ("tls.extra_roots = ['gone.pem']", "tls.extra_roots"),
+        (
+            "site = [{ hosts = ['a.test'] }, { hosts = ['b.test'], trust = 'gone.pem' }]",
+            "`trust` in the [[site]] for b.test",
+        ),
+    ] {
+        let error = Home::new(settings).run(&["serve"]).err;
+        assert!(
+            error.contains(&format!("{setting}: cannot read")) && error.contains("gone.pem"),
+            "{error}"
+        );
+    }
+}
