@@ -25,7 +25,7 @@ fn main() {
     let home = Home::new("");
     for what in ["run -- true, making a CA and starting a gate", "run -- true, with a gate running"]
     {
-        timed(what, home.command(&["run", "--", "true"]).stderr(Stdio::null()));
+        timed(what, 0, home.command(&["run", "--", "true"]).stderr(Stdio::null()));
     }
 
     let rules: String =
@@ -65,6 +65,8 @@ fn main() {
         let before = cpu_time(gate);
         timed(
             &format!("{} on a million URLs", args.join(" ")),
+            // `check` says by its exit code that some were denied.
+            i32::from(args[0] == "check"),
             home.command(args).stdin(File::open(home.path("urls")).unwrap()),
         );
         println!(

@@ -27,6 +27,7 @@ fn main() {
     let plain = format!("cat state/journal/*.jsonl | jq -n '{JQ}'");
     let jq = timed(
         "jq, on the files before compression",
+        0,
         Command::new("sh").args(["-c", &plain]).current_dir(home.path("")),
     );
 
@@ -39,9 +40,9 @@ fn main() {
     );
     for args in ["log --denied --since 1h", "log --since 1h --json", "report --host shop-7.example"]
     {
-        timed(args, &mut home.command(&args.split(' ').collect::<Vec<_>>()));
+        timed(args, 0, &mut home.command(&args.split(' ').collect::<Vec<_>>()));
     }
-    println!("{:8.1}x jq", jq.div_duration_f64(timed("report", &mut home.command(&["report"]))));
+    println!("{:8.1}x jq", jq.div_duration_f64(timed("report", 0, &mut home.command(&["report"]))));
 }
 
 fn write_journal(home: &Home) {

@@ -6,7 +6,7 @@ mod support;
 use std::time::{Duration, Instant};
 
 use crawlgate::robots::{MAX_BYTES, RobotsTxt};
-use support::{Gate, Home, Site, free_port, gaps, memory_kib, ok, while_crawling};
+use support::{Gate, Home, Site, chance, free_port, gaps, memory_kib, ok, while_crawling};
 
 fn main() {
     crawlgate::descriptors::raise_limit();
@@ -29,19 +29,15 @@ fn growth() {
     [900, 9000].into_iter().for_each(held);
     [10_000, 100_000].into_iter().for_each(hosts);
     for rules in [3000, 30_000] {
-        let text: String =
-            (0..rules).map(|number| format!("Disallow: /{}/*.x\n", scrambled(number))).collect();
+        let text: String = (0..rules)
+            .map(|number| format!("Disallow: /{}/*.x\n", chance(number, 0) >> 32))
+            .collect();
         let began = Instant::now();
         assert!(
             RobotsTxt::parse(format!("User-agent: *\n{text}").into()).judge(None, "/").allowed()
         );
         println!("{rules} rules: parsed and indexed in {:.1?}", began.elapsed());
     }
-}
-
-fn scrambled(number: u64) -> u32 {
-    (number.wrapping_mul(0x9E37_79B9_7F4A_7C15).rotate_left(23).wrapping_mul(0xD6E8_FEB8_6659_FD93)
-        >> 32) as u32
 }
 
 /// The slowest of 200 requests to a host that has nothing to wait for.
@@ -56,13 +52,14 @@ fn slowest_bystander(gate: &Gate) -> Duration {
 }
 
 fn wildcards() {
-    let binary: String = (0..128).map(|number| format!("{:032b}", scrambled(number))).collect();
+    let binary: String =
+        (0..128).map(|number| format!("{:032b}", chance(number, 0) >> 32)).collect();
     let mostly_a = format!("{}b{}", "a".repeat(2000), "a".repeat(2090));
     type Rule = fn(u64) -> String;
     let cases: [(&str, &str, Rule); 4] = [
-        ("near misses", &binary, |number| format!("*{:024b}", scrambled(number + 999) >> 8)),
+        ("near misses", &binary, |number| format!("*{:024b}", chance(number, 1) >> 40)),
         ("many pieces", &binary, |number| {
-            format!("{}*{:032b}", "*0*1".repeat(20), scrambled(number + 999))
+            format!("{}*{:032b}", "*0*1".repeat(20), chance(number, 1) >> 32)
         }),
         ("long runs", &mostly_a, |number| {
             format!("*{}bab", "a".repeat(10 + number as usize % 200))
@@ -196,7 +193,7 @@ fn crashes() {
             let before = site.pages().len();
             // Killed within a few milliseconds of a send, or at any other moment.
             support::eventually("a request", || (site.pages().len() > before).then_some(()));
-            std::thread::sleep(Duration::from_millis(u64::from(scrambled(round)) % 120));
+            std::thread::sleep(Duration::from_millis(chance(round, 0) % 120));
         }
     });
     let shortest = gaps(&site.pages()).into_iter().min().unwrap();

@@ -1,5 +1,8 @@
 //! Reading a robots.txt and judging by it, beside the `robotxt` and `texting_robots` crates.
 
+#[path = "../tests/support/mod.rs"]
+mod support;
+
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
@@ -19,12 +22,15 @@ const SYLLABLES: [&str; 24] = [
 const ENDINGS: [&str; 5] = ["html", "php", "pdf", "json", "aspx"];
 
 /// Seeded, so that a run can be repeated. A number on the command line gives other files.
-struct Dice(u64);
+struct Dice {
+    seed: u64,
+    throws: u64,
+}
 
 impl Dice {
     fn below(&mut self, end: usize) -> usize {
-        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        (self.0 >> 33) as usize % end
+        self.throws += 1;
+        support::chance(self.throws, self.seed) as usize % end
     }
 
     fn word(&mut self) -> String {
@@ -78,7 +84,8 @@ fn measure<T>(paths: &[String], parse: impl Fn() -> T, allows: impl Fn(&T, &str)
 }
 
 fn main() {
-    let mut dice = Dice(std::env::args().find_map(|it| it.parse().ok()).unwrap_or(1));
+    let mut dice =
+        Dice { seed: std::env::args().find_map(|it| it.parse().ok()).unwrap_or(1), throws: 0 };
     println!(
         "| Rules | Matcher | Parse | Against crawlgate | Check | Against crawlgate | Other verdicts |"
     );

@@ -19,10 +19,6 @@ const CLIENTS: usize = 24;
 /// kill -9 may lose the records of requests that ended this shortly before.
 const LOSS_WINDOW: Duration = Duration::from_millis(200);
 
-fn chance(number: u64, salt: u64) -> u64 {
-    xxhash_rust::xxh3::xxh3_64_with_seed(&number.to_le_bytes(), salt)
-}
-
 fn moody_site(scheme: &'static str) -> Site {
     let count = AtomicU64::new(0);
     Site::answering(scheme, move |seen| {

@@ -1,4 +1,7 @@
 //! The least that hyper can do as a proxy: no checks, no log, no timeouts, one thread.
+//!
+//! A faithful one also does what a scraper would notice the lack of: it keeps the case of header
+//! names, takes as many response headers as crawlgate, and refuses in as many words.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -9,7 +12,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
-use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper::ext::ReasonPhrase;
+use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
@@ -29,20 +34,38 @@ struct Bare {
     ports: [u16; 2],
     acceptor: TlsAcceptor,
     connector: TlsConnector,
+    is_faithful: bool,
+    refusal_fields: HeaderMap,
 }
 
+const REFUSAL_PHRASE: ReasonPhrase = ReasonPhrase::from_static(b"Disallowed by robots.txt");
+const REFUSAL_FIELDS: [(&str, &str); 5] = [
+    ("content-type", "text/plain; charset=utf-8"),
+    ("crawlgate-refusal", "robots_disallow"),
+    ("proxy-status", "crawlgate; error=http_request_denied; details=\"robots_disallow\""),
+    ("cache-control", "no-store"),
+    ("x-content-type-options", "nosniff"),
+];
+/// As long as crawlgate's in this benchmark.
+const REFUSAL_TEXT: &[u8] = &[b'x'; 316];
+
 /// `shared` is the folder with the origin's certificate, which this shows as its own.
-pub fn serve(port: u16, ports: [u16; 2], shared: &Path) {
+pub fn serve(port: u16, ports: [u16; 2], shared: &Path, is_faithful: bool) {
     use rustls::pki_types::pem::PemObject;
     let certificate = PemObject::from_pem_file(shared.join("site.pem")).unwrap();
     let key = std::fs::read_to_string(shared.join("site-key.pem")).unwrap();
     let server = TestCa::server_with(certificate, &rcgen::KeyPair::from_pem(&key).unwrap());
-    let bare = Rc::new(Bare {
-        idle: RefCell::default(),
-        ports,
-        acceptor: Arc::new(server).into(),
-        connector: Arc::new(trusting(&[shared.join("test-ca.pem")])).into(),
-    });
+    let bare =
+        Rc::new(Bare {
+            idle: RefCell::default(),
+            ports,
+            acceptor: Arc::new(server).into(),
+            connector: Arc::new(trusting(&[shared.join("test-ca.pem")])).into(),
+            is_faithful,
+            refusal_fields: HeaderMap::from_iter(REFUSAL_FIELDS.map(|(name, value)| {
+                (HeaderName::from_static(name), HeaderValue::from_static(value))
+            })),
+        });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     LocalSet::new().block_on(&runtime, async {
         let listener = TcpListener::bind(("127.0.0.1", port)).await.unwrap();
@@ -55,8 +78,9 @@ pub fn serve(port: u16, ports: [u16; 2], shared: &Path) {
 
 impl Bare {
     fn speak(self: Rc<Self>, io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) {
+        let mut builder = hyper::server::conn::http1::Builder::new();
+        builder.preserve_header_case(self.is_faithful).title_case_headers(self.is_faithful);
         let service = service_fn(move |request| self.clone().answer(request));
-        let builder = hyper::server::conn::http1::Builder::new();
         spawn_local(builder.serve_connection(TokioIo::new(io), service).with_upgrades());
     }
 
@@ -73,6 +97,11 @@ impl Bare {
         if request.uri().path().starts_with(REFUSED) {
             let mut refusal = Response::new(Either::Right("no".into()));
             *refusal.status_mut() = StatusCode::FORBIDDEN;
+            if self.is_faithful {
+                refusal.extensions_mut().insert(REFUSAL_PHRASE);
+                *refusal.headers_mut() = self.refusal_fields.clone();
+                *refusal.body_mut() = Either::Right(REFUSAL_TEXT.into());
+            }
             return Ok(refusal);
         }
         Ok(self.forward(request).await?.map(Either::Left))
@@ -100,17 +129,23 @@ impl Bare {
             TcpStream::connect(("127.0.0.1", self.ports[usize::from(is_secure)])).await.unwrap();
         stream.set_nodelay(true).unwrap();
         if is_secure {
-            link(self.connector.connect(host(0).try_into().unwrap(), stream).await.unwrap()).await
+            self.link(self.connector.connect(host(0).try_into().unwrap(), stream).await.unwrap())
+                .await
         } else {
-            link(stream).await
+            self.link(stream).await
         }
     }
-}
 
-async fn link(
-    io: impl AsyncRead + AsyncWrite + Unpin + 'static,
-) -> hyper::Result<SendRequest<Incoming>> {
-    let (sender, connection) = handshake(TokioIo::new(io)).await?;
-    spawn_local(connection);
-    Ok(sender)
+    async fn link(
+        &self,
+        io: impl AsyncRead + AsyncWrite + Unpin + 'static,
+    ) -> hyper::Result<SendRequest<Incoming>> {
+        let mut builder = http1::Builder::new();
+        if self.is_faithful {
+            builder.preserve_header_case(true).max_headers(1000);
+        }
+        let (sender, connection) = builder.handshake(TokioIo::new(io)).await?;
+        spawn_local(connection);
+        Ok(sender)
+    }
 }

@@ -38,6 +38,8 @@ struct Args {
     /// Be the bare hyper proxy: its port, and the origin's two
     #[arg(long, hide = true, num_args = 3)]
     bare: Vec<u16>,
+    #[arg(long, hide = true)]
+    faithful: bool,
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -52,7 +54,12 @@ struct Round {
 fn main() {
     let args = Args::parse();
     if let [port, http, https] = args.bare[..] {
-        return bare::serve(port, [http, https], std::env::var("SHARED").unwrap().as_ref());
+        return bare::serve(
+            port,
+            [http, https],
+            std::env::var("SHARED").unwrap().as_ref(),
+            args.faithful,
+        );
     }
     let bench = Bench::start();
     println!(

@@ -43,7 +43,7 @@ pub struct Row {
 
 const HTTP: Row = Row {
     name: "http-1k",
-    proxies: &[Crawlgate, Squid, TrafficServer, Hyper],
+    proxies: &[Crawlgate, Squid, TrafficServer, Hyper, FaithfulHyper],
     transport: Transport::Http,
     path: "/small/products/item-",
     pages: usize::MAX,
@@ -70,7 +70,7 @@ pub const ROWS: &[Row] = &[
     Row { name: "http-connect", keeps_alive: false, ..HTTP },
     Row {
         name: "refused",
-        proxies: &[Crawlgate, Squid, Hyper],
+        proxies: &[Crawlgate, Squid, Hyper, FaithfulHyper],
         path: REFUSED,
         status: 403,
         ..HTTP

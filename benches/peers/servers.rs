@@ -20,6 +20,8 @@ pub enum Proxy {
     Squid,
     TrafficServer,
     Hyper,
+    /// Bare hyper that passes messages on as crawlgate does.
+    FaithfulHyper,
 }
 
 pub struct Server {
@@ -152,10 +154,11 @@ impl Bench {
             Proxy::Plain => self.crawlgate(THIS_BUILD.as_ref(), &home, port, Extra::Nothing),
             Proxy::Squid => self.squid(&home, port),
             Proxy::TrafficServer => self.traffic_server(&home, port),
-            Proxy::Hyper => {
+            Proxy::Hyper | Proxy::FaithfulHyper => {
                 let mut command = pinned("0", std::env::current_exe().unwrap());
                 let ports = [port, self.http_port, self.https_port].map(|port| port.to_string());
                 command.arg("--bare").args(ports).env("SHARED", self.shared(""));
+                command.args((proxy == Proxy::FaithfulHyper).then_some("--faithful"));
                 command
             }
         };

@@ -70,8 +70,13 @@ pub fn cpu_time(process: u32) -> Duration {
     stats.map(|stat| Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap())).sum()
 }
 
-/// Runs a command with its output thrown away, and prints what it took. An exit code of 1 is an answer.
-pub fn timed(what: &str, command: &mut std::process::Command) -> Duration {
+/// Looks random, and is the same in every run.
+pub fn chance(number: u64, salt: u64) -> u64 {
+    xxhash_rust::xxh3::xxh3_64_with_seed(&number.to_le_bytes(), salt)
+}
+
+/// Runs a command with its output thrown away, and prints what it took.
+pub fn timed(what: &str, exit_code: i32, command: &mut std::process::Command) -> Duration {
     let (began, mut child) =
         (Instant::now(), command.stdout(std::process::Stdio::null()).spawn().unwrap());
     let (mut peak_kib, mut cpu) = (0, Duration::ZERO);
@@ -80,7 +85,7 @@ pub fn timed(what: &str, command: &mut std::process::Command) -> Duration {
             (peak_kib.max(memory_kib(child.id(), "VmHWM")), cpu.max(cpu_time(child.id())));
         std::thread::sleep(began.elapsed() / 100);
     }
-    assert!(matches!(child.wait().unwrap().code(), Some(0 | 1)));
+    assert_eq!(child.wait().unwrap().code(), Some(exit_code), "{what}");
     println!(
         "{:8.3} s {:4} MiB  {what} ({cpu:.2?} of CPU)",
         began.elapsed().as_secs_f64(),
