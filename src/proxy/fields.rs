@@ -77,7 +77,7 @@ pub fn for_site(head: &Parts, target: &Target, caller: &Caller, body: Upload) ->
         let passed_on = match *name {
             // The site sees just what was judged, in the place where the client had it.
             header::HOST => Some(host(Some(value))),
-            header::USER_AGENT => user_agent.take().cloned(),
+            header::USER_AGENT if caller.user_agent.is_some() => user_agent.take().cloned(),
             header::TE if value == "trailers" && head.version == Version::HTTP_2 => {
                 Some(value.clone())
             }

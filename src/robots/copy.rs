@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::cell::RefCell;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
 use std::time::Duration;
 
@@ -24,6 +24,8 @@ pub struct RobotsCopy {
     pub answer: StoredCopy,
     pub file: Arc<RobotsTxt>,
     derived: OnceLock<Box<dyn Any + Send + Sync>>,
+    /// By a newer one. Requests in flight may still hold this.
+    pub(super) is_replaced: AtomicBool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -62,7 +64,12 @@ pub fn prime(life: Duration) -> Duration {
 
 impl RobotsCopy {
     pub fn new(answer: StoredCopy) -> Self {
-        Self { file: parsed(&answer), answer, derived: OnceLock::new() }
+        Self {
+            file: parsed(&answer),
+            answer,
+            derived: OnceLock::new(),
+            is_replaced: AtomicBool::new(false),
+        }
     }
 
     /// The body as another kind of document, read once. A copy is only ever of one kind.
@@ -106,8 +113,7 @@ impl RobotsCopy {
 }
 
 /// The copies that each thread has lately used under one policy, so that most requests need not
-/// look in the cache that all threads share. Only `resume` and other settings replace a fresh copy,
-/// and both make a new policy.
+/// look in the cache that all threads share. `resume` makes a new policy.
 pub struct RecentCopies(u64);
 
 impl Default for RecentCopies {
@@ -128,7 +134,8 @@ impl RecentCopies {
         thread_local!(static USED: RefCell<Recent<Origin, (u64, Weak<RobotsCopy>)>> = RefCell::default());
         USED.with_borrow_mut(|used| {
             let known = used.get(origin).filter(|(policy, _)| *policy == self.0);
-            match known.and_then(|(_, copy)| copy.upgrade()) {
+            let known = known.and_then(|(_, copy)| copy.upgrade());
+            match known.filter(|copy| !copy.is_replaced.load(Ordering::Relaxed)) {
                 Some(copy) if copy.freshness(ttl, now) == Freshness::Fresh => Some(copy),
                 _ => look_up().inspect(|copy| {
                     // A 401 or 403 is for one agent, and yields as soon as anyone is given rules.

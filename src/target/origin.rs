@@ -186,7 +186,8 @@ impl Origin {
         Ok(Self::new(scheme, host, port.unwrap_or(scheme.default_port())))
     }
 
-    /// As `parse`, but a thread gets the very value that it got before, which compares by its address.
+    /// As `parse`, but for a canonical spelling a thread gets the very value that it got lately,
+    /// which compares by its address.
     pub(super) fn parse_again(scheme: Scheme, authority: &str) -> Result<Self, BadTarget> {
         thread_local!(static PARSED: RefCell<Recent<u64, Origin>> = RefCell::default());
         PARSED.with_borrow_mut(|parsed| match parsed.get(&digest(scheme, authority)) {

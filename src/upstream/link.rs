@@ -41,7 +41,7 @@ pub struct Link {
 }
 
 pub(super) enum Wire {
-    /// It has a speaker for the length of an exchange, and its stream until an upgrade.
+    /// It has a speaker for the length of an exchange, and its stream until that is found unfit.
     Http1(Option<Stream>, Option<Box<Speaker>>),
     Http2(http2::SendRequest<Upload>, Streams, Alarm),
 }
@@ -109,10 +109,13 @@ impl Link {
     /// Whether it can take a request now. Not if the site has closed it, or has spoken unasked.
     pub fn is_ready(&mut self) -> bool {
         match &mut self.wire {
-            Wire::Http1(Some(stream), None) => Pin::new(stream)
-                .poll_read(&mut Context::from_waker(Waker::noop()), &mut ReadBuf::new(&mut [0]))
-                .is_pending(),
-            Wire::Http1(..) => false,
+            Wire::Http1(stream, _) => {
+                let cx = &mut Context::from_waker(Waker::noop());
+                stream.take_if(|it| {
+                    Pin::new(it).poll_read(cx, &mut ReadBuf::new(&mut [0])).is_ready()
+                });
+                stream.is_some()
+            }
             Wire::Http2(sender, ..) => sender.is_ready(),
         }
     }

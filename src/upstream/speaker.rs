@@ -76,8 +76,8 @@ impl Speaker {
         swap();
     }
 
-    /// Whether the exchange is over and left nothing behind. If not, neither this nor its stream
-    /// may be used again.
+    /// Whether the exchange is over, with none of it left in hyper. If not, neither this nor its
+    /// stream may be used again.
     pub fn has_ended_cleanly(&mut self) -> bool {
         // With no stream, bytes left to read or to write end it. So none reaches another site.
         self.drive(&mut None, &mut Context::from_waker(Waker::noop()));
@@ -87,7 +87,8 @@ impl Speaker {
 
 /// The stream after a 101, beginning with what hyper has read of it already.
 pub fn switched(upgraded: Upgraded, stream: Stream) -> Option<Stream> {
-    let read = upgraded.downcast::<TokioIo<Plug>>().ok()?.read_buf;
+    // Copied, as it is a slice of the whole read buffer.
+    let read = upgraded.downcast::<TokioIo<Plug>>().ok()?.read_buf.to_vec();
     let (reader, writer) = tokio::io::split(stream);
     Some(Box::new(tokio::io::join(io::Cursor::new(read).chain(reader), writer)))
 }
