@@ -6,7 +6,9 @@ mod support;
 use std::time::{Duration, Instant};
 
 use crawlgate::robots::{MAX_BYTES, RobotsTxt};
-use support::{Gate, Home, Site, chance, free_port, gaps, memory_kib, ok, while_crawling};
+use support::{
+    Gate, Home, Site, chance, free_port, gaps, median_time, memory_kib, ok, while_crawling,
+};
 
 fn main() {
     crawlgate::descriptors::raise_limit();
@@ -32,11 +34,10 @@ fn growth() {
         let text: String = (0..rules)
             .map(|number| format!("Disallow: /{}/*.x\n", chance(number, 0) >> 32))
             .collect();
-        let began = Instant::now();
-        assert!(
-            RobotsTxt::parse(format!("User-agent: *\n{text}").into()).judge(None, "/").allowed()
-        );
-        println!("{rules} rules: parsed and indexed in {:.1?}", began.elapsed());
+        let text = bytes::Bytes::from(format!("User-agent: *\n{text}"));
+        let time =
+            median_time(9, || assert!(RobotsTxt::parse(text.clone()).judge(None, "/").allowed()));
+        println!("{rules} rules: parsed and indexed in {time:.1?}");
     }
 }
 

@@ -6,7 +6,7 @@ mod support;
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-use support::{Gate, Site, Wire, cpu_time, memory_kib, name_server, ok};
+use support::{Gate, Site, Wire, cpu_time, median_time, memory_kib, name_server, ok};
 
 const HOSTS: usize = 500;
 
@@ -14,7 +14,7 @@ fn main() {
     let gate = Gate::start(&name_server(std::iter::repeat((1, 255))));
     for scheme in ["http", "https"] {
         first_requests(&gate, scheme);
-        for (size, count) in [(1 << 10, 5000), (1 << 20, 300), (256 << 20, 3)] {
+        for (size, count) in [(1 << 10, 5000), (1 << 20, 300), (256 << 20, 7)] {
             uploads(&gate, scheme, size, count);
         }
     }
@@ -44,12 +44,12 @@ fn uploads(gate: &Gate, scheme: &'static str, size: usize, count: u32) {
     let time = |mut wire: Wire, target: &str| {
         let head =
             format!("PUT {target} HTTP/1.1\r\nHost: {authority}\r\nContent-Length: {size}\r\n\r\n");
-        let (request, began) = ([head.as_bytes(), &body].concat(), Instant::now());
-        for _ in 0..count {
+        let request = [head.as_bytes(), &body].concat();
+        // A median, as the site's first large body is slowed by memory that it has never touched.
+        median_time(count, || {
             assert_eq!(wire.ask(&request).status(), 200);
             site.forget();
-        }
-        began.elapsed() / count
+        })
     };
     let before = cpu_time(gate.process.id());
     let (through, direct): (_, Option<Duration>) = match scheme {

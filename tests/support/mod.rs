@@ -75,6 +75,17 @@ pub fn chance(number: u64, salt: u64) -> u64 {
     xxhash_rust::xxh3::xxh3_64_with_seed(&number.to_le_bytes(), salt)
 }
 
+pub fn median_time(runs: u32, mut work: impl FnMut()) -> Duration {
+    let time = |_| {
+        let began = Instant::now();
+        work();
+        began.elapsed()
+    };
+    let mut times: Vec<_> = (0..runs).map(time).collect();
+    times.sort();
+    times[times.len() / 2]
+}
+
 /// Runs a command with its output thrown away, and prints what it took.
 pub fn timed(what: &str, exit_code: i32, command: &mut std::process::Command) -> Duration {
     let (began, mut child) =
