@@ -120,8 +120,7 @@ fn main() {
         };
         let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
         let median = |matcher: usize, of: fn(&Times) -> Duration| {
-            let mut times: Vec<_> = rounds.iter().map(|round| of(&round[matcher])).collect();
-            *times.select_nth_unstable(ROUNDS / 2).1
+            support::median(rounds.iter().map(|round| of(&round[matcher])))
         };
         for (matcher, name) in ["crawlgate", "robotxt", "texting_robots"].iter().enumerate() {
             let [parse, check] = [|it: &Times| it.parse, |it: &Times| it.check].map(|of| {

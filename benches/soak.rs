@@ -139,12 +139,8 @@ fn main() {
         records.iter().filter(|&(url, &count)| count > 1 && url.matches('/').count() > 2).count();
 
     let median = |tenths: usize, figure: usize| {
-        let mut part: Vec<_> = samples[samples.len() * tenths / 10..][..samples.len() / 10]
-            .iter()
-            .map(|it| it[figure])
-            .collect();
-        part.sort();
-        part[part.len() / 2]
+        let part = &samples[samples.len() * tenths / 10..][..samples.len() / 10];
+        support::median(part.iter().map(|it| it[figure]))
     };
     let [memory, descriptors] = [0, 1].map(|figure| [5, 7, 9].map(|tenths| median(tenths, figure)));
     println!(

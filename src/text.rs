@@ -41,7 +41,7 @@ pub fn span(duration: Duration) -> String {
         7200..172_800 => (seconds / 3600.0, "h"),
         _ => (seconds / 86_400.0, "days"),
     };
-    // Joined, as `format!` takes four times as long, and refusals come in floods.
+    // Joined, as `format!` is slower, and refusals come in floods.
     let (tenths, mut digits) = ((amount * 10.0).round() as u64, [itoa::Buffer::new(); 2]);
     let [whole, tenth] = &mut digits;
     let [point, tenth] = if tenths % 10 == 0 { [""; 2] } else { [".", tenth.format(tenths % 10)] };

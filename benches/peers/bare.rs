@@ -10,6 +10,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use crawlgate::refusal::Reason;
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
@@ -35,17 +36,10 @@ struct Bare {
     acceptor: TlsAcceptor,
     connector: TlsConnector,
     is_faithful: bool,
+    refusal_phrase: ReasonPhrase,
     refusal_fields: HeaderMap,
 }
 
-const REFUSAL_PHRASE: ReasonPhrase = ReasonPhrase::from_static(b"Disallowed by robots.txt");
-const REFUSAL_FIELDS: [(&str, &str); 5] = [
-    ("content-type", "text/plain; charset=utf-8"),
-    ("crawlgate-refusal", "robots_disallow"),
-    ("proxy-status", "crawlgate; error=http_request_denied; details=\"robots_disallow\""),
-    ("cache-control", "no-store"),
-    ("x-content-type-options", "nosniff"),
-];
 /// As long as crawlgate's in this benchmark.
 const REFUSAL_TEXT: &[u8] = &[b'x'; 316];
 
@@ -55,17 +49,24 @@ pub fn serve(port: u16, ports: [u16; 2], shared: &Path, is_faithful: bool) {
     let certificate = PemObject::from_pem_file(shared.join("site.pem")).unwrap();
     let key = std::fs::read_to_string(shared.join("site-key.pem")).unwrap();
     let server = TestCa::server_with(certificate, &rcgen::KeyPair::from_pem(&key).unwrap());
-    let bare =
-        Rc::new(Bare {
-            idle: RefCell::default(),
-            ports,
-            acceptor: Arc::new(server).into(),
-            connector: Arc::new(trusting(&[shared.join("test-ca.pem")])).into(),
-            is_faithful,
-            refusal_fields: HeaderMap::from_iter(REFUSAL_FIELDS.map(|(name, value)| {
-                (HeaderName::from_static(name), HeaderValue::from_static(value))
-            })),
-        });
+    let (refusal_phrase, reason, proxy_status) = Reason::RobotsDisallow.on_the_wire();
+    let refusal_fields = [
+        ("content-type", HeaderValue::from_static("text/plain; charset=utf-8")),
+        ("crawlgate-refusal", reason),
+        ("proxy-status", proxy_status),
+        ("cache-control", HeaderValue::from_static("no-store")),
+        ("x-content-type-options", HeaderValue::from_static("nosniff")),
+    ]
+    .map(|(name, value)| (HeaderName::from_static(name), value));
+    let bare = Rc::new(Bare {
+        idle: RefCell::default(),
+        ports,
+        acceptor: Arc::new(server).into(),
+        connector: Arc::new(trusting(&[shared.join("test-ca.pem")])).into(),
+        is_faithful,
+        refusal_phrase,
+        refusal_fields: HeaderMap::from_iter(refusal_fields),
+    });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     LocalSet::new().block_on(&runtime, async {
         let listener = TcpListener::bind(("127.0.0.1", port)).await.unwrap();
@@ -98,7 +99,7 @@ impl Bare {
             let mut refusal = Response::new(Either::Right("no".into()));
             *refusal.status_mut() = StatusCode::FORBIDDEN;
             if self.is_faithful {
-                refusal.extensions_mut().insert(REFUSAL_PHRASE);
+                refusal.extensions_mut().insert(self.refusal_phrase.clone());
                 *refusal.headers_mut() = self.refusal_fields.clone();
                 *refusal.body_mut() = Either::Right(REFUSAL_TEXT.into());
             }

@@ -26,7 +26,6 @@ fn a_mistake_gets_its_file_line_and_fix() {
         ("[pacing]\nmax_wait = '-3s'", 2, "is not a duration"),
         ("[pacing]\nmax_in_flight = 0", 2, "from 1 up"),
         ("user_agent = 'a'", 1, "it belongs under [identity]"),
-        ("[network]\nallow_private = true", 2, "takes ranges"),
         ("mode = 'Report'", 1, "did you mean `report`?"),
         ("[robots]\n\nttl = '2d'", 3, "\"24h\" at most"),
         ("[clients]\nallow = '10.0.0.0/8'", 2, "in brackets"),

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::cell::RefCell;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ use super::{MAX_BYTES, RobotsTxt};
 use crate::recent::Recent;
 use crate::store::StoredCopy;
 use crate::target::Origin;
+use crate::upstream::unique_id;
 
 /// The most by which a refresh comes early.
 const REFRESH_AHEAD: Duration = Duration::from_mins(5);
@@ -114,12 +115,11 @@ impl RobotsCopy {
 
 /// The copies that each thread has lately used under one policy, so that most requests need not
 /// look in the cache that all threads share. `resume` makes a new policy.
-pub struct RecentCopies(u64);
+pub struct RecentCopies(u32);
 
 impl Default for RecentCopies {
     fn default() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+        Self(unique_id())
     }
 }
 
@@ -131,7 +131,7 @@ impl RecentCopies {
         now: Timestamp,
         look_up: impl FnOnce() -> Option<Arc<RobotsCopy>>,
     ) -> Option<Arc<RobotsCopy>> {
-        thread_local!(static USED: RefCell<Recent<Origin, (u64, Weak<RobotsCopy>)>> = RefCell::default());
+        thread_local!(static USED: RefCell<Recent<Origin, (u32, Weak<RobotsCopy>)>> = RefCell::default());
         USED.with_borrow_mut(|used| {
             let known = used.get(origin).filter(|(policy, _)| *policy == self.0);
             let known = known.and_then(|(_, copy)| copy.upgrade());

@@ -24,6 +24,6 @@ pub use guard::OwnAddresses;
 pub use link::Link;
 pub use pool::Pool;
 pub use proxies::Proxies;
-pub use route::{Network, Route, RouteKey};
+pub use route::{Network, Route, RouteKey, unique_id};
 pub use stream::Stream;
 pub use upload::Upload;

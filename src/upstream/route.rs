@@ -13,7 +13,7 @@ use crate::target::{Host, Origin};
 use crate::tls::OriginTls;
 
 /// A number above zero that nothing else in this process has.
-pub(super) fn unique_id() -> u32 {
+pub fn unique_id() -> u32 {
     static NEXT: AtomicU32 = AtomicU32::new(1);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }

@@ -1,7 +1,7 @@
 //! hyper's HTTP/1 client, which a connection borrows for one exchange.
 //!
 //! A polite crawl has thousands of connections that sit out a delay, and few that are in use.
-//! hyper's state takes some 25 KiB, so an idle connection keeps only its stream, and the busy ones
+//! hyper's state takes some 20 KiB, so an idle connection keeps only its stream, and the busy ones
 //! share a few speakers that stay in the processor's cache.
 
 use std::cell::RefCell;

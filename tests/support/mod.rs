@@ -75,15 +75,19 @@ pub fn chance(number: u64, salt: u64) -> u64 {
     xxhash_rust::xxh3::xxh3_64_with_seed(&number.to_le_bytes(), salt)
 }
 
+pub fn median<T: PartialOrd>(values: impl Iterator<Item = T>) -> T {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(|a, b| a.partial_cmp(b).unwrap());
+    values.swap_remove(values.len() / 2)
+}
+
 pub fn median_time(runs: u32, mut work: impl FnMut()) -> Duration {
     let time = |_| {
         let began = Instant::now();
         work();
         began.elapsed()
     };
-    let mut times: Vec<_> = (0..runs).map(time).collect();
-    times.sort();
-    times[times.len() / 2]
+    median((0..runs).map(time))
 }
 
 /// Runs a command with its output thrown away, and prints what it took.
