@@ -106,6 +106,7 @@ impl App {
             .map(|it| Arc::new(RobotsCache::new(it, store.clone(), cluster.clone())));
         let policy = Policy::new(settings.clone(), network, documents, pacer, journal.lane());
         let cache = Cache::open(&state.cache(), &settings.cache)
+            .await
             .with_context(|| format!("cannot use {}", state.cache().display()))?;
         let gate =
             Arc::new(Gate::new(policy, Leaves::new(authority)?, journal.clone(), store, cache));

@@ -7,9 +7,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwap;
-use rusqlite::{Connection, Params};
+use foldhash::HashMap;
+use rusqlite::{Connection, OpenFlags, Params};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -40,6 +42,8 @@ const SCHEMA: &str = "
     CREATE INDEX IF NOT EXISTS by_use ON entries (used);
     CREATE INDEX IF NOT EXISTS by_host ON entries (host);
     CREATE INDEX IF NOT EXISTS by_file ON entries (file) WHERE file IS NOT NULL;
+    CREATE TABLE IF NOT EXISTS logins (key INTEGER PRIMARY KEY, nanosecond INTEGER NOT NULL);
+    PRAGMA user_version = 2;
 ";
 
 /// What a row and its indexes take beyond its content.
@@ -76,9 +80,31 @@ fn now() -> i64 {
     jiff::Timestamp::now().as_second()
 }
 
+/// The first release left most headers out of its keys, so none of its entries can be trusted.
+/// Their body files go as orphans.
+fn discard_if_unversioned(index: &Path) -> io::Result<()> {
+    let version = Connection::open_with_flags(index, OpenFlags::SQLITE_OPEN_READ_WRITE)
+        .and_then(|it| it.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0)));
+    // Closing it has folded its write-ahead log in.
+    if version == Ok(0) { fs::remove_file(index) } else { Ok(()) }
+}
+
+fn load_logins(database: &Connection) -> rusqlite::Result<HashMap<u64, SystemTime>> {
+    let login = |row: &rusqlite::Row| {
+        let (key, nanosecond): (i64, i64) = row.try_into()?;
+        Ok((key as u64, SystemTime::UNIX_EPOCH + Duration::from_nanos(nanosecond as u64)))
+    };
+    database.prepare("SELECT key, nanosecond FROM logins")?.query_map((), login)?.collect()
+}
+
 impl Disk {
-    pub fn open(folder: &Path, limit: u64) -> anyhow::Result<Arc<Self>> {
+    /// Also returns the time of each login that was saved.
+    pub async fn open(
+        folder: &Path,
+        limit: u64,
+    ) -> anyhow::Result<(Arc<Self>, HashMap<u64, SystemTime>)> {
         fs::create_dir_all(folder.join("bodies"))?;
+        discard_if_unversioned(&folder.join("index.db"))?;
         let first_file = jiff::Timestamp::now().as_microsecond() as u64;
         let disk = Arc::new(Self {
             store: Store::with_schema(&folder.join("index.db"), SCHEMA, WhenDamaged::Discard)?,
@@ -92,12 +118,17 @@ impl Disk {
             next_file: AtomicU64::new(first_file),
             is_short_of_space: AtomicBool::new(false),
         });
+        let logins = match disk.run(|_, database| load_logins(database)).await {
+            // The store has begun a new index, which has no pages for a login to affect.
+            Err(error) if error.is_damage => HashMap::default(),
+            loaded => loaded?,
+        };
         // The gate serves meanwhile.
         disk.run(|disk, database| {
             disk.survey(database).and_then(|()| disk.delete_orphans(database))
         })
         .detach();
-        Ok(disk)
+        Ok((disk, logins))
     }
 
     fn run<T: Send + 'static>(
@@ -256,6 +287,13 @@ impl Disk {
             count += 1;
         }
         Ok(count)
+    }
+
+    pub fn save_login(self: &Arc<Self>, key: u64, at: SystemTime) {
+        let nanosecond = at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos();
+        let row = (key as i64, nanosecond as i64);
+        self.run(move |_, database| database.execute("REPLACE INTO logins VALUES (?, ?)", row))
+            .detach();
     }
 
     pub fn delete_slot(self: &Arc<Self>, head: &Head) -> Pending<u64> {

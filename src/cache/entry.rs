@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use super::answer::CACHE_STATUS;
 use super::body::BodyFile;
 use super::freshness::Freshness;
-use super::vary;
+use super::{key, sessions};
 use crate::target::{Origin, Target};
 
 /// A URL that holds no slice of a connection's buffer.
@@ -57,7 +57,7 @@ impl Url {
 pub struct Provenance {
     /// The User-Agent, the route and any owner, as a digest.
     pub scope: u64,
-    /// The request's selecting fields, as a digest.
+    /// The request's headers, as a digest.
     pub variant: u64,
     pub status: u16,
     pub phrase: Option<Vec<u8>>,
@@ -108,7 +108,7 @@ impl Head {
             url,
             status,
             phrase: provenance.phrase.clone().and_then(|phrase| phrase.try_into().ok()),
-            vary: vary::names(&fields),
+            vary: key::vary(&fields),
             freshness: Freshness::new(status, &fields, provenance.requested, provenance.received),
             provenance,
             fields,
@@ -159,7 +159,14 @@ impl Head {
 
     /// Entries of one URL that agree in this replace each other.
     pub fn slot(&self) -> u64 {
-        xxh3_64_with_seed(&self.provenance.variant.to_le_bytes(), self.provenance.scope)
+        let Provenance { variant, scope, received, .. } = self.provenance;
+        let slot = xxh3_64_with_seed(&variant.to_le_bytes(), scope);
+        if !sessions::sets_cookies(&self.fields) {
+            return slot;
+        }
+        // Each is a session of its own, and a run may open several.
+        let time = received.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        xxh3_64_with_seed(&time.as_nanos().to_le_bytes(), slot)
     }
 }
 

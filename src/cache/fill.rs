@@ -9,6 +9,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
+use hyper::header::CONTENT_ENCODING;
 use tokio::task::{JoinHandle, spawn_blocking};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -16,10 +17,14 @@ use super::body::BodyFile;
 use super::entry::{Content, Entry, Head};
 use super::flights::{Landing, Lead};
 use super::tiers::{Cache, Epoch};
-use crate::upstream::{Download, Failure};
+use crate::headers::is_html;
+use crate::upstream::{Download, Failure, challenger, decode_start};
 
 /// A larger body goes to a file of its own, in pieces of this size.
 const LARGEST_IN_MEMORY: usize = 512 << 10;
+
+/// A challenge is a small page, so a larger one is not decompressed to look for it.
+const MAX_ENCODED_CHALLENGE: usize = 16 << 10;
 
 pub struct Filling {
     body: Download,
@@ -90,7 +95,22 @@ impl Fill {
         self.lead.into_iter().for_each(|lead| lead.land(Landing::Stored));
     }
 
+    /// Some challenges show only in their page.
+    fn is_challenge(&self) -> bool {
+        let Head { status, fields, .. } = &self.head;
+        let shows = |page: &[u8]| challenger(*status, fields, page).is_some();
+        match fields.contains_key(CONTENT_ENCODING) {
+            _ if !is_html(fields) => false,
+            true if self.buffer.len() > MAX_ENCODED_CHALLENGE => false,
+            true => shows(&decode_start(fields, &self.buffer, LARGEST_IN_MEMORY)),
+            false => shows(&self.buffer),
+        }
+    }
+
     fn finish(mut self) {
+        if self.is_challenge() {
+            return self.lead.into_iter().for_each(|lead| lead.land(Landing::NotStorable));
+        }
         if self.spill.is_none() && self.buffer.len() <= LARGEST_IN_MEMORY {
             let body = std::mem::take(&mut self.buffer).into_boxed_slice();
             return self.commit(Content::Memory(body.into()));

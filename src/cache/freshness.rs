@@ -5,15 +5,16 @@ use std::time::{Duration, SystemTime};
 use hyper::StatusCode;
 use hyper::header::{self, HeaderMap};
 
+use super::sessions::sets_cookies;
 use crate::headers;
 
 const LONGEST_GUESS: Duration = Duration::from_hours(24);
 /// RFC 9111 1.2.2.
 const LONGEST_DELTA: u64 = 1 << 31;
-/// RFC 9110 15.1.
-const CACHEABLE_BY_DEFAULT: [u16; 11] = [200, 203, 204, 300, 301, 308, 404, 405, 410, 414, 501];
-/// Parts, answers to one request's conditions, and what RFC 6585 forbids storing.
-const NEVER_STORED: [u16; 8] = [206, 304, 412, 416, 428, 429, 431, 511];
+/// RFC 9110 15.1, less 501.
+const CACHEABLE_BY_DEFAULT: [u16; 10] = [200, 203, 204, 300, 301, 308, 404, 405, 410, 414];
+/// Parts, answers to one request's conditions, and refusals that a retry may get past.
+const NEVER_STORED: [u16; 12] = [206, 304, 401, 402, 403, 407, 408, 412, 416, 428, 429, 431];
 
 /// The directives of a Cache-Control field, each with its argument.
 pub fn directives(fields: &HeaderMap) -> impl Iterator<Item = (&str, Option<&str>)> {
@@ -54,10 +55,9 @@ pub fn has_validator(fields: &HeaderMap) -> bool {
 pub fn may_share(status: StatusCode, fields: &HeaderMap) -> bool {
     // A directive that names fields is taken for the whole response, which is always allowed.
     !has(fields, &["no-store", "private"])
-        && !fields.contains_key(header::SET_COOKIE)
-        && !fields.contains_key("set-cookie2")
+        && !sets_cookies(fields)
         && !NEVER_STORED.contains(&status.as_u16())
-        && !status.is_informational()
+        && (200..500).contains(&status.as_u16())
         && !headers::list_has(fields, header::VARY, "*")
         && (status.canonical_reason().is_some() || !has(fields, &["must-understand"]))
         && (has_explicit_lifetime(fields) || may_guess(status, fields) && has_validator(fields))
@@ -97,14 +97,8 @@ impl Freshness {
                 .map(|expires| expires.map_or(Duration::ZERO, |expires| between(date, expires)))
                 .min()
         };
-        let age = match (
-            headers::text(fields, header::AGE),
-            fields.get_all(header::AGE).iter().count(),
-        ) {
-            (_, 0) => Some(Duration::ZERO),
-            (Some(age), 1) => delta_seconds(age),
-            _ => None,
-        };
+        // The first member counts, and an invalid one is ignored (RFC 9111 5.1).
+        let age = headers::list(fields, header::AGE).next().and_then(delta_seconds);
         let modified =
             headers::date(fields, header::LAST_MODIFIED).filter(|_| may_guess(status, fields));
         // Date is rounded down to the second, which alone must not age a response.
@@ -119,8 +113,7 @@ impl Freshness {
             guess: modified.map_or(Duration::ZERO, |modified| {
                 (between(modified, date) / 10).min(LONGEST_GUESS)
             }),
-            // An Age that cannot be read might be any age.
-            always_revalidate: has(fields, &["no-cache"]) || age.is_none(),
+            always_revalidate: has(fields, &["no-cache"]),
             never_stale: has(fields, &["must-revalidate", "proxy-revalidate", "s-maxage"]),
         }
     }

@@ -1,6 +1,6 @@
 //! A shared response cache (RFC 9111), in memory over disk.
 //!
-//! `freshness`, `wishes`, `vary` and `answer` are the rules, and are pure. `consult` is one
+//! `freshness`, `wishes`, `key` and `answer` are the rules, and are pure. `consult` is one
 //! request's dealings with the cache, and the place to start reading.
 
 mod answer;
@@ -11,10 +11,11 @@ mod entry;
 mod fill;
 mod flights;
 mod freshness;
+mod key;
 mod outcome;
 mod presence;
+mod sessions;
 mod tiers;
-mod vary;
 mod wishes;
 
 pub use body::Stored;
@@ -22,6 +23,7 @@ pub use consult::{Concluded, Consult, Viewer};
 pub use disk::Usage;
 pub use fill::Filling;
 pub use outcome::Outcome;
+pub use sessions::{Holder, Replay};
 pub use tiers::{Cache, Purge};
 
 /// The pure rules, for the fuzzer.

@@ -5,8 +5,8 @@ use hyper::{Method, StatusCode};
 
 use super::answer::{Selection, freshened, select};
 use super::freshness::{Freshness, may_share};
+use super::key;
 use super::presence::Presence;
-use super::vary;
 use super::wishes::{Fit, Wishes};
 
 /// `|` separates the fields. `@n` is the date n seconds after the response came.
@@ -33,9 +33,12 @@ fn what_may_be_shared() {
         (200, "", false),
         (302, "etag: \"1\"", false),
         (302, "expires: @5", true),
+        (500, "cache-control: max-age=5", false),
+        (403, "cache-control: max-age=5", false),
+        (404, "cache-control: max-age=5", true),
         (429, "cache-control: max-age=5", false),
         (206, "cache-control: max-age=5", false),
-        (599, "cache-control: max-age=5, must-understand", false),
+        (499, "cache-control: max-age=5, must-understand", false),
         (200, "cache-control: max-age=5, No-Store", false),
         (200, "cache-control: max-age=5, private=\"a\"", false),
         (200, "cache-control: public, max-age=5|set-cookie: a=b", false),
@@ -58,7 +61,9 @@ fn how_long_a_response_serves_a_request() {
         ("cache-control: a=\"b, max-age=60\"", "", false, 0),
         ("cache-control: max-age=-1|expires: @90", "", false, 0),
         ("cache-control: max-age=60|age: 45", "", false, 15),
-        ("cache-control: max-age=60|age: old", "", false, 0),
+        ("cache-control: max-age=60|age: old", "", false, 60),
+        ("cache-control: max-age=60|age: -45", "", false, 60),
+        ("cache-control: max-age=60|age: 45, 0|age: 10", "", false, 15),
         ("cache-control: max-age=60|date: @-50", "", false, 10),
         ("cache-control: max-age=60, no-cache", "cache-control: max-stale", false, 0),
         ("expires: @1030|date: @1000", "", false, 30),
@@ -74,7 +79,7 @@ fn how_long_a_response_serves_a_request() {
     ] {
         let (stored, wishes) = (
             Freshness::new(StatusCode::OK, &fields(response), at(0), at(0)),
-            Wishes::of(&fields(request)),
+            Wishes::of(&fields(request), &[]),
         );
         let usable: Vec<_> = (-5..200)
             .filter(|&now| wishes.fit(&stored, may_guess, at(now)) == Fit::Usable)
@@ -85,7 +90,7 @@ fn how_long_a_response_serves_a_request() {
 
 #[test]
 fn credentials_are_known_by_their_names() {
-    let has = |name| Wishes::of(&fields(&format!("{name}: x"))).has_credentials;
+    let has = |name| Wishes::of(&fields(&format!("{name}: x")), &[]).has_credentials;
     assert!(
         ["Cookie", "Authorization", "X-Api-Key", "apikey", "X-Auth-Token", "X-Session-Id"]
             .into_iter()
@@ -101,20 +106,26 @@ fn credentials_are_known_by_their_names() {
 #[test]
 fn which_requests_get_the_same_variant() {
     for (response, one, other, expected) in [
-        ("", "a: 1", "a: 2", true),
+        ("", "a: 1", "a: 2", false),
+        ("", "a: 1|b: 2", "b: 2|a: 1", true),
+        ("", "a: 1|b: 2", "a: 2|b: 1", false),
+        ("", "referer: /?q=a, b", "referer: /?q=a,b", false),
+        ("", "traceparent: 1|range: bytes=1-|prefer: wait=5|ignored: 1", "", true),
+        ("", "prefer: wait=5, return=minimal", "", false),
+        ("vary: ignored", "ignored: 1", "ignored: 2", false),
         ("vary: A", "a: 1", "a: 2", false),
         ("vary: a", "a: ", "", false),
-        ("vary: a", "a: 1, 2", "a: 1|a: 2", true),
         ("vary: a, b", "a: 1", "b: 1", false),
         ("", "accept-language: de", "accept-language: fr", false),
         ("", "accept-language: de, FR", "accept-language: DE,fr", true),
-        ("", "accept-encoding: gzip", "", true),
-        ("content-encoding: gzip", "accept-encoding: gzip", "", false),
+        ("", "accept-encoding: gzip", "", false),
         ("", "cookie: a", "cookie: b", false),
     ] {
-        let [one, other] = [one, other]
-            .map(|request| vary::digest(&vary::names(&fields(response)), &fields(request), true));
-        assert_eq!(one == other, expected, "{response}");
+        let keys = [one, other].map(fields).map(|request| {
+            let key = key::of_request(&request, &["Ignored".parse().unwrap()]);
+            key::with_vary(key, &key::vary(&fields(response)), &request)
+        });
+        assert_eq!(keys[0] == keys[1], expected, "{response} {one}");
     }
 }
 

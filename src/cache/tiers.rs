@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::SystemTime;
 
 use moka::policy::EvictionPolicy;
 use parking_lot::{Mutex, MutexGuard};
@@ -10,6 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::disk::{Disk, Usage};
 use super::entry::{Content, Entry, Url};
 use super::flights::Flights;
+use super::sessions::Sessions;
 use crate::config;
 use crate::store::StoreError;
 use crate::target::{Host, Target};
@@ -27,6 +29,7 @@ pub struct Cache {
     memory: moka::sync::Cache<u64, Variants, foldhash::fast::RandomState>,
     pub(super) disk: Arc<Disk>,
     pub(super) flights: Flights,
+    pub(super) sessions: Sessions,
     /// Each counts the changes to some URLs, and its lock puts them in one order, so that a slow
     /// read of the disk cannot bring back what was replaced meanwhile.
     stripes: [Mutex<u64>; STRIPES],
@@ -46,7 +49,7 @@ pub enum Purge {
 }
 
 impl Cache {
-    pub fn open(folder: &Path, settings: &config::Cache) -> anyhow::Result<Arc<Self>> {
+    pub async fn open(folder: &Path, settings: &config::Cache) -> anyhow::Result<Arc<Self>> {
         let memory = moka::sync::Cache::builder()
             .max_capacity(settings.memory_size.0)
             .weigher(|_, variants: &Variants| {
@@ -54,14 +57,22 @@ impl Cache {
             })
             .eviction_policy(EvictionPolicy::lru())
             .build_with_hasher(Default::default());
+        let (disk, last_logins) = Disk::open(folder, settings.disk_size.0).await?;
         Ok(Arc::new(Self {
             memory,
-            disk: Disk::open(folder, settings.disk_size.0)?,
+            disk,
+            sessions: Sessions::new(last_logins),
             flights: Flights::default(),
             stripes: std::array::from_fn(|_| Mutex::default()),
             invalidated: Mutex::new([None; _]),
             invalidations: AtomicU64::new(0),
         }))
+    }
+
+    pub(super) fn note_login(&self, key: u64) {
+        let now = SystemTime::now();
+        self.sessions.note_login(key, now);
+        self.disk.save_login(key, now);
     }
 
     fn change(&self, hash: u64) -> MutexGuard<'_, u64> {

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use hyper::header::{self, HeaderMap, HeaderName};
 
 use super::freshness::{Freshness, delta_seconds, directives};
+use crate::config::FieldName;
 use crate::headers;
 
 const CREDENTIAL_WORDS: &[&str] = &[
@@ -23,7 +24,7 @@ const CREDENTIAL_WORDS: &[&str] = &[
 ];
 
 /// Sites take credentials under many names, and seldom mark the answers private.
-pub fn is_credential(name: &HeaderName) -> bool {
+fn is_credential(name: &HeaderName) -> bool {
     match name.as_str() {
         // The usual ones, and those that only look like credentials.
         "host"
@@ -62,7 +63,7 @@ pub enum Fit {
 }
 
 impl Wishes {
-    pub fn of(fields: &HeaderMap) -> Self {
+    pub fn of(fields: &HeaderMap, ignored: &[FieldName]) -> Self {
         let mut wishes = Self::default();
         for name in fields.keys() {
             match *name {
@@ -77,6 +78,7 @@ impl Wishes {
                 header::CONNECTION => {
                     wishes.is_for_site_alone |= !headers::nominated(fields).is_empty()
                 }
+                _ if ignored.iter().any(|it| it.0 == name) => {}
                 _ => wishes.has_credentials |= is_credential(name),
             }
         }

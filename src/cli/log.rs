@@ -178,6 +178,7 @@ fn write_row(out: &mut impl Write, record: &Record, zone: &TimeZone) -> io::Resu
         .reason
         .map(Reason::name)
         .or((!record.exception.is_empty()).then_some(&record.exception))
+        .or(record.attempts.map(|_| "repeated"))
     {
         Some(what) => {
             writeln!(out, "  {} {}", paint(colour, printable(what)), printable(&record.why()))

@@ -26,7 +26,7 @@ const SETTABLE: &[(&str, Setter)] = settable![
     network.allow_private, network.connect_timeout, network.read_timeout, network.via,
     network.nameservers, network.resolve, tls.extra_roots, tls.ca_cert, tls.ca_key,
     signals.training_crawlers, signals.input_crawlers,
-    cache.enabled, cache.heuristic, cache.memory_size, cache.disk_size,
+    cache.enabled, cache.heuristic, cache.ignore_headers, cache.memory_size, cache.disk_size,
     journal.max_age, journal.max_size, journal.stdout,
     admin.enabled, admin.listen, admin.hosts, admin.token, admin.token_file,
     cluster.url, cluster.url_file, cluster.sentinel_password, cluster.trust, cluster.name, cluster.prefix,

@@ -18,7 +18,7 @@ pub use proxy_url::{ProxyKind, ProxyUrl};
 pub use purposes::{Purpose, Purposes};
 pub use schema::*;
 pub use sites::{Permission, Review, Site};
-pub use values::{Range, Secret, Span, UserAgent, is_name_byte};
+pub use values::{FieldName, Range, Secret, Span, UserAgent, is_name_byte};
 
 #[cfg(test)]
 mod tests;

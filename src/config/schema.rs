@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use super::sites::{Site, SiteIndex};
-use super::values::{Address, AgentName, Range, Secret, Size, Span, UserAgent};
+use super::values::{Address, AgentName, FieldName, Range, Secret, Size, Span, UserAgent};
 pub use super::values::{HostName, Listen};
 use super::{ClusterUrl, ProxyUrl, Purpose};
 
@@ -128,6 +128,7 @@ table!(Tls {
 table!(Cache {
     enabled: bool = true,
     heuristic: bool = false,
+    ignore_headers: Vec<FieldName> = Vec::new(),
     memory_size: Size = Size(256 << 20),
     disk_size: Size = Size(10 << 30),
 });

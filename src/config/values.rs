@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
-use hyper::header::HeaderValue;
+use hyper::header::{self, HeaderName, HeaderValue};
 use ipnet::IpNet;
 use jiff::{SpanRelativeTo, civil::Date};
 use serde::Deserialize;
@@ -66,7 +66,7 @@ impl<'de, T: FromStr<Err: fmt::Display>> Visitor<'de> for Parsed<T> {
 }
 
 written_as_text!(Span, Listen, Range, Address, HostName, HostPattern, PathPattern);
-written_as_text!(Size, Day, UserAgent, AgentName, Secret);
+written_as_text!(Size, Day, UserAgent, AgentName, FieldName, Secret);
 
 /// Prints a wrapper as its first field.
 macro_rules! shown_as_inner {
@@ -88,7 +88,8 @@ shown_as_inner!(
     PathPattern,
     Day,
     UserAgent,
-    AgentName
+    AgentName,
+    FieldName
 );
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -315,6 +316,25 @@ impl FromStr for AgentName {
             ));
         }
         Ok(Self(text.into()))
+    }
+}
+
+/// A request header that the cache may ignore.
+#[derive(Debug, Clone, PartialEq)]
+pub struct FieldName(pub HeaderName);
+
+impl FromStr for FieldName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().parse() {
+            Ok(header::COOKIE | header::AUTHORIZATION) => Err(format!(
+                "{text} cannot be ignored, as one account would get the pages of another"
+            )),
+            Ok(name) => Ok(Self(name)),
+            // The text is not quoted, as it may be a whole header with a secret.
+            Err(_) => Err("write a header's name alone, like \"X-Trace-Id\"".into()),
+        }
     }
 }
 

@@ -76,6 +76,8 @@ record! {
     status: Option<u16>,
     waited_ms: Option<u64>,
     sent_at: Option<Time>,
+    /// How many times it was sent, if more than once. `sent_at` is the last.
+    attempts: Option<u32>,
     delay_ms: Option<u64>,
     /// What the site itself asked for.
     crawl_delay_ms: Option<u64>,
@@ -125,7 +127,10 @@ impl<'a> Record<'a> {
             Some(line) if self.reason == Some(Reason::RobotsDisallow) => {
                 format!("line {line}: {}", self.rule).into()
             }
-            _ => Cow::from(&*self.detail),
+            _ => match self.attempts.filter(|_| self.detail.is_empty()) {
+                Some(attempts) => format!("sent {attempts} times").into(),
+                None => Cow::from(&*self.detail),
+            },
         }
     }
 

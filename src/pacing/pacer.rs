@@ -162,6 +162,18 @@ impl Pacer {
         self.known(key)?.state.lock().ledger.pause.left(now())
     }
 
+    /// Pauses a host that asked for it in answer to a request which had no turn.
+    pub fn pause(&self, key: &str, name: &str, length: Duration) {
+        let (host, now) = (self.host(key), now());
+        let mut state = host.state.lock();
+        state.members.extend((key != name).then(|| name.into()));
+        let pause = &mut state.ledger.pause;
+        pause.until = pause.until.max(Some(now + length));
+        host.publish_pause(&state);
+        host.save(&mut state).detach();
+        state.advance(|| now);
+    }
+
     pub fn is_used_up(&self, key: &str, quota: Quota, wall: Timestamp) -> bool {
         self.known(key).is_some_and(|host| host.state.lock().ledger.count.on(wall) >= quota.limit)
     }

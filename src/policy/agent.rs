@@ -3,107 +3,81 @@
 use crate::config::is_name_byte;
 
 /// The products that browsers themselves list.
-const BROWSER_PARTS: &[&str] = &[
-    "Mozilla",
-    "AppleWebKit",
-    "KHTML",
-    "Gecko",
-    "like",
-    "compatible",
-    "Chrome",
-    "Chromium",
-    "HeadlessChrome",
-    "CriOS",
-    "Safari",
-    "Version",
-    "Mobile",
-    "Firefox",
-    "FxiOS",
-    "Edg",
-    "Edge",
-    "EdgA",
-    "EdgiOS",
-    "OPR",
-    "OPT",
-    "OPX",
-    "Opera",
-    "Presto",
-    "Trident",
-    "MSIE",
-    "Vivaldi",
-    "Brave",
-    "SamsungBrowser",
-    "YaBrowser",
-    "Yowser",
-    "Ubuntu",
-    "Debian",
-    "Fedora",
-    "Build",
-    "Ddg",
-    "GSA",
-];
+const BROWSER_PARTS: &str = "Mozilla AppleWebKit KHTML Gecko like compatible Chrome Chromium \
+    HeadlessChrome CriOS Safari Version Mobile Firefox FxiOS Edg Edge EdgA EdgiOS OPR OPT OPX Opera \
+    Presto Trident MSIE Vivaldi Brave SamsungBrowser YaBrowser Yowser Ubuntu Debian Fedora Build Ddg GSA";
 
-/// What HTTP libraries call themselves, which tells a site nothing of who is crawling.
-const LIBRARIES: &[&str] = &[
-    "crawlgate",
-    "curl",
-    "Wget",
-    "python-requests",
-    "Python-urllib",
-    "python-urllib3",
-    "python-httpx",
-    "Python",
-    "aiohttp",
-    "Scrapy",
-    "node",
-    "node-fetch",
-    "undici",
-    "axios",
-    "got",
-    "Go-http-client",
-    "Java",
-    "Java-http-client",
-    "Apache-HttpClient",
-    "okhttp",
-    "Ruby",
-    "libwww-perl",
-    "GuzzleHttp",
-    "colly",
-];
+/// What libraries, frameworks and runtimes call themselves. It tells a site nothing of who is crawling.
+const LIBRARIES: &str = "crawlgate curl libcurl PycURL Wget HTTPie aria2 python-requests requests \
+    Python-urllib python-urllib3 urllib3 python-httpx httpx Python-httplib2 Python CPython PyPy aiohttp \
+    Twisted Scrapy Mechanize MechanicalSoup feedparser newspaper trafilatura node node-fetch undici \
+    axios got superagent Deno Bun Crawlee jsdom Electron PhantomJS QtWebEngine Playwright Puppeteer \
+    Selenium Go-http-client go-resty fasthttp colly Java Java-http-client Apache-HttpClient okhttp \
+    Jsoup ktor-client Dalvik Nutch heritrix StormCrawler crawler4j Ruby Faraday rest-client HTTParty \
+    Typhoeus libwww-perl LWP WWW-Mechanize PHP GuzzleHttp Symfony RestSharp reqwest ureq Dart httr \
+    httr2 r-curl CFNetwork Darwin Linux Windows OpenSSL GnuTLS LibreSSL BoringSSL zlib brotli zstd \
+    c-ares libidn2 libpsl libssh libssh2 nghttp2 librtmp OpenLDAP";
 
-fn is_in(list: &[&str], name: &str) -> bool {
-    list.iter().any(|known| known.eq_ignore_ascii_case(name))
+/// Names that other crawlers mention, to be treated as well as these are.
+const SEARCH_ENGINES: &str = "Googlebot bingbot";
+
+const BOT_ENDINGS: [&str; 4] = ["Bot", "bot", "rawler", "pider"];
+const SEPARATORS: [char; 8] = ['(', ')', '[', ']', ';', ',', ' ', '\t'];
+
+fn is_in(list: &str, name: &str) -> bool {
+    list.split(' ').any(|known| known.eq_ignore_ascii_case(name))
 }
 
-/// The first product that is no part of a browser's own string.
+/// How surely a product in a User-Agent is the crawler's own name, from most to least.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    /// As in `AcmeBot/1.0`. It beats a library or a browser that is not in the lists.
+    Bot,
+    Product,
+    Borrowed,
+}
+
+/// The crawler's own name wherever it stands, or else its library's. A plain browser has none.
 pub fn agent_name(user_agent: &str) -> Option<&str> {
-    let (mut depth, mut follows_compatible) = (0u32, false);
-    for piece in user_agent.split_inclusive(['(', ')', '[', ']', ';', ',', ' ', '\t']) {
-        let word = piece.trim_end_matches(['(', ')', '[', ']', ';', ',', ' ', '\t']);
-        // A comment describes the platform, except after `compatible`, in `Name/1.0`, or in a telling name.
-        let has_version = word
-            .split_once('/')
-            .is_some_and(|(_, it)| it.starts_with(|c: char| c.is_ascii_digit()));
-        let is_telling =
-            ["Bot", "bot", "rawler", "pider"].iter().any(|ending| word.ends_with(ending));
-        if let Some(name) = product_name(word)
-            .filter(|_| depth == 0 || follows_compatible || has_version || is_telling)
-        {
-            return Some(name);
+    let (mut depth, mut previous) = (0u32, "");
+    let mut products = Vec::new();
+    for piece in user_agent.split_inclusive(SEPARATORS) {
+        let word = piece.trim_end_matches(SEPARATORS);
+        if let Some(name) = product_name(word) {
+            let has_version = word[name.len()..].strip_prefix('/').is_some_and(is_version);
+            let is_product = has_version || previous.eq_ignore_ascii_case("compatible");
+            let ending = BOT_ENDINGS.iter().find(|&ending| name.ends_with(ending));
+            let rank =
+                if is_in(LIBRARIES, name) || is_in(SEARCH_ENGINES, name) || previous == "like" {
+                    Rank::Borrowed
+                } else if is_product && ending.is_some_and(|ending| name.len() > ending.len() + 1) {
+                    Rank::Bot
+                } else {
+                    Rank::Product
+                };
+            // The other words in a comment describe the platform.
+            if depth == 0 || is_product || ending.is_some_and(|ending| word.ends_with(ending)) {
+                products.push((rank, name));
+            }
         }
-        follows_compatible =
-            word.eq_ignore_ascii_case("compatible") || follows_compatible && word.is_empty();
+        if !word.is_empty() {
+            previous = word;
+        }
         depth = (depth + u32::from(piece.ends_with(['(', '['])))
             .saturating_sub(u32::from(piece.ends_with([')', ']'])));
     }
-    None
+    products.into_iter().min_by(|a, b| a.0.cmp(&b.0)).map(|(_, name)| name)
+}
+
+fn is_version(text: &str) -> bool {
+    text.trim_start_matches('v').starts_with(|c: char| c.is_ascii_digit())
 }
 
 fn product_name(word: &str) -> Option<&str> {
     let name = &word[..word.bytes().take_while(|&byte| is_name_byte(byte)).count()];
     let is_contact = word.contains('@') || word[name.len()..].starts_with("://");
-    (name.contains(|c: char| c.is_ascii_alphabetic()) && !is_contact && !is_in(BROWSER_PARTS, name))
-        .then_some(name)
+    let is_name = name.trim_start_matches('v').contains(|c: char| c.is_ascii_alphabetic());
+    (is_name && !is_contact && !is_in(BROWSER_PARTS, name)).then_some(name)
 }
 
 /// Whether a site could not tell from this name who to contact, or whom to address in robots.txt.
@@ -119,6 +93,13 @@ mod tests {
     fn a_crawlers_name_is_found_wherever_it_stands() {
         for user_agent in [
             "AcmeBot",
+            "python-requests/2.32 AcmeBot/1.0",
+            "Scrapy/2.11 (compatible; AcmeBot/1.0)",
+            "Python/3.13 aiohttp/3.9 AcmeBot",
+            "Faraday v2.7 (AcmeBot)",
+            "some-new-library/0.1 AcmeBot/1.0",
+            "Mozilla/5.0 (X11) SomeNewBrowser/3 Chrome/156 (compatible; AcmeBot)",
+            "AcmeBot/1.0 OtherBot/2.0 python-requests/2.32",
             "AcmeBot/1.2 (+https://acme.example/bot)",
             "Mozilla/5.0 (compatible; AcmeBot/1.2)",
             "Mozilla/5.0 (compatible, AcmeBot/1.2)",
@@ -132,6 +113,20 @@ mod tests {
             "Mozilla/5.0 (Macintosh) AppleWebKit/605 (KHTML, like Gecko) Version/17 Safari/605 (AcmeBot/0.1; +http://a)",
         ] {
             assert_eq!(agent_name(user_agent), Some("AcmeBot"), "{user_agent}");
+        }
+    }
+
+    #[test]
+    fn a_library_a_description_or_a_comparison_does_not_replace_a_name() {
+        for (user_agent, name) in [
+            ("Scrapy/2.11 (+https://scrapy.org)", "Scrapy"),
+            ("PycURL/7.45 libcurl/8.5 OpenSSL/3.0 zlib/1.3", "PycURL"),
+            ("curl/8.5 Acme/1.0", "Acme"),
+            ("Acme/1.0 (web crawler) research-bot", "Acme"),
+            ("Acme/1.0 (compatible; Googlebot/2.1; like TwitterBot/1.0)", "Acme"),
+            ("Mozilla/5.0 (compatible; Googlebot/2.1)", "Googlebot"),
+        ] {
+            assert_eq!(agent_name(user_agent), Some(name), "{user_agent}");
         }
     }
 

@@ -174,6 +174,7 @@ impl Checked {
             checked.sitemaps = copy.file.sitemaps().collect();
             checked.notes =
                 if is_new(&copy.answer.sha256) { copy.file.notes() } else { Vec::new() };
+            checked.notes.extend(copy.stale_note());
             if !copy.has_file() {
                 checked.detail.get_or_insert(format!(
                     "robots.txt answered {}, so there are no rules",

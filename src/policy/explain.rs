@@ -41,7 +41,7 @@ pub fn disallowed(
         "Judged as ",
         agent.unwrap_or("an agent with no name"),
         ", with a copy fetched ",
-        &span(copy.age(now).unwrap_or_default()),
+        &span(now.duration_since(copy.last_served()).try_into().unwrap_or_default()),
         " ago. To see more:\n  crawlgate check ",
         if caller.allow_private { "--allow-private " } else { "" },
         flag,

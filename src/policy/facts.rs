@@ -131,7 +131,7 @@ impl Facts {
             group: verdict.group,
             rules: copy.file.rules_for(agent.unwrap_or("*")),
             delay: verdict.site_delay.map(|it| it.as_secs_f64()),
-            notes: copy.file.notes(),
+            notes: copy.stale_note().into_iter().chain(copy.file.notes()).collect(),
             sitemaps: copy.file.sitemaps().collect(),
         };
         let lists = settings

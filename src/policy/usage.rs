@@ -63,7 +63,7 @@ impl Errand<'_> {
         let (policy, origin) = (&self.caller.policy, &self.target.origin);
         if let Some(copy) = policy.tdm_reps.fresh(
             origin,
-            self.caller.agent.as_deref(),
+            self.requester(),
             policy.settings.robots.ttl.0,
             Timestamp::now(),
         ) {

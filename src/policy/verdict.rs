@@ -6,13 +6,13 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::{Caller, explain};
-use crate::cache::Viewer;
+use crate::cache::{Holder, Replay, Viewer};
 use crate::config::{Mode, Permission, Purpose, Site};
 use crate::pacing::{Clock, Pace, Quota};
 use crate::refusal::Refusal;
-use crate::robots::{Asker, Citation, CrawlDelay, Lookup, RobotsCopy};
+use crate::robots::{Asker, Citation, CrawlDelay, Lookup, Requester, RobotsCopy};
 use crate::signals::{Signal, in_robots_txt};
-use crate::target::{Origin, Spelling, Target};
+use crate::target::{Spelling, Target};
 use crate::upstream::{Failure, Pool, Route};
 
 /// Something that the operator wrote into the settings, and that this request relied on.
@@ -76,13 +76,15 @@ impl<'a> Errand<'a> {
     }
 
     /// `None` where the cache has no part.
-    pub fn viewer(&self) -> Option<Viewer<'_>> {
+    pub fn viewer(&self, holder: impl FnOnce() -> Holder) -> Option<Viewer<'_>> {
         let (Caller { digest, min_ttl, .. }, cache) =
             (self.caller, &self.caller.policy.settings.cache);
         let viewer = Viewer {
             identity: *digest,
             route: &self.route,
-            min_ttl: *min_ttl,
+            replay: min_ttl
+                .map(|min_ttl| Replay::new(min_ttl, &self.caller.crawler, self.target, holder())),
+            ignored_headers: &cache.ignore_headers,
             may_guess: cache.heuristic,
             reads_pages: !self.caller.purposes.is_empty(),
         };
@@ -180,7 +182,7 @@ impl<'a> Errand<'a> {
     pub async fn robots_txt(&self, hold: Duration, now: Timestamp) -> Result<Lookup, Refusal> {
         let (policy, origin) = (&self.caller.policy, &self.target.origin);
         let ttl = policy.settings.robots.ttl.0;
-        let look_up = || policy.robots.fresh(origin, self.caller.agent.as_deref(), ttl, now);
+        let look_up = || policy.robots.fresh(origin, self.requester(), ttl, now);
         let lookup = match policy.recent_copies.fresh_or(origin, ttl, now, look_up) {
             Some(copy) => Lookup::Copy(copy),
             None => Box::pin(policy.robots.obtain(origin, self.asker(), hold)).await,
@@ -198,8 +200,12 @@ impl<'a> Errand<'a> {
         guarded.filter(Failure::is_guard).map_or(Ok(lookup), |failure| Err(failure.into()))
     }
 
+    pub(super) fn requester(&self) -> Requester<'a> {
+        Requester { agent: self.caller.agent.as_deref(), exit: self.route.exit() }
+    }
+
     pub(super) fn asker(&self) -> Asker {
-        let policy = self.caller.policy.clone();
+        let policy = &self.caller.policy;
         Asker {
             agent: self.caller.agent.clone(),
             user_agent: self.caller.user_agent.clone(),
@@ -207,9 +213,7 @@ impl<'a> Errand<'a> {
             pool: self.pool.clone(),
             settings: policy.settings.clone(),
             paced: None,
-            pause_left: Box::new(move |origin: &Origin| {
-                policy.pacer.pause_left(policy.settings.pace_key(origin.host().as_str()))
-            }),
+            pacer: policy.pacer.clone(),
         }
     }
 

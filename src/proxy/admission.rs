@@ -14,7 +14,7 @@ use hyper::{Response, StatusCode, Version};
 
 use super::client::{Client, Identity};
 use super::visit::Visit;
-use crate::cache::{Consult, Outcome, Stored};
+use crate::cache::{Consult, Holder, Outcome, Stored};
 use crate::config::Mode;
 use crate::headers;
 use crate::pacing::{Clearing, Pace, Progress, Quota, Turn, now};
@@ -40,7 +40,7 @@ pub enum Admitted {
     Cleared(Arc<Identity>, Box<Link>),
 }
 
-/// A repeat gets a new connection.
+/// A repeat gets a new connection, as does a request that could not be repeated.
 pub async fn admit(
     client: &Client,
     visit: &mut Visit,
@@ -67,7 +67,7 @@ pub async fn admit(
         target,
         asked_at,
         patience,
-        is_repeat,
+        may_reuse: !is_repeat && !has_body && head.method.is_idempotent(),
         cache,
         has_body,
         link: None,
@@ -91,7 +91,7 @@ struct Admission<'a, 'c> {
     asked_at: Instant,
     /// `Prefer: wait`.
     patience: Duration,
-    is_repeat: bool,
+    may_reuse: bool,
     /// Dialled before the last judgement.
     link: Option<Result<Box<Link>, Failure>>,
     /// Decided once, as it uses up part of a page's allowance.
@@ -138,7 +138,7 @@ impl Admission<'_, '_> {
             if !has_turn {
                 if Box::pin(self.wait_for_turn(&errand)).await? == Some(Progress::Soon) {
                     self.link =
-                        Some(pool.link(&errand.route, &self.target.origin, !self.is_repeat).await);
+                        Some(pool.link(&errand.route, &self.target.origin, self.may_reuse).await);
                 }
                 continue;
             }
@@ -147,7 +147,8 @@ impl Admission<'_, '_> {
             self.link.take_if(|link| {
                 link.as_mut().is_ok_and(|it| {
                     !it.follows(&errand.route)
-                        || !it.is_ready() && !std::mem::replace(&mut has_redialled, true)
+                        || !it.can_take(self.may_reuse)
+                            && !std::mem::replace(&mut has_redialled, true)
                 })
             });
             let link = match self.link.take() {
@@ -156,7 +157,7 @@ impl Admission<'_, '_> {
                     let mut link = std::pin::pin!(pool.link(
                         &errand.route,
                         &self.target.origin,
-                        !self.is_repeat
+                        self.may_reuse
                     ));
                     let Some(idle) = link.as_mut().now_or_never() else {
                         self.link = Some(link.await);
@@ -169,7 +170,7 @@ impl Admission<'_, '_> {
             if self.clear(&errand, quota).await? {
                 return Ok(Admitted::Cleared(identity, link));
             }
-            pool.put_back(link);
+            self.link = Some(Ok(link));
             has_redialled = false;
         }
     }
@@ -207,7 +208,7 @@ impl Admission<'_, '_> {
         &mut self,
         errand: &Errand<'_>,
     ) -> Result<Option<Response<Stored>>, Refusal> {
-        let Some(viewer) = errand.viewer() else {
+        let Some(viewer) = errand.viewer(|| session_holder(&self.visit.client)) else {
             self.cache.stand_down();
             return Ok(None);
         };
@@ -315,6 +316,14 @@ impl Admission<'_, '_> {
             );
         }
         Ok(goes)
+    }
+}
+
+/// A run keeps its cookies until it ends. Of other clients, only the connection is known.
+fn session_holder(client: &Arc<Client>) -> Holder {
+    match client.entrance.grant {
+        Some(_) => Arc::downgrade(&client.entrance) as Holder,
+        None => Arc::downgrade(client) as Holder,
     }
 }
 

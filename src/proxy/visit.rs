@@ -42,6 +42,8 @@ pub struct Visit {
     /// What it is waiting out, if that is not the host's queue.
     pub held_by: Option<Box<str>>,
     sent_at: Option<Timestamp>,
+    /// How many times it has been written to the site.
+    attempts: u32,
     pub status: Option<StatusCode>,
     pub bytes: u64,
     pub knows_chunks: bool,
@@ -65,6 +67,7 @@ impl Visit {
             waiting_since: None,
             held_by: None,
             sent_at: None,
+            attempts: 0,
             status: None,
             bytes: 0,
             knows_chunks: true,
@@ -127,6 +130,7 @@ impl Visit {
     /// The request has just been written.
     pub fn sent(&mut self) {
         self.sent_at = Some(Timestamp::now());
+        self.attempts += 1;
         let (Some(turn), Some(identity)) = (&mut self.turn, &self.identity) else { return };
         turn.stamp();
         identity.introduced.call_once(|| {
@@ -262,6 +266,7 @@ impl Visit {
             status: self.status.map(u16::from),
             waited_ms: was_queued.then(|| millis(waited)),
             sent_at: self.sent_at.map(Time),
+            attempts: (self.attempts > 1).then_some(self.attempts),
             delay_ms: verdict.pace.filter(|_| was_queued).map(|pace| millis(pace.longest())),
             crawl_delay_ms: verdict.site_delay.filter(|_| was_queued).map(millis),
             duration_ms: Some(millis(now - self.began)),

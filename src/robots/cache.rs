@@ -15,10 +15,12 @@ use tokio::sync::{Notify, OnceCell};
 
 use super::copy::{Freshness, life, prime};
 use super::fetch::fetch;
-use super::schedule::{Schedule, agent_key};
+use super::replace::kept;
+use super::schedule::{Requester, Schedule};
 use super::{Document, Fetched, RobotsCopy, Unreachable};
 use crate::cluster::{Claimed, Cluster};
 use crate::config::Settings;
+use crate::pacing::Pacer;
 use crate::store::{Store, StoredCopy};
 use crate::target::{Host, Origin, Target};
 use crate::text::printable;
@@ -57,8 +59,6 @@ struct Entry {
     is_expired: AtomicBool,
 }
 
-pub type PauseLeft = Box<dyn Fn(&Origin) -> Option<Duration> + Send + Sync>;
-
 pub type PacedFetch = Box<
     dyn Fn(Target, HeaderMap) -> BoxFuture<'static, Result<Option<Fetched>, Failure>> + Send + Sync,
 >;
@@ -70,9 +70,19 @@ pub struct Asker {
     pub route: Route,
     pub pool: Arc<Pool>,
     pub settings: Arc<Settings>,
-    pub pause_left: PauseLeft,
+    pub pacer: Arc<Pacer>,
     /// How to fetch a document that, unlike robots.txt, is judged and takes a slot.
     pub paced: Option<PacedFetch>,
+}
+
+impl Asker {
+    pub(super) fn requester(&self) -> Requester<'_> {
+        Requester { agent: self.agent.as_deref(), exit: self.route.exit() }
+    }
+
+    pub(super) fn pause_left(&self, origin: &Origin) -> Option<Duration> {
+        self.pacer.pause_left(self.settings.pace_key(origin.host().as_str()))
+    }
 }
 
 pub enum Lookup {
@@ -102,11 +112,11 @@ impl RobotsCache {
     pub fn fresh(
         &self,
         origin: &Origin,
-        agent: Option<&str>,
+        requester: Requester,
         ttl: Duration,
         now: Timestamp,
     ) -> Option<Arc<RobotsCopy>> {
-        match self.entries.get(origin)?.schedule.lock().copy_for(agent, ttl, now)? {
+        match self.entries.get(origin)?.schedule.lock().copy_for(requester, ttl, now)? {
             (copy, Freshness::Fresh) => Some(copy.clone()),
             _ => None,
         }
@@ -122,13 +132,12 @@ impl RobotsCache {
             let fetch_ended = entry.fetch_ended.notified();
             let look_again_at = {
                 let (mut schedule, now) = (entry.schedule.lock(), Instant::now());
-                let best =
-                    schedule.copy_for(asker.agent.as_deref(), robots.ttl.0, Timestamp::now());
+                let best = schedule.copy_for(asker.requester(), robots.ttl.0, Timestamp::now());
                 let (copy, freshness) =
                     best.map_or((None, Freshness::Expired), |(it, is)| (Some(it.clone()), is));
                 let mut pause = None;
                 if freshness != Freshness::Fresh && schedule.may_fetch(route, now) {
-                    pause = (asker.pause_left)(origin);
+                    pause = asker.pause_left(origin);
                     if pause.is_none() {
                         schedule.is_fetching = true;
                         // Its own task, so that it carries on when its waiters hang up.
@@ -226,12 +235,17 @@ impl RobotsCache {
         known: Option<Arc<RobotsCopy>>,
     ) {
         let url = self.document.at(&origin);
-        let fetched = self.fetch_once(&url, &asker, known.as_ref().map(|copy| &copy.answer)).await;
+        let fetched = self.fetch_once(&url, &asker, known.as_deref()).await;
         match &fetched {
             // Stored before it is used, so that every file which the journal names is kept.
             Ok(copy) => {
-                if let Err(error) = self.store.save_robots_copy(url.clone(), copy.clone()).await {
+                if let Err(error) =
+                    self.store.save_robots_copy(url.clone(), copy.answer.clone()).await
+                {
                     tracing::error!("cannot store {url}: {error}");
+                }
+                if let Some(note) = copy.stale_note() {
+                    tracing::warn!("{url}: {}", printable(&note.why));
                 }
             }
             Err(cause) if cause.failure.is_guard() => {}
@@ -239,10 +253,6 @@ impl RobotsCache {
                 tracing::warn!("cannot fetch {url}: {}", printable(&cause.failure.to_string()))
             }
         }
-        let fetched = match fetched {
-            Ok(answer) => Ok(parse(answer, asker.agent.clone()).await),
-            Err(cause) => Err(cause),
-        };
         if let Some(known) = known.filter(|_| fetched.is_err()) {
             self.store.touch_robots_file(url, known.answer.sha256.clone()).detach();
         }
@@ -267,27 +277,33 @@ impl RobotsCache {
         &self,
         url: &Target,
         asker: &Asker,
-        known: Option<&StoredCopy>,
-    ) -> Result<StoredCopy, Unreachable> {
+        known: Option<&RobotsCopy>,
+    ) -> Result<RobotsCopy, Unreachable> {
         let robots = &asker.settings.robots;
+        let in_force = async |answer| {
+            let new = parse(answer, asker.agent.clone()).await;
+            known.and_then(|known| kept(self.document, known, &new)).map_or(new, RobotsCopy::new)
+        };
         if let Some(cluster) = &self.cluster {
-            let agent = agent_key(asker.agent.as_deref()).to_ascii_lowercase();
+            let agent = asker.requester().key();
             let time_to_fetch = robots.timeout.0
                 + if asker.paced.is_some() { asker.settings.pacing.max_wait.0 } else { GRACE };
             if let Claimed::Copy(copy) =
                 cluster.claim_copy(url, &agent, prime(robots.ttl.0), time_to_fetch).await
             {
-                return Ok(*copy);
+                return Ok(in_force(*copy).await);
             }
         }
-        let fetched = fetch(url.clone(), asker, known).await;
+        let fetched = fetch(url.clone(), asker, known.map(|it| &it.answer)).await;
         self.fetches[fetched.as_ref().map_or(2, |copy| usize::from(copy.status >= 300))]
             .fetch_add(1, Ordering::Relaxed);
+        let fetched = match fetched {
+            Ok(answer) => Ok(in_force(answer).await),
+            Err(cause) => Err(cause),
+        };
         if let Some(cluster) = &self.cluster {
-            cluster.publish_copy(
-                url,
-                fetched.as_ref().ok().map(|copy| (copy, prime(life(copy, robots.ttl.0)))),
-            );
+            let answer = fetched.as_ref().ok().map(|copy| &copy.answer);
+            cluster.publish_copy(url, answer.map(|it| (it, prime(life(it, robots.ttl.0)))));
         }
         fetched
     }

@@ -11,9 +11,9 @@ use foldhash::HashMap;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use super::{MAX_BYTES, RobotsTxt};
+use super::{MAX_BYTES, Note, RobotsTxt};
 use crate::recent::Recent;
-use crate::store::StoredCopy;
+use crate::store::{MAX_STALE, Stale, StoredCopy};
 use crate::target::Origin;
 use crate::upstream::unique_id;
 
@@ -103,11 +103,40 @@ impl RobotsCopy {
         (age.as_secs() >= 0).then(|| age.try_into().unwrap_or_default())
     }
 
+    /// When the site last served this very answer.
+    pub fn last_served(&self) -> Timestamp {
+        self.answer.stale.as_ref().map_or(self.answer.fetched_at, |it| it.last_served)
+    }
+
+    /// `resume` expires a copy by giving it a life that no site can.
+    pub(super) fn was_resumed(&self) -> bool {
+        self.answer.max_age == Some(Duration::ZERO)
+    }
+
+    /// Says that this file is no longer served and why it still counts, if that is so.
+    pub fn stale_note(&self) -> Option<Note> {
+        let Stale { last_served, answer, removed_at } = self.answer.stale.as_ref()?;
+        let until = match removed_at {
+            Some(_) => {
+                "until the site says so again an hour later, or until `crawlgate resume`".into()
+            }
+            None => format!("until {} at the latest", (*last_served + MAX_STALE).strftime("%F")),
+        };
+        let why = format!(
+            "the site now answers {answer}, so the file that it served on {} stays in force {until}",
+            last_served.strftime("%F at %R UTC")
+        );
+        Some(Note { line: 0, text: String::new(), why })
+    }
+
     pub fn freshness(&self, ttl: Duration, now: Timestamp) -> Freshness {
         let life = life(&self.answer, ttl);
         match self.age(now).map(|age| life.saturating_sub(age)) {
             None | Some(Duration::ZERO) => Freshness::Expired,
-            Some(left) if left <= life - prime(life) => Freshness::Expiring,
+            // A stale file is asked for again only when a whole hour has passed.
+            Some(left) if left <= life - prime(life) && self.answer.stale.is_none() => {
+                Freshness::Expiring
+            }
             Some(_) => Freshness::Fresh,
         }
     }

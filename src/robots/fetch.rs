@@ -4,21 +4,25 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use cookie_store::{CookieStore, RawCookie};
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Request, Response, StatusCode};
 use jiff::Timestamp;
 
-use super::schedule::agent_key;
 use super::{Asker, MAX_BYTES};
 use crate::headers;
 use crate::store::StoredCopy;
 use crate::target::{Origin, Target};
 use crate::text::span;
 use crate::tls::sha256_hex;
-use crate::upstream::{Download, Failure, Fault, Link, Pool, Upload, read_decoded};
+use crate::upstream::{
+    Download, Failure, Fault, Link, Pool, Proxy, Upload, challenger, read_decoded,
+};
 
 const MAX_REDIRECTS: usize = 10;
 const SHORTEST_MAX_AGE: Duration = Duration::from_mins(5);
+/// For the body of a 401 or 403, which is read only to see whether it is a challenge.
+const ERROR_PAGE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Why nothing is known of what a site allows.
 #[derive(Debug)]
@@ -55,17 +59,27 @@ pub enum Document {
 }
 
 impl Document {
-    pub fn at(self, origin: &Origin) -> Target {
+    fn path(self) -> &'static str {
         match self {
-            Self::RobotsTxt => Target::robots_txt(origin.clone()),
-            Self::TdmRep => Target::at(origin.clone(), "/.well-known/tdmrep.json"),
+            Self::RobotsTxt => "/robots.txt",
+            Self::TdmRep => "/.well-known/tdmrep.json",
         }
+    }
+
+    pub fn at(self, origin: &Origin) -> Target {
+        Target::at(origin.clone(), self.path())
+    }
+
+    /// Whether a URL's path ends in this file's name.
+    pub(super) fn is_named_in(self, url: &str) -> bool {
+        url.split('?').next().is_some_and(|it| it.ends_with(self.path()))
     }
 }
 
 pub struct Fetched {
     pub response: Response<Download>,
     address: Option<IpAddr>,
+    proxy: Option<Arc<Proxy>>,
 }
 
 pub async fn fetch(
@@ -93,6 +107,8 @@ async fn follow(
 ) -> Result<StoredCopy, Unreachable> {
     let first_host = target.origin.host().clone();
     let (mut address, mut redirects) = (None, 0);
+    // Some sites redirect to the same URL until a cookie comes back.
+    let mut cookies = CookieStore::default();
     loop {
         let final_url = (redirects > 0).then(|| target.masked());
         let known = known.filter(|known| {
@@ -105,16 +121,19 @@ async fn follow(
         {
             return Err(failure(format!("it redirects to {host}, which the team's settings deny")));
         }
-        if let Some(left) = (asker.pause_left)(&target.origin).filter(|_| redirects > 0) {
+        if let Some(left) = asker.pause_left(&target.origin).filter(|_| redirects > 0) {
             let cause =
                 failure(format!("it redirects to {}, which has asked for a pause", target.origin));
             return Err(Unreachable { retry_after: Some(left), ..cause });
         }
-        let fetched = get(&target, asker, known).await.map_err(|cause| match &final_url {
-            Some(url) if cause.is_guard() => failure(format!("it redirects to {url}, and {cause}")),
-            _ => cause.into(),
-        })?;
-        let Some(Fetched { response, address: peer }) = fetched else {
+        let fetched =
+            get(&target, asker, known, &cookies).await.map_err(|cause| match &final_url {
+                Some(url) if cause.is_guard() => {
+                    failure(format!("it redirects to {url}, and {cause}"))
+                }
+                _ => cause.into(),
+            })?;
+        let Some(Fetched { response, address: peer, proxy }) = fetched else {
             return Ok(finished(StoredCopy {
                 status: StatusCode::NOT_FOUND.as_u16(),
                 ..StoredCopy::default()
@@ -124,7 +143,28 @@ async fn follow(
             address = peer;
         }
 
-        let (status, headers) = (response.status(), response.headers());
+        if let Some(failure) = proxy.as_ref().and_then(|it| it.own_answer(&response)) {
+            return Err(failure.into());
+        }
+        let (status, headers) = (response.status(), &response.headers().clone());
+        let retry_after = headers::retry_after(headers, SystemTime::now());
+        if let (429 | 503, Some(pause)) = (status.as_u16(), retry_after) {
+            let host = target.origin.host().as_str();
+            asker.pacer.pause(asker.settings.pace_key(host), host, pause);
+            tracing::warn!("{host} answered {}: paused for {}", status.as_u16(), span(pause));
+        }
+        let unless_challenge = |page: &[u8]| match challenger(status, headers, page) {
+            Some(vendor) => {
+                let cause = failure(format!(
+                    "{vendor} answered with a bot challenge ({})",
+                    status.as_u16()
+                ));
+                // A client must not take the challenge's status for the site's word.
+                Err(Unreachable { retry_after, ..cause })
+            }
+            None => Ok(()),
+        };
+        unless_challenge(b"")?;
         let text = |name| headers::text(headers, name).map(String::from);
         let mut copy = StoredCopy {
             status: status.as_u16(),
@@ -139,14 +179,17 @@ async fn follow(
                 (copy.etag, copy.last_modified) = (text(header::ETAG), text(header::LAST_MODIFIED));
                 copy.content_type = text(header::CONTENT_TYPE);
                 copy.body = in_time(asker, read_decoded(response, MAX_BYTES + 1)).await??;
+                unless_challenge(&copy.body)?;
             }
             (304, Some(known), _) => {
-                let max_age = copy.max_age.or(known.max_age.filter(|it| !it.is_zero()));
-                copy = StoredCopy { max_age, address, ..known.clone() };
+                let stated = known.max_age.filter(|it| !it.is_zero() && known.stale.is_none());
+                let max_age = copy.max_age.or(stated);
+                copy =
+                    StoredCopy { max_age, address, only_for: None, stale: None, ..known.clone() };
             }
             (300..400, _, Some(location)) if redirects < MAX_REDIRECTS => {
-                let next = target.join(&String::from_utf8_lossy(location.as_bytes()));
-                target = next.map_err(|why| {
+                keep_cookies(&mut cookies, &target, headers);
+                target = target.join_header(location).map_err(|why| {
                     failure(format!("it redirects to a URL that cannot be used: {why}"))
                 })?;
                 redirects += 1;
@@ -154,12 +197,18 @@ async fn follow(
             }
             // A loop, or as good as one.
             (300..400, _, Some(_)) => {}
-            (401 | 403, ..) => {
-                copy.only_for = Some(agent_key(asker.agent.as_deref()).to_ascii_lowercase())
+            (401..=403, ..) => {
+                let page =
+                    tokio::time::timeout(ERROR_PAGE_TIMEOUT, read_decoded(response, MAX_BYTES));
+                unless_challenge(&page.await.ok().and_then(Result::ok).unwrap_or_default())?;
+                copy.only_for = Some(asker.requester().key());
+                // It may be the proxy's own answer, with no mark to say so.
+                if proxy.is_some() {
+                    copy.max_age = Some(SHORTEST_MAX_AGE);
+                }
             }
             (400..500, ..) if !matches!(copy.status, 407 | 408 | 429) => {}
             _ => {
-                let retry_after = headers::retry_after(headers, SystemTime::now());
                 let cause = failure(format!("the site answered {status}"));
                 return Err(Unreachable { status: Some(status), retry_after, ..cause });
             }
@@ -172,11 +221,28 @@ fn finished(copy: StoredCopy) -> StoredCopy {
     StoredCopy { fetched_at: Timestamp::now(), sha256: sha256_hex(&copy.body), ..copy }
 }
 
+fn keep_cookies(cookies: &mut CookieStore, target: &Target, headers: &HeaderMap) {
+    let lines = headers.get_all(header::SET_COOKIE).iter();
+    let set = lines
+        .filter_map(|it| RawCookie::parse(str::from_utf8(it.as_bytes()).ok()?.to_owned()).ok());
+    if let Ok(url) = target.to_string().parse() {
+        cookies.store_response_cookies(set, &url);
+    }
+}
+
+fn cookie_header(cookies: &CookieStore, target: &Target) -> Option<HeaderValue> {
+    let url = target.to_string().parse().ok()?;
+    let pairs: Vec<_> =
+        cookies.get_request_values(&url).map(|(name, value)| format!("{name}={value}")).collect();
+    pairs.join("; ").try_into().ok().filter(|_| !pairs.is_empty())
+}
+
 /// `None` if robots.txt keeps the gate from asking.
 async fn get(
     target: &Target,
     asker: &Asker,
     known: Option<&StoredCopy>,
+    cookies: &CookieStore,
 ) -> Result<Option<Fetched>, Failure> {
     let value = |text: &str| HeaderValue::from_str(text).ok();
     let fields = [
@@ -184,6 +250,7 @@ async fn get(
         (header::USER_AGENT, asker.user_agent.clone()),
         (header::ACCEPT, value("text/plain, */*")),
         (header::ACCEPT_ENCODING, value("gzip")),
+        (header::COOKIE, cookie_header(cookies, target)),
         (header::IF_NONE_MATCH, known.and_then(|it| value(it.etag.as_ref()?))),
         (header::IF_MODIFIED_SINCE, known.and_then(|it| value(it.last_modified.as_ref()?))),
     ];
@@ -209,7 +276,8 @@ pub async fn send(
     fields: HeaderMap,
     written: impl FnOnce(),
 ) -> Result<Fetched, Failure> {
-    let (mut request, address) = (Request::new(Upload::empty()), link.address);
+    let (address, proxy) = (link.address, link.proxy.clone());
+    let mut request = Request::new(Upload::empty());
     *request.headers_mut() = fields;
-    Ok(Fetched { response: link.exchange(pool, target, request, written).await?, address })
+    Ok(Fetched { response: link.exchange(pool, target, request, written).await?, address, proxy })
 }

@@ -20,6 +20,14 @@ pub enum Key {
     Unenforced,
 }
 
+impl Key {
+    /// Only a rule ends a group's list of names (RFC 9309 2.2.4). The IETF's aipref-attach draft
+    /// makes `Content-Usage` one.
+    pub fn is_rule(self) -> bool {
+        matches!(self, Self::Allow | Self::Disallow | Self::ContentUsage)
+    }
+}
+
 const SPELLINGS: &[(&str, Key)] = &[
     ("disallow", Key::Disallow),
     ("allow", Key::Allow),
@@ -115,6 +123,11 @@ fn as_two_words(text: &[u8]) -> Option<(Key, &[u8])> {
     let (first, second) = (words.next()?, words.next()?);
     let key = key(first, SPELLINGS).or_else(|| key(first, MISSPELLINGS))?;
     words.next().is_none().then_some((key, second))
+}
+
+/// The lines that are neither blank nor a comment.
+pub fn with_content(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    split(text).filter(|line| line.trim_ascii().first().is_some_and(|&first| first != b'#'))
 }
 
 pub fn is_pattern(value: &[u8]) -> bool {

@@ -7,6 +7,7 @@ mod file;
 mod index;
 mod lines;
 mod notes;
+mod replace;
 mod schedule;
 
 pub use cache::{Asker, Lookup, OriginState, RobotsCache};
@@ -14,6 +15,7 @@ pub use copy::{RecentCopies, RobotsCopy};
 pub use fetch::{Document, Fetched, Unreachable, send};
 pub use file::{Citation, CrawlDelay, Judgement, MAX_BYTES, RobotsTxt, Statement, StatementKind};
 pub use notes::Note;
+pub use schedule::Requester;
 
 #[cfg(test)]
 mod tests;

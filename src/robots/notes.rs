@@ -43,7 +43,7 @@ impl RobotsTxt {
             let why = context.why(&line);
             context.is_in_group |= line.key == Key::UserAgent;
             context.has_open_names = match line.key {
-                Key::UserAgent | Key::Allow | Key::Disallow => false,
+                key if key == Key::UserAgent || key.is_rule() => false,
                 _ => context.has_open_names || context.last == Some(Key::UserAgent),
             };
             context.last = Some(line.key);

@@ -31,21 +31,37 @@ pub struct Outage {
     interval: Duration,
 }
 
-/// How `only_for` names an agent.
-pub fn agent_key(agent: Option<&str>) -> &str {
-    agent.unwrap_or("*")
+/// Whom a 401, 402 or 403 counts for. Sites refuse by User-Agent and by address, and an upstream
+/// proxy may refuse in a site's place.
+#[derive(Clone, Copy)]
+pub struct Requester<'a> {
+    pub agent: Option<&'a str>,
+    /// The digest of the upstream pool, or zero.
+    pub exit: u64,
+}
+
+impl Requester<'_> {
+    /// As in `StoredCopy::only_for`.
+    pub(super) fn key(self) -> String {
+        let agent = self.agent.unwrap_or("*").to_ascii_lowercase();
+        if self.exit == 0 { agent } else { format!("{agent}@{:x}", self.exit) }
+    }
 }
 
 impl Schedule {
-    /// The best copy for an agent, expired or not. Rules that anyone was given beat a refusal.
+    /// The best copy for a requester, expired or not. Rules that anyone was given beat a refusal.
     pub fn copy_for(
         &self,
-        agent: Option<&str>,
+        requester: Requester,
         ttl: Duration,
         now: Timestamp,
     ) -> Option<(&Arc<RobotsCopy>, Freshness)> {
         let is_own = |it: &&Arc<RobotsCopy>| {
-            it.answer.only_for.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(agent_key(agent)))
+            let is_outdated = self
+                .copy
+                .as_ref()
+                .is_some_and(|shared| shared.last_served() > it.answer.fetched_at);
+            !is_outdated && it.answer.only_for == Some(requester.key())
         };
         let rated = |copy| (copy, RobotsCopy::freshness(Arc::as_ref(copy), ttl, now));
         let shared = self.copy.as_ref().map(rated);
@@ -117,7 +133,9 @@ impl Schedule {
                     _ => "none",
                 };
                 let age = Duration::from_secs(copy.age(now).unwrap_or_default().as_secs().max(1));
-                (state, format!("answered {}, {} ago", copy.answer.status, crate::text::span(age)))
+                let answered =
+                    || format!("answered {}, {} ago", copy.answer.status, crate::text::span(age));
+                (state, copy.stale_note().map_or_else(answered, |note| note.why))
             }
             (_, None) => ("pending", String::new()),
         }
@@ -144,6 +162,7 @@ mod tests {
     use crate::upstream::{Failure, Fault};
 
     const DAY: Duration = Duration::from_hours(24);
+    const ANYONE: Requester = Requester { agent: None, exit: 0 };
 
     fn copy(status: u16, only_for: Option<&str>) -> Arc<RobotsCopy> {
         Arc::new(RobotsCopy::new(StoredCopy {
@@ -158,7 +177,7 @@ mod tests {
         let mut schedule = Schedule::default();
         schedule.succeed(copy(200, None));
         let at = |minutes: i64| {
-            schedule.copy_for(None, DAY, Timestamp::from_second(minutes * 60).unwrap()).unwrap().1
+            schedule.copy_for(ANYONE, DAY, Timestamp::from_second(minutes * 60).unwrap()).unwrap().1
         };
         assert_eq!(
             [at(0), at(1434), at(1436)],
@@ -174,7 +193,7 @@ mod tests {
         let mut in_flight = Vec::new();
         for status in [404, 200] {
             schedule.succeed(copy(status, None));
-            let look_up = || Some(schedule.copy_for(None, DAY, now)?.0.clone());
+            let look_up = || Some(schedule.copy_for(ANYONE, DAY, now)?.0.clone());
             in_flight.extend(recent.fresh_or(&origin, DAY, now, look_up));
             assert_eq!(recent.fresh_or(&origin, DAY, now, || None).unwrap().answer.status, status);
         }
@@ -184,7 +203,8 @@ mod tests {
     fn a_403_counts_for_one_agent_and_yields_to_rules() {
         let mut schedule = Schedule::default();
         let status = |it: &Schedule, agent| {
-            it.copy_for(agent, DAY, Timestamp::UNIX_EPOCH).map(|it| it.0.answer.status)
+            it.copy_for(Requester { agent, exit: 0 }, DAY, Timestamp::UNIX_EPOCH)
+                .map(|it| it.0.answer.status)
         };
         schedule.succeed(copy(403, Some("blocked")));
         assert_eq!(
@@ -193,6 +213,17 @@ mod tests {
         );
         schedule.succeed(copy(200, None));
         assert_eq!(status(&schedule, Some("Blocked")), Some(200));
+    }
+
+    #[test]
+    fn an_earlier_403_does_not_lift_rules_that_have_expired() {
+        let (mut schedule, at) = (Schedule::default(), |it| Timestamp::from_second(it).unwrap());
+        schedule.succeed(copy(403, Some("*")));
+        let max_age = Some(Duration::from_mins(5));
+        let rules = StoredCopy { status: 200, fetched_at: at(1), max_age, ..StoredCopy::default() };
+        schedule.succeed(RobotsCopy::new(rules).into());
+        let (copy, freshness) = schedule.copy_for(ANYONE, DAY, at(600)).unwrap();
+        assert_eq!((copy.answer.status, freshness), (200, Freshness::Expired));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use rusqlite::{Connection, OpenFlags, OptionalExtension};
 use serde::Serialize;
 
-use super::{Pending, StateDir, Store, StoreError};
+use super::{MAX_STALE, Pending, StateDir, Store, StoreError};
 use crate::target::Target;
 
 /// A copy is used for up to a day after the site was last asked, and a Retry-After adds another.
@@ -122,8 +122,8 @@ impl Store {
         self.run(move |database| {
             let touch = "UPDATE robots_history SET last_seen = ? WHERE host = ? AND origin = ? AND sha256 = ?";
             let (host, origin) = super::robots::key(&url);
-let values = (Timestamp::now().as_microsecond(), host, origin, sha256);
-database.prepare_cached(touch)?.execute(values).map(drop)
+            let values = (Timestamp::now().as_microsecond(), host, origin, sha256);
+            database.prepare_cached(touch)?.execute(values).map(drop)
         })
     }
 
@@ -155,7 +155,11 @@ database.prepare_cached(touch)?.execute(values).map(drop)
         self.run(move |database| {
             let horizon = oldest_record.checked_sub(IN_USE_AFTER_SEEN).unwrap_or(Timestamp::MIN);
             database.execute("DELETE FROM traffic WHERE minute < ?", [horizon.as_second() / 60])?;
-            if database.execute("DELETE FROM robots_history WHERE last_seen < ?", [horizon.as_microsecond()])? > 0 {
+            // An origin's latest file may have to stay in force, whatever the journal holds.
+            let forget = "DELETE FROM robots_history WHERE last_seen < ?1 AND (last_seen < ?2
+                OR (host, origin, sha256) NOT IN (SELECT host, origin, sha256 FROM robots_copies))";
+            let too_stale = Timestamp::now() - MAX_STALE;
+            if database.execute(forget, [horizon, too_stale].map(|it| it.as_microsecond()))? > 0 {
                 database.execute_batch(
                     "DELETE FROM robots_copies WHERE (host, origin, sha256) NOT IN (SELECT host, origin, sha256 FROM robots_history);
                      DELETE FROM robots_files WHERE sha256 NOT IN (SELECT sha256 FROM robots_history);",

@@ -9,4 +9,4 @@ mod robots;
 pub use database::{Pending, Store, StoreError, WhenDamaged};
 pub use directory::{StateDir, write_atomically};
 pub use history::{History, Traffic, Version};
-pub use robots::StoredCopy;
+pub use robots::{MAX_STALE, Stale, StoredCopy};

@@ -25,11 +25,28 @@ pub struct StoredCopy {
     pub final_url: Option<String>,
     /// The origin's address at the time, unless an upstream proxy resolved it.
     pub address: Option<IpAddr>,
-    /// For a 401 or 403, the agent that received it: its name in lower case, or `*` for none.
+    /// For a 401, 402 or 403, the agent that received it: its name in lower case, or `*` for
+    /// none. Through an upstream pool, `@` and the pool's digest follow.
     pub only_for: Option<String>,
     pub sha256: String,
+    /// Set if this is an earlier file that is kept in force. `fetched_at` is then the last try.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stale: Option<Stale>,
     #[serde(skip)]
     pub body: Bytes,
+}
+
+/// How long a file stays in force after the site last served it.
+pub const MAX_STALE: Duration = Duration::from_hours(30 * 24);
+
+/// Why a file stays in force although the site no longer serves it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Stale {
+    pub last_served: Timestamp,
+    /// What came in its place, in words.
+    pub answer: String,
+    /// When the site first said that it has no such file, or an empty one.
+    pub removed_at: Option<Timestamp>,
 }
 
 /// The `host` and `origin` columns. For a document other than robots.txt, the latter has its path.

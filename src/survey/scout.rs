@@ -94,7 +94,7 @@ impl Scout {
                 head.headers.get(LOCATION).filter(|_| head.status.is_redirection())
             {
                 url = url
-                    .join(&String::from_utf8_lossy(location.as_bytes()))
+                    .join_header(location)
                     .context("it redirects to a URL that cannot be used")?;
                 continue;
             }

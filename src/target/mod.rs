@@ -9,8 +9,9 @@ use std::borrow::Cow;
 use std::fmt;
 
 use hyper::Uri;
+use hyper::header::HeaderValue;
 use hyper::http::uri::PathAndQuery;
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode, utf8_percent_encode};
 
 use crate::scan::any_pair;
 
@@ -88,12 +89,21 @@ impl Target {
         Self::parse(base.join(reference).map_err(|_| BadTarget::Host)?.as_str())
     }
 
+    /// Where a `Location` header leads. Its bytes need not be UTF-8, and the site wants them back as they are.
+    pub fn join_header(&self, location: &HeaderValue) -> Result<Self, BadTarget> {
+        self.join(&percent_encode(location.as_bytes(), CONTROLS).to_string())
+    }
+
     pub fn path_and_query(&self) -> &PathAndQuery {
         &self.path
     }
 
     pub fn is_robots_txt(&self) -> bool {
         self.path.as_str() == "/robots.txt"
+    }
+
+    pub fn has_credentials(&self) -> bool {
+        mask::credentials(self.path.as_str()) != self.path.as_str()
     }
 
     /// The URL with the values of credentials masked, fit to be written down.

@@ -4,7 +4,8 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use brotli_decompressor::BrotliDecoderParameter::BROTLI_DECODER_PARAM_LARGE_WINDOW;
 use bytes::Bytes;
-use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
+use flate2::bufread::GzDecoder;
+use flate2::read::{DeflateDecoder, ZlibDecoder};
 use http_body_util::BodyExt;
 use hyper::header::CONTENT_ENCODING;
 use hyper::{HeaderMap, Response};
@@ -13,6 +14,7 @@ use super::{Download, Failure, Fault};
 use crate::headers;
 
 const MOST_CODINGS: usize = 3;
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// 8 MiB (RFC 9659).
 const ZSTD_WINDOW_LOG: u32 = 23;
 
@@ -68,7 +70,7 @@ pub fn decoder<'a>(
     for coding in codings.iter().rev() {
         let inner = reader.take(limit as u64);
         reader = match coding.as_str() {
-            "gzip" | "x-gzip" => Box::new(MultiGzDecoder::new(inner)),
+            "gzip" | "x-gzip" => Box::new(Gunzip::new(BufReader::new(inner))),
             // Some servers leave out the zlib wrapper that `deflate` calls for.
             "deflate" if encoded.first().is_some_and(|byte| byte & 0x0f == 8) => {
                 Box::new(ZlibDecoder::new(inner))
@@ -98,11 +100,32 @@ pub fn decoder<'a>(
 /// Undoes a gzip that no header declares, as with a `.gz` file or a server that is set up wrongly.
 pub fn gunzipped<'a>(body: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut body = BufReader::new(body);
-    Ok(if body.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
-        Box::new(MultiGzDecoder::new(body))
-    } else {
-        Box::new(body)
-    })
+    let is_gzip = body.fill_buf()?.starts_with(&GZIP_MAGIC);
+    Ok(if is_gzip { Box::new(Gunzip::new(body)) } else { Box::new(body) })
+}
+
+/// Reads every member of a gzip, and ignores what follows the last, as curl and browsers do.
+/// Plugins append a newline or a comment there, which flate2's `MultiGzDecoder` takes for damage.
+struct Gunzip<R>(Option<GzDecoder<R>>);
+
+impl<R: BufRead> Gunzip<R> {
+    fn new(encoded: R) -> Self {
+        Self(Some(GzDecoder::new(encoded)))
+    }
+}
+
+impl<R: BufRead> Read for Gunzip<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while let Some(member) = &mut self.0 {
+            let read = member.read(buffer)?;
+            if read > 0 || buffer.is_empty() {
+                return Ok(read);
+            }
+            let has_more = member.get_mut().fill_buf()?.first() == Some(&GZIP_MAGIC[0]);
+            self.0 = self.0.take().filter(|_| has_more).map(|it| GzDecoder::new(it.into_inner()));
+        }
+        Ok(0)
+    }
 }
 
 #[cfg(test)]

@@ -7,11 +7,14 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::Either;
 use hyper::body::Body;
-use hyper::header::{COOKIE, HOST, HeaderMap, HeaderValue, PROXY_AUTHORIZATION, TRANSFER_ENCODING};
+use hyper::header::{
+    COOKIE, HOST, HeaderMap, HeaderName, HeaderValue, PROXY_AUTHORIZATION, TRANSFER_ENCODING,
+};
 use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response, Uri, Version};
 use tokio::task::coop::unconstrained;
@@ -22,6 +25,8 @@ use super::upload::Activity;
 use super::{Download, Failure, Fault, Link, Pool, Stream, Upload, speaker};
 use crate::target::Target;
 use crate::text::{span, with_causes};
+
+const KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
 
 impl Link {
     /// Sends a request, calls `written`, and waits for the head of the answer.
@@ -34,7 +39,9 @@ impl Link {
         written: impl FnOnce(),
     ) -> Result<Response<Download>, Failure> {
         self.address_to(target, &mut request);
-        (self.upload, self.last_active) = (request.body_mut().watch(), Instant::now());
+        let now = Instant::now();
+        let idle = self.has_been_idle(now).then(|| now - self.last_active);
+        (self.upload, self.last_active) = (request.body_mut().watch(), now);
         let mut response = pin!(unconstrained(match &mut self.wire {
             Wire::Http1(_, speaker) =>
                 Either::Left(speaker.insert(pool.speaker()).sender.send_request(request)),
@@ -49,7 +56,9 @@ impl Link {
             // Over HTTP/1, only `drive` can bring the answer, and it need not wake the task that runs it.
             let waker = if self.is_shared() { cx.waker() } else { Waker::noop() };
             match response.as_mut().poll(&mut Context::from_waker(waker)) {
-                Poll::Ready(answer) => Poll::Ready(answer.map_err(|error| self.blame(&error))),
+                Poll::Ready(answer) => {
+                    Poll::Ready(answer.map_err(|error| self.blame(&error, idle)))
+                }
                 Poll::Pending => self.poll_silence(cx).map(Err),
             }
         });
@@ -57,7 +66,8 @@ impl Link {
         if let Wire::Http1(_, Some(speaker)) = &mut self.wire {
             speaker.is_downgraded = response.version() != Version::HTTP_11;
         }
-        match self.forwarder.as_ref().and_then(|proxy| proxy.own_answer(&response)) {
+        self.stated_timeout = crate::headers::seconds_in(response.headers(), KEEP_ALIVE, "timeout");
+        match self.forwarder().and_then(|proxy| proxy.own_answer(&response)) {
             Some(failure) => Err(failure),
             None => {
                 let is_delimited = self.is_shared()
@@ -94,11 +104,12 @@ impl Link {
             Wire::Http2(.., alarm) => alarm,
             Wire::Http1(_, None) => return Poll::Pending,
         };
-        ready!(alarm.poll_until(moved + self.read_timeout, cx));
+        let read_timeout = self.network.settings.network.read_timeout.0;
+        ready!(alarm.poll_until(moved + read_timeout, cx));
         let message = format!(
             "nothing came from {} for {}{}",
             self.key.origin.authority(),
-            span(self.read_timeout),
+            span(read_timeout),
             if self.upload.is_some() { ", nor more of the request's body" } else { "" }
         );
         Poll::Ready(Failure::new(Fault::Timeout, message))
@@ -108,14 +119,12 @@ impl Link {
     fn address_to(&self, target: &Target, request: &mut Request<Upload>) {
         let mut uri = hyper::http::uri::Parts::default();
         uri.path_and_query = Some(target.path_and_query().clone());
-        if self.is_shared() || self.forwarder.is_some() {
+        if self.is_shared() || self.forwarder().is_some() {
             uri.scheme = Some(target.origin.scheme().into());
             uri.authority = target.origin.authority().parse().ok();
         }
         *request.uri_mut() = Uri::from_parts(uri).expect("a canonical target is a valid URI");
-        if let Some(authorization) =
-            self.forwarder.as_ref().and_then(|it| it.authorization.as_ref())
-        {
+        if let Some(authorization) = self.forwarder().and_then(|it| it.authorization.as_ref()) {
             request.headers_mut().insert(PROXY_AUTHORIZATION, authorization.clone());
         }
         if self.is_shared() {
@@ -132,15 +141,17 @@ impl Link {
         }
     }
 
-    fn blame(&self, error: &hyper::Error) -> Failure {
+    /// `idle` is for how long the connection had been unused, unless it was new.
+    fn blame(&self, error: &hyper::Error, idle: Option<Duration>) -> Failure {
         let fault = if self.upload.as_ref().is_some_and(Activity::has_broken) {
             return Failure::new(Fault::Client, "the request's body broke off");
-        } else if self.is_reused && !error.is_parse() {
+        } else if let Some(idle) = idle.filter(|_| !error.is_parse()) {
+            self.network.idle_timeouts.observe(&self.key.origin, idle);
             Fault::Stale
         } else {
             Fault::Other
         };
-        let peer = match &self.forwarder {
+        let peer = match self.forwarder() {
             Some(proxy) => format!("the upstream proxy {}", proxy.url),
             None => self.key.origin.authority().into(),
         };

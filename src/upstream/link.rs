@@ -19,22 +19,27 @@ use super::proxies::Proxy;
 use super::speaker::{MAX_RESPONSE_HEADER_BYTES, Speaker};
 use super::streams::Streams;
 use super::upload::Activity;
-use super::{Failure, Fault, Route, Stream, Upload};
+use super::{Failure, Fault, Network, Route, Stream, Upload};
 use crate::target::Origin;
 use crate::text::with_causes;
 
 const HTTP2_PING: Duration = Duration::from_secs(30);
+/// A connection is dialled shortly before its slot, and counts as new for this long.
+const MAX_AGE_WHEN_NEW: Duration = Duration::from_millis(500);
 
 pub struct Link {
     pub(super) key: Key,
     pub(super) wire: Wire,
     /// The site's address, if the gate resolved it.
     pub address: Option<IpAddr>,
-    /// The proxy at the other end, if requests go to it as whole URLs.
-    pub(super) forwarder: Option<Arc<Proxy>>,
+    pub proxy: Option<Arc<Proxy>>,
+    /// Whether requests go to that proxy as whole URLs, and not through a tunnel.
+    ends_at_proxy: bool,
     pub(super) is_reused: bool,
     pub(super) last_active: Instant,
-    pub(super) read_timeout: Duration,
+    /// The `timeout` in the last answer's `Keep-Alive` header.
+    pub(super) stated_timeout: Option<Duration>,
+    pub(super) network: Arc<Network>,
     pub(super) upload: Option<Activity>,
     /// Over TLS.
     ended_abruptly: Option<Arc<AtomicBool>>,
@@ -68,10 +73,12 @@ impl Link {
             key: Key::new(route, origin, opened.proxy.as_deref()),
             wire,
             address: opened.address,
-            forwarder: opened.proxy.filter(|_| opened.ends_at_proxy),
+            proxy: opened.proxy,
+            ends_at_proxy: opened.ends_at_proxy,
             is_reused: false,
             last_active: Instant::now(),
-            read_timeout: route.network.settings.network.read_timeout.0,
+            stated_timeout: None,
+            network: route.network.clone(),
             upload: None,
             ended_abruptly: opened.ended_abruptly,
         })
@@ -83,11 +90,16 @@ impl Link {
         Some(Self {
             key: self.key.clone(),
             wire: Wire::Http2(sender.clone(), streams.clone(), Alarm::default()),
-            forwarder: None,
+            proxy: self.proxy.clone(),
+            network: self.network.clone(),
             upload: None,
             ended_abruptly: None,
             ..*self
         })
+    }
+
+    pub(super) fn forwarder(&self) -> Option<&Proxy> {
+        self.proxy.as_deref().filter(|_| self.ends_at_proxy)
     }
 
     pub(super) fn is_shared(&self) -> bool {
@@ -106,8 +118,26 @@ impl Link {
         self.key.route == route.key()
     }
 
-    /// Whether it can take a request now. Not if the site has closed it, or has spoken unasked.
-    pub fn is_ready(&mut self) -> bool {
+    /// Whether the site may close it at any moment, before it sees the next request.
+    pub(super) fn has_been_idle(&self, now: Instant) -> bool {
+        self.is_reused || now > self.last_active + MAX_AGE_WHEN_NEW
+    }
+
+    /// Whether it can take a request now. One that cannot be repeated needs a new connection.
+    pub fn can_take(&mut self, can_repeat: bool) -> bool {
+        let now = Instant::now();
+        if self.has_been_idle(now) {
+            let (origin, idle) = (&self.key.origin, now - self.last_active);
+            if !can_repeat || self.network.idle_timeouts.is_near(origin, self.stated_timeout, idle)
+            {
+                return false;
+            }
+        }
+        self.is_open()
+    }
+
+    /// Not if the site has closed it, or has spoken unasked.
+    pub(super) fn is_open(&mut self) -> bool {
         match &mut self.wire {
             Wire::Http1(stream, _) => {
                 let cx = &mut Context::from_waker(Waker::noop());

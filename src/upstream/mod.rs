@@ -1,6 +1,7 @@
 //! The way out: from a target to a guarded, pooled connection, and one exchange on it.
 
 mod alarm;
+mod challenge;
 mod decode;
 mod dial;
 mod dns;
@@ -8,6 +9,7 @@ mod download;
 mod exchange;
 mod failure;
 mod guard;
+mod keep_alive;
 mod link;
 mod pool;
 mod proxies;
@@ -17,13 +19,14 @@ mod stream;
 mod streams;
 mod upload;
 
+pub use challenge::challenger;
 pub use decode::{decode_start, decoder, gunzipped, read_decoded};
 pub use download::Download;
 pub use failure::{Failure, Fault};
 pub use guard::OwnAddresses;
 pub use link::Link;
 pub use pool::Pool;
-pub use proxies::Proxies;
+pub use proxies::{Proxies, Proxy};
 pub use route::{Network, Route, RouteKey, unique_id};
 pub use stream::Stream;
 pub use upload::Upload;

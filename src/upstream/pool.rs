@@ -53,6 +53,7 @@ struct Idle {
 impl Idle {
     fn keep(&mut self, mut link: Box<Link>) {
         link.is_reused = true;
+        link.last_active = Instant::now();
         if self.count < self.room {
             self.count += 1;
             match self.links.get_mut(&link.key) {
@@ -86,7 +87,11 @@ impl Pool {
         reuse: bool,
     ) -> Result<Box<Link>, Failure> {
         let proxy = route.pick_proxy();
-        if reuse && let Some(link) = self.take(&Key::new(route, origin, proxy.map(Arc::as_ref))) {
+        let key = Key::new(route, origin, proxy.map(Arc::as_ref));
+        if !reuse {
+            // The new one takes its place, or a run of POSTs would leave a connection each.
+            self.close_oldest(&key);
+        } else if let Some(link) = self.take(&key) {
             return Ok(link);
         }
         // Boxed, so that every request's future does not carry a handshake's worth of state.
@@ -97,20 +102,29 @@ impl Pool {
         Ok(link)
     }
 
+    fn close_oldest(&self, key: &Key) {
+        let Idle { links, count, .. } = &mut *self.0.lock();
+        if let Some(links) = links.get_mut(key).filter(|links| !links.is_empty()) {
+            *count -= 1;
+            links.remove(0);
+        }
+    }
+
     fn take(&self, key: &Key) -> Option<Box<Link>> {
         let Idle { links, count, .. } = &mut *self.0.lock();
         let links = links.get_mut(key)?;
         for at in (0..links.len()).rev() {
             let link = &mut links[at];
-            if !link.is_ready() {
+            if !link.can_take(true) {
                 *count -= 1;
                 links.remove(at);
             } else if !link.is_shared() {
                 *count -= 1;
                 return Some(links.remove(at));
             } else if link.has_free_stream() {
+                let shared = link.share().map(Box::new);
                 link.last_active = Instant::now();
-                return link.share().map(Box::new);
+                return shared;
             }
         }
         None
@@ -138,7 +152,7 @@ impl Pool {
         let now = Instant::now();
         idle.speakers.clear();
         idle.links.retain(|_, links| {
-            links.retain_mut(|link| link.last_active + limit > now && link.is_ready());
+            links.retain_mut(|link| link.last_active + limit > now && link.is_open());
             !links.is_empty()
         });
         idle.count = idle.links.values().map(Vec::len).sum();

@@ -22,6 +22,11 @@ use crate::text::with_causes;
 /// How long a member that failed is passed over.
 const REST: Duration = Duration::from_secs(30);
 
+/// The headers with which commercial proxies mark their own errors. They decrypt https, so these
+/// also arrive inside a tunnel.
+const VENDOR_MARKS: [(&str, &str); 3] =
+    [("Zyte", "zyte-error-type"), ("Zyte", "x-crawlera-error"), ("Bright Data", "x-brd-err-code")];
+
 pub struct Proxies {
     pub(super) id: u32,
     /// The same for the same members, from one start to the next.
@@ -108,22 +113,27 @@ impl Proxy {
         }
     }
 
-    /// Whether the answer to a plain request is marked as the proxy's own.
+    /// The failure that an answer stands for, if it is marked as the proxy's own.
     pub fn own_answer<B>(&self, response: &Response<B>) -> Option<Failure> {
         let (status, headers) = (response.status(), response.headers());
+        if status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+            return Some(self.refused_with(status));
+        }
+        if status.as_u16() < 400 {
+            return None;
+        }
+        if let Some((vendor, _)) = VENDOR_MARKS.iter().find(|(_, it)| headers.contains_key(*it)) {
+            return Some(self.refused(format!("{status}, as an error of {vendor}'s own")));
+        }
         // Only the last member of Proxy-Status is this proxy's (RFC 9209 2).
-        let is_marked = || {
-            headers.contains_key("x-squid-error")
-                || headers::list(headers, "proxy-status")
-                    .last()
-                    .is_some_and(|it| it.contains("error="))
-        };
-        // The site's own CDN may have set the mark, and a plea to slow down must not be lost.
+        let is_marked = headers.contains_key("x-squid-error")
+            || headers::list(headers, "proxy-status")
+                .last()
+                .is_some_and(|it| it.contains("error="));
+        // The site's own CDN may have set that mark, and a plea to slow down must not be lost.
         let asks_for_pause =
             status == StatusCode::TOO_MANY_REQUESTS || headers.contains_key("retry-after");
-        let is_own = status == StatusCode::PROXY_AUTHENTICATION_REQUIRED
-            || status.as_u16() >= 400 && !asks_for_pause && is_marked();
-        is_own.then(|| self.refused_with(status))
+        (is_marked && !asks_for_pause).then(|| self.refused(status))
     }
 
     /// Connects to the proxy itself. The operator named it, so the guard has no say.

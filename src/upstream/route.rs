@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use foldhash::HashMap;
 
 use super::dns::Dns;
+use super::keep_alive::IdleTimeouts;
 use super::{Failure, Fault, OwnAddresses, Proxies, guard};
 use crate::config::Settings;
 use crate::target::{Host, Origin};
@@ -23,6 +24,7 @@ pub struct Network {
     pub(super) settings: Arc<Settings>,
     pub(super) tls: OriginTls,
     pub own: Arc<OwnAddresses>,
+    pub(super) idle_timeouts: IdleTimeouts,
     dns: OnceLock<Dns>,
     proxies: HashMap<String, Arc<Proxies>>,
 }
@@ -34,6 +36,7 @@ impl Network {
             id: unique_id(),
             tls: OriginTls::new(settings.clone())?,
             own,
+            idle_timeouts: IdleTimeouts::default(),
             dns: OnceLock::new(),
             proxies: pools.map(|it| (it.name.clone(), Arc::new(Proxies::new(&it.urls)))).collect(),
             settings,

@@ -7,7 +7,9 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::pacing::HOURLY;
+use crate::robots_answers::CHALLENGES;
 use crate::running::Run;
+use crate::signals::gzip;
 use crate::support::*;
 
 const FRESH: &str = "200 OK\r\nCache-Control: max-age=600";
@@ -64,19 +66,24 @@ fn a_hit_uses_no_slot_and_is_still_judged() {
 
 #[test]
 fn nobody_gets_a_page_that_was_made_for_someone_else() {
-    let (gate, site) = (Gate::start(""), counting("http", "", FRESH));
+    let (gate, site) =
+        (Gate::start("cache.ignore_headers = ['x-our-trace']"), counting("http", "", FRESH));
     let get = |line: &str| gate.client().with(line).get(&site.url("/")).text();
     let lines = [
         "A: 1",
-        "A: 2",
+        "A: 1\r\nTraceparent: 00-1\r\nX-Our-Trace: 1",
         "User-Agent: Other",
         "Cookie: a",
         "Cookie: a",
         "X-Api-Key: a",
         "Accept-Language: de",
-        "A: 3",
+        "X-Requested-With: XMLHttpRequest",
+        "Referer: /a",
+        "X-Tenant-Id: 1",
+        "X-Tenant-Id: 2",
+        "X-Tenant-Id: 1",
     ];
-    assert_eq!(lines.map(get), ["1", "1", "2", "3", "4", "5", "6", "1"]);
+    assert_eq!(lines.map(get), ["1", "1", "2", "3", "4", "5", "6", "7", "8", "9", "10", "9"]);
 
     for head in [
         "200 OK",
@@ -85,6 +92,37 @@ fn nobody_gets_a_page_that_was_made_for_someone_else() {
     ] {
         let site = counting("http", "", head);
         assert_eq!([(); 2].map(|()| gate.get(&site.url("/")).text()), ["1", "2"], "{head}");
+    }
+}
+
+#[test]
+fn an_etag_is_not_offered_for_a_request_with_other_headers() {
+    let gate = Gate::start("");
+    let site = Site::with_pages("http", |seen| match seen.request.header("if-none-match") {
+        Some(_) => b"HTTP/1.1 304 Same\r\n\r\n".into(),
+        None => respond("200 OK\r\nETag: \"1\"", seen.request.header("x-tenant-id").unwrap()),
+    });
+    let get = |id| gate.client().with(&format!("X-Tenant-Id: {id}")).get(&site.url("/")).text();
+    assert_eq!(["a", "b", "a"].map(get), ["a", "b", "a"]);
+}
+
+#[test]
+fn a_retry_after_an_error_or_a_challenge_reaches_the_site() {
+    let gate =
+        Gate::start("pacing.backoff = '0s'\ncrawler = [{ name = 'dev', cache_min_ttl = '1h' }]");
+    let errors = ["500 No", "503 No", "401 No", "403 No", "408 No"].map(|head| (head, ""));
+    for (head, body) in errors.into_iter().chain(CHALLENGES.map(|(_, head, body)| (head, body))) {
+        let site = Site::with_pages("http", move |seen| match seen.path() {
+            "/plain" => respond(&format!("{head}\r\nCache-Control: max-age=86400"), body),
+            _ => respond(
+                &format!("{head}\r\nCache-Control: max-age=86400\r\nContent-Encoding: gzip"),
+                gzip(body),
+            ),
+        });
+        for (crawler, path) in [("any:x", "/plain"), ("dev:x", "/gzip")].repeat(2) {
+            gate.client().as_crawler(crawler).get(&site.url(path));
+        }
+        assert_eq!(site.pages().len(), 4, "{head}");
     }
 }
 
@@ -291,7 +329,7 @@ fn a_newer_answer_ends_the_old_page_even_if_it_cannot_be_stored() {
         respond(if count.fetch_add(1, SeqCst) == 0 { FRESH } else { "410 Gone" }, "")
     });
     assert_eq!(
-        ["A: 1", "Cache-Control: no-cache", "A: 1"].map(|line| gate
+        ["B3: 1", "Cache-Control: no-cache", "B3: 1"].map(|line| gate
             .client()
             .with(line)
             .get(&site.url("/"))

@@ -204,7 +204,9 @@ fn a_state_directory_of_format_1_opens_whole() {
     let ca = std::fs::read(home.path("state/ca.pem")).unwrap();
     let gate = home.serve();
     assert_eq!(gate.admin("GET /ca.pem", "").body, ca);
-    assert_eq!(gate.get("http://site.test:9/kept").text(), "kept");
+    // Its cache had keys that cannot be trusted, so the page has to wait for the site's delay.
+    assert_eq!(gate.get("http://site.test:9/kept").outcome(), "429 wait_exceeded");
+    assert_eq!(home.run(&["cache", "--json"]).success().json_lines()[0]["entries"], 0);
     assert_eq!(
         ["/cart/1", "/new"].map(|path| gate.get(&format!("http://site.test:9{path}")).outcome()),
         ["403 robots_disallow", "429 wait_exceeded"]

@@ -107,8 +107,9 @@ fn bodies_cross_byte_for_byte_and_connections_are_reused() {
             site.url("/")
         );
         assert_eq!(wire.ask(chunked).text(), "abc");
+        assert_eq!(wire.ask(format!("GET {} HTTP/1.1\r\n\r\n", site.url("/"))).status(), 200);
     }
-    assert!(site.pages().iter().all(|seen| seen.connection == site.pages()[0].connection));
+    assert!(site.pages().chunks(2).all(|pair| pair[0].connection == pair[1].connection));
 }
 
 #[test]
@@ -179,9 +180,11 @@ fn a_body_cut_short_is_not_passed_off_as_whole() {
 fn only_a_safe_request_is_repeated_when_a_reused_connection_dies() {
     let gate = Gate::start("");
     for (method, outcome, tries) in [("GET", "200", 2), ("POST", "502 upstream_failed", 1)] {
-        // The first connection has served robots.txt.
-        let site = Site::answering("http", |seen| {
-            if seen.connection == 0 && seen.path() == "/a" { Vec::new() } else { ok("") }
+        let has_died = std::sync::atomic::AtomicBool::new(false);
+        let site = Site::answering("http", move |seen| {
+            let dies =
+                seen.path() == "/a" && !has_died.swap(true, std::sync::atomic::Ordering::Relaxed);
+            if dies { Vec::new() } else { ok("") }
         });
         assert_eq!(gate.client().request(method, &site.url("/a"), b"").outcome(), outcome);
         assert_eq!(site.pages().len(), tries);

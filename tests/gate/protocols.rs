@@ -92,10 +92,11 @@ async fn http2_is_judged_and_goes_on_as_http2_over_one_connection() {
     let (gate, port) = (Gate::start(""), http2_site(100).await);
     let mut ask = http2_tunnel(&gate.client(), port).await;
     let url = |path| format!("https://site.test:{port}{path}");
-    assert_eq!(ask(&url("/a"), "sent").await, (200, format!("0 {} b\"sent\"", url("/a"))));
+    // It cannot be repeated, so it does not go on the connection that robots.txt left idle.
+    assert_eq!(ask(&url("/a"), "sent").await, (200, format!("1 {} b\"sent\"", url("/a"))));
     assert_eq!(ask(&url("/cart/1"), "").await.0, 403);
     assert_eq!(ask("https://other.test/", "").await.0, 421);
-    assert_eq!(ask(&url("/b"), "").await, (200, format!("0 {} b\"\"", url("/b"))));
+    assert_eq!(ask(&url("/b"), "").await, (200, format!("1 {} b\"\"", url("/b"))));
 }
 
 #[tokio::test]

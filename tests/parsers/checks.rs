@@ -86,7 +86,8 @@ fn cache_control(input: &[u8]) {
     let (fields, now) = (fields(input), SystemTime::UNIX_EPOCH + Duration::from_secs(784_111_780));
     let stored = Freshness::new(StatusCode::OK, &fields, now, now);
     assert!(
-        Wishes::of(&fields).fit(&stored, true, now) != Fit::Usable || !stored.always_revalidate
+        Wishes::of(&fields, &[]).fit(&stored, true, now) != Fit::Usable
+            || !stored.always_revalidate
     );
     assert!(!may_share(StatusCode::OK, &fields) || !fields.contains_key("set-cookie"));
     assert!(crawlgate::headers::retry_after(&fields, now) <= Some(Duration::from_hours(24)));

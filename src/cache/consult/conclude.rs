@@ -14,9 +14,10 @@ use crate::cache::entry::{Entry, Head, Provenance, Url};
 use crate::cache::fill::{Fill, Filling};
 use crate::cache::flights::Landing;
 use crate::cache::outcome::{Forward, Outcome};
+use crate::cache::sessions::sets_cookies;
 use crate::cache::tiers::{Epoch, Purge};
-use crate::cache::{Stored, freshness, vary};
-use crate::upstream::Download;
+use crate::cache::{Stored, freshness, key};
+use crate::upstream::{Download, challenger};
 
 pub enum Concluded {
     Pass(Response<Download>),
@@ -29,11 +30,21 @@ pub enum Concluded {
 impl Consult<'_> {
     /// Just before the request is written.
     pub fn sending(&mut self, fields: &mut HeaderMap, address: Option<IpAddr>) {
+        if fields.contains_key(header::COOKIE) {
+            self.note_any_login();
+        }
         if self.takes_part() {
             self.sent = Some((SystemTime::now(), self.cache.epoch(), address));
         }
         if let Some(candidate) = self.candidate.as_ref().filter(|it| it.1.is_some()) {
             answer::ask_if_changed(fields, &candidate.0.head.fields);
+        }
+    }
+
+    /// Called as a request leaves and as it is answered, since the site acts somewhere in between.
+    fn note_any_login(&self) {
+        for key in self.replay.iter().flat_map(|it| it.logs_in(self.request, self.target)) {
+            self.cache.note_login(key);
         }
     }
 
@@ -47,7 +58,7 @@ impl Consult<'_> {
             return;
         }
         let named = [header::LOCATION, header::CONTENT_LOCATION]
-            .map(|name| self.target.join(crate::headers::text(fields, name)?).ok());
+            .map(|name| self.target.join_header(fields.get(name)?).ok());
         for target in named
             .into_iter()
             .flatten()
@@ -62,6 +73,12 @@ impl Consult<'_> {
 
     pub fn conclude(&mut self, mut response: Response<Download>) -> Concluded {
         let Some(forward) = self.forward else { return Concluded::Pass(response) };
+        if self.replay.is_some()
+            && (self.request.headers.contains_key(header::COOKIE)
+                || !self.request.method.is_safe() && sets_cookies(response.headers()))
+        {
+            self.note_any_login();
+        }
         match self.candidate.take().map(|it| *it) {
             Some((old, Some(body))) if response.status() == StatusCode::NOT_MODIFIED => {
                 return self.freshen(&old, body, response.headers(), forward);
@@ -90,12 +107,17 @@ impl Consult<'_> {
             return Concluded::Pass(response);
         };
         response.headers_mut().append(CACHE_STATUS, forward.status_with("stored"));
+        if let Some(replay) = self.replay.as_ref().filter(|_| sets_cookies(&head.fields)) {
+            self.cache.sessions.hold(replay, &head);
+        }
         let fill = Fill::new(self.cache.clone(), head, epoch, self.lead.take());
         Concluded::Fill(response.map(|body| Filling::new(body, fill)))
     }
 
     fn may_store(&self, status: StatusCode, fields: &HeaderMap) -> bool {
-        self.replays && freshness::may_replay(status) || freshness::may_share(status, fields)
+        let is_replayed = self.replay.is_some() && freshness::may_replay(status);
+        (is_replayed || freshness::may_share(status, fields))
+            && challenger(status, fields, b"").is_none()
     }
 
     fn can_hold(&self, response: &Response<Download>) -> bool {
@@ -113,8 +135,7 @@ impl Consult<'_> {
         fields: &HeaderMap,
     ) -> Option<(Head, Epoch)> {
         let (requested, epoch, address) = self.sent?;
-        let variant =
-            vary::digest(&vary::names(fields), &self.request.headers, self.wishes.has_credentials);
+        let variant = key::with_vary(self.key, &key::vary(fields), &self.request.headers);
         let provenance = Provenance {
             scope: self.scope,
             variant,

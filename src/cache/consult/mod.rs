@@ -18,7 +18,8 @@ use super::flights::{Landing, Lead, Role};
 use super::outcome::Forward;
 use super::tiers::{Cache, Epoch};
 use super::wishes::{Fit, Wishes};
-use super::{Stored, freshness, vary};
+use super::{Replay, Stored, freshness, key};
+use crate::config::FieldName;
 use crate::target::Target;
 use crate::upstream::Route;
 
@@ -33,8 +34,8 @@ pub struct Viewer<'a> {
     /// A digest of the User-Agent sent, and of the crawler's name if it replays.
     pub identity: u64,
     pub route: &'a Route,
-    /// Set for a crawler that replays.
-    pub min_ttl: Option<Duration>,
+    pub replay: Option<Replay>,
+    pub ignored_headers: &'a [FieldName],
     pub may_guess: bool,
     /// Whether a page's meta tags will be looked at, which a range of it could leave out.
     pub reads_pages: bool,
@@ -49,7 +50,9 @@ pub struct Consult<'a> {
     /// `None` until the first look, and so for as long as the cache is off.
     forward: Option<Forward>,
     scope: u64,
-    replays: bool,
+    /// A digest of the request's headers.
+    key: u64,
+    replay: Option<Replay>,
     reads_pages: bool,
     /// What would not do as it is, with its body if the site will be asked about it.
     candidate: Option<Box<(Arc<Entry>, Option<Stored>)>>,
@@ -70,7 +73,8 @@ impl<'a> Consult<'a> {
             hash: 0,
             forward: None,
             scope: 0,
-            replays: false,
+            key: 0,
+            replay: None,
             reads_pages: false,
             candidate: None,
             lead: None,
@@ -84,13 +88,14 @@ impl<'a> Consult<'a> {
     /// The stored answer, if one will do.
     pub async fn look(&mut self, viewer: &Viewer<'_>, has_body: bool) -> Option<Response<Stored>> {
         let (method, fields) = (&self.request.method, &self.request.headers);
-        if self.forward.is_none() {
-            (self.wishes, self.hash) = (Wishes::of(fields), Url::hash_of(self.target));
-        }
-        (self.scope, self.replays) =
-            (viewer.identity ^ viewer.route.exit(), viewer.min_ttl.is_some());
+        self.wishes = Wishes::of(fields, viewer.ignored_headers);
+        self.hash = Url::hash_of(self.target);
+        self.key = key::of_request(fields, viewer.ignored_headers);
+        self.scope = viewer.identity ^ viewer.route.exit();
+        self.replay = viewer.replay.clone();
+        let replays = self.replay.is_some();
         (self.candidate, self.reads_pages) = (None, viewer.reads_pages);
-        let is_personal = (self.wishes.has_credentials || self.wishes.no_store) && !self.replays;
+        let is_personal = (self.wishes.has_credentials || self.wishes.no_store) && !replays;
         self.forward = Some(match *method {
             Method::GET | Method::HEAD
                 if has_body || is_personal || self.wishes.is_for_site_alone =>
@@ -114,14 +119,12 @@ impl<'a> Consult<'a> {
                 }
             };
         let (now, freshness) = (SystemTime::now(), &entry.head.freshness);
-        let is_replayed = viewer
-            .min_ttl
-            .zip(freshness.time_held(now))
-            .is_some_and(|(min_ttl, held)| held < min_ttl);
+        let is_replayed = (self.replay.as_ref().zip(freshness.time_held(now)))
+            .is_some_and(|(replay, held)| held < replay.min_ttl);
         let fit = match self.wishes.fit(freshness, viewer.may_guess, now) {
             _ if is_replayed => Fit::Usable,
             Fit::Usable
-                if self.replays && !freshness::may_share(entry.head.status, &entry.head.fields) =>
+                if replays && !freshness::may_share(entry.head.status, &entry.head.fields) =>
             {
                 Fit::Stale
             }
@@ -159,18 +162,23 @@ impl<'a> Consult<'a> {
     }
 
     fn pick(&mut self, variants: &[Arc<Entry>], viewer: &Viewer) -> Option<Arc<Entry>> {
-        let mut for_url =
-            variants.iter().rev().filter(|entry| entry.head.url.is(self.target)).peekable();
-        if for_url.peek().is_some() {
+        let for_url = variants.iter().filter(|entry| entry.head.url.is(self.target));
+        if for_url.clone().next().is_some() {
             self.forward = Some(Forward::VaryMiss);
         }
-        let fits = |Head { provenance, vary, .. }: &Head| {
+        let request = &self.request.headers;
+        let mut fitting = for_url.filter(|entry| {
+            let Head { provenance, vary, .. } = &entry.head;
             provenance.scope == self.scope
-                && provenance.variant
-                    == vary::digest(vary, &self.request.headers, self.wishes.has_credentials)
+                && provenance.variant == key::with_vary(self.key, vary, request)
                 && provenance.address.is_none_or(|address| viewer.route.may_reach(address))
-        };
-        for_url.find(|entry| fits(&entry.head)).cloned()
+        });
+        match &self.replay {
+            // Oldest first, so that a run gets its sessions in the order that the last one did.
+            Some(replay) => fitting.find(|it| self.cache.sessions.claim(replay, request, &it.head)),
+            None => fitting.next_back(),
+        }
+        .cloned()
     }
 
     fn answer(
@@ -246,7 +254,7 @@ impl<'a> Consult<'a> {
         let fields = &self.request.headers;
         let is_whole = || !fields.contains_key(header::RANGE);
         match self.cache.flights.join(
-            self.hash ^ self.scope,
+            self.hash ^ self.scope ^ self.key,
             has_turn && self.request.method == Method::GET && is_whole(),
         ) {
             Role::Lead(lead) => self.lead = Some(lead),

@@ -35,8 +35,10 @@ pub struct RobotsTxt {
 #[derive(Debug)]
 struct Agent {
     name: Range<u32>,
-    /// Each of its groups, by number, with its rules.
-    groups: Box<[(u32, Range<u32>)]>,
+    /// The rules of each of its groups.
+    groups: Box<[Range<u32>]>,
+    /// The lists of names that it stands in, as usage statements number them. Sorted.
+    audiences: Box<[u32]>,
     delay: Option<Duration>,
     /// The first name, in sorted order, of the block of User-agent lines that the delay is for.
     delay_owner: Range<u32>,
@@ -46,7 +48,7 @@ struct Agent {
 
 impl Agent {
     fn rules(&self) -> impl Iterator<Item = u32> + Clone {
-        self.groups.iter().flat_map(|(_, rules)| rules.clone())
+        self.groups.iter().flat_map(Range::clone)
     }
 }
 
@@ -90,7 +92,7 @@ struct Stated {
     kind: StatementKind,
     line: u32,
     value: Range<u32>,
-    group: Option<u32>,
+    audience: u32,
 }
 
 fn caseless(name: &[u8]) -> impl Iterator<Item = u8> {
@@ -190,11 +192,7 @@ impl RobotsTxt {
     /// Those in the agent's own groups, or if it has none of this kind, those under `*`.
     pub fn statements_for(&self, name: Option<&str>, kind: StatementKind) -> Vec<Statement<'_>> {
         let of = |agent: &Agent| {
-            let is_its = |it: &&Stated| {
-                it.group.is_some_and(|group| {
-                    agent.groups.binary_search_by_key(&group, |it| it.0).is_ok()
-                })
-            };
+            let is_its = |it: &&Stated| agent.audiences.binary_search(&it.audience).is_ok();
             self.statements
                 .iter()
                 .filter(|it| it.kind == kind)
@@ -221,6 +219,20 @@ impl RobotsTxt {
         }
     }
 
+    /// Whether it holds nothing but comments.
+    pub(super) fn is_blank(&self) -> bool {
+        lines::with_content(&self.text).next().is_none()
+    }
+
+    /// Whether it was written as a robots.txt. An error page may echo a `User-Agent:` or `Host:` line.
+    pub(super) fn is_genuine(&self) -> bool {
+        let first = lines::with_content(&self.text).next().and_then(|it| lines::read(it).next());
+        let has_rules =
+            || lines::read(&self.text).any(|it| it.key.is_rule() || it.key == Key::CrawlDelay);
+        first.is_some_and(|it| it.key != Key::Unenforced && !it.is_misspelt)
+            || !self.agents.is_empty() && has_rules()
+    }
+
     pub(super) fn text(&self) -> &Bytes {
         &self.text
     }
@@ -242,7 +254,7 @@ impl RobotsTxt {
                 names.truncate(if std::mem::take(&mut has_ended) { 0 } else { usize::MAX });
                 names.push(line.number);
             }
-            has_ended |= matches!(line.key, Key::Allow | Key::Disallow);
+            has_ended |= line.key.is_rule();
         }
         names
     }

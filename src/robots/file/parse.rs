@@ -15,6 +15,7 @@ struct Mention {
     name: Range<u32>,
     group: usize,
     block: usize,
+    audience: u32,
 }
 
 /// Consecutive User-agent lines.
@@ -44,7 +45,12 @@ impl RobotsTxt {
         let mut groups: Vec<Range<u32>> = Vec::new();
         let mut blocks = vec![Block::default()];
         let (mut group_open, mut block_open) = (false, false);
+        // A usage statement is for the names since the last rule or statement.
+        let (mut audience, mut audience_open) = (0, false);
         for line in lines::read(&text) {
+            if line.key.is_rule() {
+                (group_open, block_open, audience_open) = (false, false, false);
+            }
             match line.key {
                 Key::UserAgent => {
                     if !std::mem::replace(&mut group_open, true) {
@@ -52,6 +58,10 @@ impl RobotsTxt {
                     }
                     if !std::mem::replace(&mut block_open, true) {
                         blocks.push(Block::default());
+                    }
+                    if !audience_open {
+                        audience += 1;
+                        audience_open = true;
                     }
                     let Some(name) = lines::agent_name(line.value).map(str::as_bytes) else {
                         continue;
@@ -62,11 +72,14 @@ impl RobotsTxt {
                     {
                         *first = Some(place(name));
                     }
-                    mentions.push(Mention { name: place(name), group: groups.len() - 1, block });
+                    mentions.push(Mention {
+                        name: place(name),
+                        group: groups.len() - 1,
+                        block,
+                        audience,
+                    });
                 }
-                // Only a rule ends a group's list of names (RFC 9309 2.2.4).
                 Key::Allow | Key::Disallow => {
-                    (group_open, block_open) = (false, false);
                     if let Some(group) = groups.last_mut().filter(|_| is_pattern(line.value)) {
                         let allow = line.key == Key::Allow;
                         rules.push(Rule { allow, line: line.number, value: place(line.value) });
@@ -84,11 +97,12 @@ impl RobotsTxt {
                         Key::ContentUsage => StatementKind::ContentUsage,
                         _ => StatementKind::License,
                     };
+                    audience_open &= kind == StatementKind::License;
                     statements.push(Stated {
                         kind,
                         line: line.number,
                         value: place(line.value),
-                        group: (groups.len() as u32).checked_sub(1),
+                        audience,
                     });
                 }
                 Key::Sitemap if !line.value.is_empty() => sitemaps.push(place(line.value)),
@@ -122,9 +136,8 @@ fn merge(
         let each_group = same.chunk_by(|a, b| a.group == b.group);
         Agent {
             name: same[0].name.clone(),
-            groups: each_group
-                .map(|it| (it[0].group as u32, groups[it[0].group].clone()))
-                .collect(),
+            groups: each_group.map(|it| groups[it[0].group].clone()).collect(),
+            audiences: same.iter().map(|it| it.audience).collect(),
             delay: slowest.and_then(|block| block.delay),
             delay_owner: slowest
                 .and_then(|it| it.first_name.clone())
