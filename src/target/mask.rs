@@ -27,6 +27,51 @@ const SECRET_ENDINGS: &[&str] = &[
 const SECRET_IF_LONG: &[&str] = &["sessionid", "sessid", "session", "key"];
 /// A shorter value is a counter or a sort key, which a reviewer wants to see.
 const LONG: usize = 8;
+/// One-time codes, which are too short to tell by their looks.
+const CODE_ENDINGS: &[&str] = &[
+    "authcode",
+    "authorizationcode",
+    "accesscode",
+    "activationcode",
+    "confirmationcode",
+    "devicecode",
+    "invitecode",
+    "logincode",
+    "oobcode",
+    "otpcode",
+    "passcode",
+    "resetcode",
+    "securitycode",
+    "verificationcode",
+    "verifycode",
+];
+const MIN_CODE_LENGTH: usize = 4;
+/// These hold a secret on one site, and a country or a product on the next.
+const NAMES_IF_RANDOM: &[&str] =
+    &["code", "sid", "ssid", "connectsid", "oscsid", "zenid", "sess", "state", "tok", "invite"];
+const ENDINGS_IF_RANDOM: &[&str] = &[
+    "appid",
+    "applicationid",
+    "appcode",
+    "ticket",
+    "nonce",
+    "verifier",
+    "csrf",
+    "xsrf",
+    "sessionstate",
+    "assertion",
+    "samlart",
+    "samlresponse",
+];
+/// Only the start of a value is looked at, so that many keys within one value stay cheap.
+const MAX_SAMPLE: usize = 64;
+/// Longer than a word or a product code.
+const MIN_UNBROKEN: usize = 24;
+/// Longer than a barcode or a 64-bit id.
+const MIN_HEX_DIGITS: usize = 20;
+const MIN_JUMBLED: usize = 12;
+/// Model numbers are jumbled too, but in upper case.
+const MIN_JUMBLED_UPPER_CASE: usize = 16;
 
 pub fn credentials(path_and_query: &str) -> Cow<'_, str> {
     let mut masked = String::new();
@@ -85,6 +130,30 @@ fn is_secret(key: &str, value: &str) -> bool {
         || letters.contains("apikey")
         || ends_in(SECRET_ENDINGS)
         || value.len() >= LONG && ends_in(SECRET_IF_LONG)
+        || value.len() >= MIN_CODE_LENGTH && ends_in(CODE_ENDINGS)
+        || (NAMES_IF_RANDOM.contains(&letters.as_str()) || ends_in(ENDINGS_IF_RANDOM))
+            && looks_random(value)
+}
+
+fn looks_random(value: &str) -> bool {
+    let own = percent_decode_str(value).take_while(|byte| !b";?".contains(byte));
+    let sample: Vec<u8> = own.take(MAX_SAMPLE).collect();
+    let words = || sample.split(|byte| !byte.is_ascii_alphanumeric());
+    let is_hex = words().flatten().all(u8::is_ascii_hexdigit);
+    let jumbled: usize = words().filter(|word| is_jumbled(word)).map(<[u8]>::len).sum();
+    let has_lower_case = sample.iter().any(u8::is_ascii_lowercase);
+    jumbled >= if has_lower_case { MIN_JUMBLED } else { MIN_JUMBLED_UPPER_CASE }
+        || is_hex && words().flatten().count() >= MIN_HEX_DIGITS
+        || words().any(|word| word.len() >= MIN_UNBROKEN)
+}
+
+/// Whether digits, lower case and upper case take turns more often than they do in a name.
+fn is_jumbled(word: &[u8]) -> bool {
+    let is_change = |pair: &&[u8]| {
+        pair[0].is_ascii_digit() != pair[1].is_ascii_digit()
+            || pair[0].is_ascii_lowercase() && pair[1].is_ascii_uppercase()
+    };
+    word.windows(2).filter(is_change).count() >= word.len().div_ceil(6).max(2)
 }
 
 #[cfg(test)]
@@ -114,5 +183,27 @@ mod tests {
         ] {
             assert_eq!(credentials(sent), written);
         }
+    }
+
+    #[test]
+    fn under_an_ambiguous_key_only_a_random_value_is_masked() {
+        let secrets = "SplxlOBeZQQYbYS6WxSbIA 4%2F0AX4XfWh-k3Jd_9sLqP2mZ b6907d289e10d714a6e8 \
+            123e4567-e89b-12d3-a456-426614174000 ST-1856339-aA5Yuvrxzpv8Tau1cYQ7 9f8e7d6c5b4a \
+            qkzvhtrmwplxnbcdjfgsyaeuio K7Q2M9X4B8D3F6H1";
+        let ordinary = "US 404 12 SW1A%201AA B08N5WRWNW UE55AU7100KXXU SKU-12345-XL 4006381333931 \
+            summer-sale-2024-running-shoes iphone-15-pro-256gb SummerSaleCollection PROJ-1234 \
+            1234567890123456789 North+Carolina %E6%9D%B1%E4%BA%AC%E9%83%BD%E6%B8%AF%E5%8C%BA";
+        for key in ["code", "sid", "APPID", "app_id", "ticket", "state"] {
+            for value in secrets.split(' ') {
+                let url = format!("/?{key}={value}&q=1");
+                assert_eq!(credentials(&url), format!("/?{key}=***&q=1"));
+            }
+            for value in ordinary.split(' ') {
+                let url = format!("/?{key}={value}&q=1");
+                assert_eq!(credentials(&url), url);
+            }
+        }
+        let ids = "/?product_code=b6907d289e10d714a6e8&news_id=b6907d289e10d714a6e8";
+        assert_eq!(credentials(ids), ids);
     }
 }

@@ -69,6 +69,17 @@ fn no_credential_is_written() {
 }
 
 #[test]
+fn codes_and_ids_are_masked_only_if_they_look_like_secrets() {
+    let (gate, site) = (Gate::start(""), Site::with_robots("http", NO_CART));
+    let (secret, plain) = ("b6907d289e10d714a6e88b30761fae22", "code=US&sid=12&code=SKU-12345-XL");
+    let query = |it, pin| format!("/cart/?appid={it}&code={it}&sid={it}&auth_code={pin}&{plain}");
+    let url = site.url(&query(secret, "493817"));
+    gate.get(&url);
+    assert_eq!(gate.home.records(1)[0]["url"], site.url(&query("***", "***")));
+    assert!(!gate.wait_for_log("robots_disallow").contains(secret));
+}
+
+#[test]
 fn log_filters_with_no_gate_running_and_keeps_a_sites_text_harmless() {
     let (gate, site) = (Gate::start(""), Site::with_robots("http", NO_CART));
     gate.client().as_crawler("one\x1b[2J:x").get(&site.url("/cart/1"));
