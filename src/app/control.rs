@@ -1,18 +1,21 @@
 //! Answers one command's connection to the control socket.
 
 use std::collections::HashSet;
+use std::future::ready;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
-use serde::Serialize;
 use tokio::net::UnixStream;
+use tokio::task::coop::consume_budget;
 
 use super::protocol::{Attached, CacheStatus, PortClosed, Request, Status, VERSION};
+use super::running::DRAIN_TIME;
 use super::{App, Channel, Role};
 use crate::cache::{Purge, Usage};
 use crate::config::{ProxyUrl, Source};
@@ -21,6 +24,7 @@ use crate::policy::{Caller, Checked, Facts, Grant, Policy, Sifted, sift};
 use crate::proxy::{Entrance, Gate};
 use crate::store::Traffic;
 use crate::target::Target;
+use crate::text::counted;
 use crate::upstream::Proxies;
 
 /// The run has ended, so only its stragglers can still be using the port.
@@ -31,6 +35,8 @@ struct Session {
     app: Arc<App>,
     is_attached: bool,
     port: Option<Arc<Entrance>>,
+    /// The journal's count of lost records when the session began.
+    unrecorded_before: usize,
     /// Made once, as a new one would be a new route with none of the old one's connections.
     check_grant: Option<Grant>,
     files_noted: Mutex<HashSet<String>>,
@@ -42,6 +48,7 @@ pub async fn serve(app: Arc<App>, stream: UnixStream) {
         app: app.clone(),
         is_attached: false,
         port: None,
+        unrecorded_before: app.gate.journal.health.unrecorded.load(Relaxed),
         check_grant: None,
         files_noted: Mutex::default(),
     };
@@ -53,6 +60,8 @@ pub async fn serve(app: Arc<App>, stream: UnixStream) {
             () = app.stop.cancelled() => break,
         }
     }
+    // First, so that a run hears of a stop at once, and not after the drain.
+    drop(channel);
     session.close_port().await;
     if session.is_attached {
         let mut users = app.users.lock();
@@ -60,40 +69,24 @@ pub async fn serve(app: Arc<App>, stream: UnixStream) {
     }
 }
 
-async fn reply(channel: &mut Channel, answer: Result<impl Serialize>) -> io::Result<()> {
-    channel.send(&answer.map_err(|error| format!("{error:#}"))).await
-}
-
 impl Session {
     async fn answer(&mut self, request: Request, channel: &mut Channel) -> io::Result<()> {
         let app = &self.app;
         match request {
-            Request::Status => {
-                reply(
-                    channel,
-                    Ok(Status {
-                        version: VERSION,
-                        process: std::process::id(),
-                        listen: app.address(),
-                    }),
-                )
-                .await
-            }
-            Request::GiveWay => reply(channel, Ok(app.leave_if_idle_for(Duration::ZERO))).await,
-            Request::Attach(source) => reply(channel, self.attach(&source)).await,
-            Request::OpenPort(options) => reply(channel, self.open_port(options)).await,
-            Request::ClosePort => reply(channel, Ok(self.close_port().await)).await,
-            Request::Check { options, urls } => {
-                reply(channel, self.check(options, urls).await).await
-            }
-            Request::Sift { options, urls } => reply(channel, self.sift(options, urls).await).await,
+            Request::Status => channel.reply(status(app).map(Ok)).await,
+            Request::GiveWay => channel.reply(ready(app.leave_if_idle_for(Duration::ZERO))).await,
+            Request::Attach(source) => channel.reply(ready(self.attach(&source))).await,
+            Request::OpenPort(options) => channel.reply(ready(self.open_port(options))).await,
+            Request::ClosePort => channel.reply(self.close_port().map(Ok)).await,
+            Request::Check { options, urls } => channel.reply(self.check(options, urls)).await,
+            Request::Sift { options, urls } => channel.reply(self.sift(options, urls)).await,
             Request::Facts { options, origin, is_audit } => {
-                reply(channel, self.facts(options, &origin, is_audit).await).await
+                channel.reply(self.facts(options, &origin, is_audit)).await
             }
-            Request::CacheStatus => reply(channel, cache_status(&app.gate).await).await,
-            Request::Purge { what } => reply(channel, purge(&app.gate, what).await).await,
+            Request::CacheStatus => channel.reply(cache_status(&app.gate)).await,
+            Request::Purge { what } => channel.reply(purge(&app.gate, what)).await,
             Request::Resume { host } => {
-                reply(channel, async { app.gate.resume(&host.parse()?).await }.await).await
+                channel.reply(async { app.gate.resume(&host.parse()?).await }).await
             }
         }
     }
@@ -103,7 +96,7 @@ impl Session {
         // A command that names no settings has no quarrel with those that `serve` was given.
         let agrees =
             app.source.same_policy(wanted) || app.role == Role::Serving && wanted.is_default();
-        if app.stop.is_cancelled() || !agrees && app.leave_if_idle_for(Duration::ZERO) {
+        if app.stop.is_cancelled() || !agrees && app.leave_if_idle_for(Duration::ZERO)? {
             return Ok(Attached::Leaving);
         }
         ensure!(
@@ -137,12 +130,19 @@ impl Session {
     }
 
     async fn close_port(&mut self) -> PortClosed {
-        let Some(port) = self.port.take() else { return PortClosed::default() };
+        let Some(port) = self.port.clone() else { return PortClosed::default() };
         self.app.ports.lock().remove(&port.address);
-        port.close(CLOSING_TIME).await;
-        // So that `log` straight after a run shows all of it. The writer reports any failure.
-        _ = self.app.gate.journal.flush();
-        PortClosed { summary: port.counts.summary(), hints: port.hints() }
+        port.close(if self.app.stop.is_cancelled() { DRAIN_TIME } else { CLOSING_TIME }).await;
+        self.port = None;
+        // This flushes, so `log` straight after a run shows all of it.
+        let journal = &self.app.gate.journal;
+        let journal_problem = journal.clone().problem().await.or_else(|| {
+            let lost = journal.health.unrecorded.load(Relaxed) - self.unrecorded_before;
+            let refusals = counted(lost as u64, "refusal");
+            (lost > 0)
+                .then(|| format!("the gate's journal was full, and has no record of {refusals}"))
+        });
+        PortClosed { summary: port.counts.summary(), hints: port.hints(), journal_problem }
     }
 
     fn caller(&mut self, options: Grant) -> Result<Caller> {
@@ -170,6 +170,8 @@ impl Session {
         let (caller, mut verdicts) = (self.caller(options)?, Vec::with_capacity(urls.len()));
         for url in urls {
             verdicts.push(sift(url, &caller, &self.app.pool).await);
+            // A long list must leave room for heartbeats.
+            consume_budget().await;
         }
         Ok(verdicts)
     }
@@ -215,6 +217,17 @@ fn grant(app: &App, policy: &Policy, options: Grant) -> Result<Grant> {
     let (http, https) = (http?, https?);
     let proxies = http.clone().or(https.clone()).zip(https.or(http)).map(Into::into);
     Ok(Grant { proxies, ..options })
+}
+
+async fn status(app: &App) -> Status {
+    let journal = &app.gate.journal;
+    let is_failing = journal.health.is_failing.load(Relaxed);
+    Status {
+        version: VERSION,
+        process: std::process::id(),
+        listen: app.address(),
+        journal_problem: if is_failing { journal.clone().problem().await } else { None },
+    }
 }
 
 async fn cache_status(gate: &Gate) -> Result<CacheStatus> {

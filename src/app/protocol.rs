@@ -1,7 +1,8 @@
 //! What commands and a gate say to each other over the control socket, as JSON lines.
 //!
 //! A connection that has attached counts as a user of the gate until it closes, and any port
-//! that it opened closes with it.
+//! that it opened closes with it. While an answer takes time, the gate sends spaces ahead of it
+//! to show that it is alive.
 
 use std::net::SocketAddr;
 
@@ -12,13 +13,14 @@ use crate::journal::Summary;
 use crate::policy::Grant;
 
 /// Raised with any change here, since a gate can outlive the binary that started it.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// Answered with `Status`.
     Status,
     /// Answered with whether the gate is leaving, as it does if it was started on demand and is idle.
+    /// It is an error if unwritten records keep it.
     GiveWay,
     /// Answered with `Attached`.
     Attach(Box<Source>),
@@ -49,6 +51,7 @@ pub struct Status {
     pub process: u32,
     /// `None` for a gate that was started on demand.
     pub listen: Option<SocketAddr>,
+    pub journal_problem: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -62,6 +65,8 @@ pub enum Attached {
 pub struct PortClosed {
     pub summary: Summary,
     pub hints: Vec<String>,
+    /// Set unless the journal has every request.
+    pub journal_problem: Option<String>,
 }
 
 /// Also what `cache --json` prints. The counts go back as far as the journal does.

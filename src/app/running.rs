@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::task::JoinSet;
@@ -32,7 +32,7 @@ const TICK: Duration = Duration::from_millis(250);
 /// How long a gate that was started on demand outlives its last user.
 const LINGER: Duration = Duration::from_secs(60);
 /// How long a stop waits for transfers.
-const DRAIN_TIME: Duration = Duration::from_secs(20);
+pub(super) const DRAIN_TIME: Duration = Duration::from_secs(20);
 
 const JOIN_TIME: Duration = Duration::from_millis(1500);
 
@@ -59,7 +59,8 @@ pub struct App {
     /// Those of runs.
     pub(super) ports: Mutex<HashMap<SocketAddr, Weak<Entrance>>>,
     pub stop: CancellationToken,
-    control: UnixListener,
+    /// `run` takes it.
+    control: Mutex<Option<UnixListener>>,
     _lock: File,
 }
 
@@ -154,7 +155,7 @@ impl App {
             users: Mutex::new(Users { count: 0, last_seen: Instant::now() }),
             ports: Mutex::default(),
             stop: CancellationToken::new(),
-            control,
+            control: Mutex::new(Some(control)),
             _lock: lock,
         }))
     }
@@ -165,21 +166,25 @@ impl App {
 
     /// Runs until `stop` is cancelled, and then stops.
     pub async fn run(self: &Arc<Self>) -> Result<()> {
+        let listener = self.control.lock().take().context("a gate runs only once")?;
         let mut sessions = JoinSet::new();
         let (mut tick, upkeep) = (tokio::time::interval(TICK), Upkeep::start(self.gate.clone())?);
         loop {
             tokio::select! {
                 () = self.stop.cancelled() => break,
-                Ok((stream, _)) = self.control.accept() => drop(sessions.spawn(control::serve(self.clone(), stream))),
+                Ok((stream, _)) = listener.accept() => drop(sessions.spawn(control::serve(self.clone(), stream))),
                 Some(_) = sessions.join_next() => {}
                 _ = tick.tick() => {
                     self.reload_if_settled();
-                    self.leave_if_idle_for(LINGER);
+                    // The writer has logged any failure.
+                    _ = self.leave_if_idle_for(LINGER);
                 }
             }
         }
 
         _ = std::fs::remove_file(self.state.socket());
+        // A command that has only just connected must not wait out the drain.
+        drop(listener);
         if let Some(main) = &self.main {
             main.close(DRAIN_TIME).await;
         }
@@ -195,16 +200,23 @@ impl App {
         _ = self.gate.cache.usage().await;
         let stored =
             self.gate.policy().pacer.close().await.context("cannot store the hosts' clocks");
-        self.gate.journal.close().context("cannot write the journal").and(stored)
+        self.gate.journal.close().and(stored)
     }
 
-    /// Returns whether the gate is leaving.
-    pub(super) fn leave_if_idle_for(&self, time: Duration) -> bool {
+    /// Returns whether the gate is leaving, or an error if only unwritten records keep it.
+    pub(super) fn leave_if_idle_for(&self, time: Duration) -> Result<bool> {
         let users = self.users.lock();
         if self.role == Role::OnDemand && users.count == 0 && users.last_seen.elapsed() >= time {
+            self.gate.journal.check().map_err(|problem| {
+                anyhow!(
+                    "{problem}. It stays until it can write to {}, or until `kill {}` makes it save them elsewhere",
+                    self.state.journal().display(),
+                    std::process::id()
+                )
+            })?;
             self.stop.cancel();
         }
-        self.stop.is_cancelled()
+        Ok(self.stop.is_cancelled())
     }
 }
 

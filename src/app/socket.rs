@@ -4,18 +4,24 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
+use std::pin::pin;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::time::timeout;
 
 use super::protocol::{Answer, Request};
 use crate::store::StateDir;
 
 /// A socket's address holds about this much of a path.
 const LONGEST_PATH: usize = 100;
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// Counted, not timed, so that a command which was itself suspended does not blame the gate.
+const MAX_MISSED_HEARTBEATS: u32 = 5;
 
 /// A path to the socket that fits, and the open directory that it may go through.
 fn address(state: &StateDir) -> io::Result<(PathBuf, Option<File>)> {
@@ -63,35 +69,91 @@ impl Channel {
         Self(BufReader::new(stream))
     }
 
-    pub(super) async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
-        let mut line = serde_json::to_vec(message)?;
-        line.push(b'\n');
-        self.0.write_all(&line).await
-    }
-
-    pub(super) async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
+    /// The gate's side: the next request, whenever it comes.
+    pub(super) async fn receive(&mut self) -> io::Result<Request> {
         let mut line = Vec::new();
-        if self.0.read_until(b'\n', &mut line).await? == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
+        self.0.read_until(b'\n', &mut line).await?;
         Ok(serde_json::from_slice(&line)?)
     }
 
-    /// The outer error is the channel's, and the inner one the gate's own word.
+    /// The gate's side: sends heartbeats until the answer is ready, and then the answer.
+    pub(super) async fn reply<T: Serialize>(
+        &mut self,
+        work: impl Future<Output = Result<T>>,
+    ) -> io::Result<()> {
+        let mut work = pin!(work);
+        let answer = loop {
+            match timeout(HEARTBEAT, &mut work).await {
+                Ok(answer) => break answer.map_err(|error| format!("{error:#}")),
+                // Work is not left half done because the asker has gone.
+                Err(_) => _ = self.0.write_all(b" ").await,
+            }
+        };
+        self.0.write_all(&line_of(&answer)?).await
+    }
+
+    /// `None` if the gate has hung up, as one that is stopping does. A silent gate is an error.
     pub async fn try_ask<T: DeserializeOwned>(
         &mut self,
         request: &Request,
-    ) -> io::Result<Answer<T>> {
-        self.send(request).await?;
-        self.receive().await
+    ) -> Result<Option<Answer<T>>> {
+        let request = line_of(request)?;
+        match self.exchange(&request).await {
+            Ok(line) => {
+                Ok(Some(serde_json::from_slice(&line).context("cannot read the gate's answer")?))
+            }
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                let process = self.0.get_ref().peer_cred().ok().and_then(|it| it.pid());
+                match process.filter(|&id| id > 0) {
+                    Some(id) => bail!(
+                        "the gate (process {id}) does not answer. If it is suspended, `kill -CONT {id}` resumes it"
+                    ),
+                    None => bail!("the gate, a process in another container, does not answer"),
+                }
+            }
+            Err(_) => Ok(None),
+        }
     }
 
     pub async fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
-        self.try_ask(request).await.context("the gate has stopped")?.map_err(|why| anyhow!(why))
+        self.try_ask(request).await?.context("the gate has stopped")?.map_err(|why| anyhow!(why))
+    }
+
+    async fn exchange(&mut self, mut request: &[u8]) -> io::Result<Vec<u8>> {
+        while !request.is_empty() {
+            request = &request[unless_silent(self.0.write(request)).await?..];
+        }
+        let mut line = Vec::new();
+        while !line.ends_with(b"\n") {
+            let received = unless_silent(self.0.fill_buf()).await?;
+            if received.is_empty() {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            line.extend_from_slice(received);
+            let length = received.len();
+            self.0.consume(length);
+        }
+        Ok(line)
     }
 
     /// Returns when the gate has gone.
     pub async fn closed(&mut self) {
         _ = self.0.fill_buf().await;
     }
+}
+
+fn line_of(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    Ok(line)
+}
+
+async fn unless_silent<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    let mut step = pin!(step);
+    for _ in 0..MAX_MISSED_HEARTBEATS {
+        if let Ok(done) = timeout(HEARTBEAT, &mut step).await {
+            return done;
+        }
+    }
+    Err(io::ErrorKind::TimedOut.into())
 }

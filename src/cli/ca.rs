@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 
+use super::remote::{GATE_VARIABLE, Remote};
 use super::{Place, local, output};
 use crate::config::{ProxyKind, ProxyUrl};
-use crate::proxy::FINGERPRINT_MARK;
 use crate::target::{BadTarget, Host};
 use crate::text::shell_word;
 use crate::tls::{ClientFiles, fingerprint, read_certificates};
@@ -36,11 +36,9 @@ pub async fn execute(args: Args, place: &Place) -> Result<()> {
         let port =
             port.unwrap_or(status.and_then(|it| it.listen).unwrap_or(settings.listen.0).port());
         let credentials = local::credentials(&settings, args.crawler)?;
-        let url = ProxyUrl { kind: ProxyKind::Http, host, port, credentials }.with_credentials();
-        format!(
-            "crawlgate run --gate {} --",
-            shell_word(&format!("{url}{FINGERPRINT_MARK}{}", fingerprint(&chain[0])))
-        )
+        let url = ProxyUrl { kind: ProxyKind::Http, host, port, credentials };
+        let gate = Remote { url, fingerprint: fingerprint(&chain[0]) };
+        format!("{GATE_VARIABLE}={} crawlgate run --", shell_word(&gate.join_url()))
     } else {
         format!(
             "Certificate        {}\nWith system roots  {}\nFor Java           {}\nSHA-256            {}\nFor Chromium       --ignore-certificate-errors-spki-list={}\n\n\

@@ -2,15 +2,15 @@
 
 use anyhow::Result;
 
-use super::remote::Remote;
+use super::remote::{GATE_VARIABLE, Remote};
 use super::{Place, local, output, variables};
 use crate::config::ProxyUrl;
-use crate::text::shell_word;
+use crate::text::{printable, shell_word};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The team's gate on another machine, as `crawlgate ca --join` prints it
-    #[arg(long, value_name = "URL", env = "CRAWLGATE_GATE", hide_env_values = true)]
+    #[arg(long, value_name = "URL", env = GATE_VARIABLE, hide_env_values = true)]
     gate: Option<String>,
     /// The crawler to act as at this machine's gate
     #[arg(long, value_name = "NAME", conflicts_with = "gate")]
@@ -22,7 +22,23 @@ pub async fn execute(args: Args, place: &Place) -> Result<()> {
         Some(url) => {
             let remote = Remote::parse(&url)?;
             let files = remote.client_files().await?;
-            remote.counts().await?;
+            remote
+                .counts()
+                .await?
+                .journal_problem
+                .iter()
+                .for_each(|it| output::tell(printable(it)));
+            // Not an error: `eval` would hide that, and leave the shell with no gate at all.
+            match remote.local_purposes(place) {
+                Ok(purposes) if purposes.is_empty() => {}
+                Ok(purposes) => output::tell(format_args!(
+                    "this machine's purposes ({purposes}) will NOT apply, since variables cannot carry them to the team's gate. \
+                     Use `crawlgate run`, or declare them in that gate's settings"
+                )),
+                Err(error) => {
+                    output::tell(format_args!("{error:#}. No purposes from here will apply"))
+                }
+            }
             (remote.url, files)
         }
         None => {

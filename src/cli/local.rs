@@ -1,9 +1,10 @@
 //! Finds the gate of this machine's state directory, and starts one if none runs.
 
+use std::ffi::OsString;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
@@ -16,25 +17,35 @@ use crate::tls::{Authority, ClientFiles};
 
 /// Longer than a gate takes to drain.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// A wait is explained once it is this long.
+const MAX_QUIET_WAIT: Duration = Duration::from_secs(3);
+const WATCH_EVERY: Duration = Duration::from_secs(1);
+/// The gate reads these after it has left the starter's directory.
+const PATH_VARIABLES: [&str; 3] = ["SSL_CERT_FILE", "SSL_CERT_DIR", "TMPDIR"];
 
 /// Paces the tries while another process is starting or stopping in a state directory.
 pub struct Attempts<'a> {
     state: &'a StateDir,
     began: Instant,
+    has_explained: bool,
 }
 
 impl<'a> Attempts<'a> {
     pub fn new(state: &'a StateDir) -> Self {
-        Self { state, began: Instant::now() }
+        Self { state, began: Instant::now(), has_explained: false }
     }
 
     pub async fn pause(&mut self) -> Result<()> {
         let waited = self.began.elapsed();
-        ensure!(
-            waited < PATIENCE,
-            "a process holds the lock in {} and does not answer",
-            self.state.path().display()
-        );
+        let holder = || {
+            let process =
+                self.state.lock_holder().map_or("a process".into(), |id| format!("process {id}"));
+            format!("{process} holds the lock in {}", self.state.path().display())
+        };
+        ensure!(waited < PATIENCE, "{} and does not answer", holder());
+        if waited >= MAX_QUIET_WAIT && !std::mem::replace(&mut self.has_explained, true) {
+            output::tell(format_args!("{}: waiting for it to start or stop", holder()));
+        }
         tokio::time::sleep(Duration::from_millis(5) + waited / 10).await;
         Ok(())
     }
@@ -44,17 +55,46 @@ impl<'a> Attempts<'a> {
 pub async fn running(state: &StateDir) -> Result<Option<(Channel, Status)>> {
     let Some(mut gate) = connect(state).await? else { return Ok(None) };
     // A gate that is stopping hangs up.
-    let Ok(Ok(status)) = gate.try_ask::<Status>(&Request::Status).await else { return Ok(None) };
+    let Some(Ok(status)) = gate.try_ask::<Status>(&Request::Status).await? else { return Ok(None) };
     if status.version == VERSION {
         return Ok(Some((gate, status)));
     }
-    let is_leaving = gate.ask::<bool>(&Request::GiveWay).await?;
     ensure!(
-        is_leaving,
+        ask_to_leave(&mut gate).await?,
         "the running gate (process {}) is another version of crawlgate: restart it",
         status.process
     );
     Ok(None)
+}
+
+/// Returns whether the gate is leaving.
+pub async fn ask_to_leave(gate: &mut Channel) -> Result<bool> {
+    gate.try_ask(&Request::GiveWay).await?.unwrap_or(Ok(true)).map_err(|why| anyhow!(why))
+}
+
+/// After a pause, what the gate says of its journal. A silent gate is an error, and an absent one is not.
+pub async fn poll(state: &StateDir) -> Result<Option<String>> {
+    tokio::time::sleep(WATCH_EVERY).await;
+    let Ok(Some(mut gate)) = connect(state).await else { return Ok(None) };
+    let status = gate.try_ask::<Status>(&Request::Status).await?;
+    Ok(status.and_then(|it| it.ok()?.journal_problem))
+}
+
+/// For work that fetches through a port, where a long wait for a slot looks just like a hang.
+pub async fn unless_gate_hangs<T>(
+    place: &Place,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let state = StateDir::new(&place.source()?.state_dir()?);
+    let hang = async {
+        loop {
+            poll(&state).await?;
+        }
+    };
+    tokio::select! {
+        done = work => done,
+        error = hang => error,
+    }
 }
 
 /// Becomes a user of a gate with these settings, for as long as the channel stays open.
@@ -71,10 +111,10 @@ pub async fn attach_in(state: &StateDir, place: &Place) -> Result<Channel> {
     loop {
         match running(state).await? {
             Some((mut gate, _)) => {
-                match gate.try_ask(&Request::Attach(source.clone().into())).await {
-                    Ok(Ok(Attached::Yes)) => return Ok(gate),
-                    Ok(Err(why)) => bail!(why),
-                    Ok(Ok(Attached::Leaving)) | Err(_) => {}
+                match gate.try_ask(&Request::Attach(source.clone().into())).await? {
+                    Some(Ok(Attached::Yes)) => return Ok(gate),
+                    Some(Err(why)) => bail!(why),
+                    Some(Ok(Attached::Leaving)) | None => {}
                 }
             }
             None if std::mem::take(&mut may_start) => {
@@ -92,6 +132,9 @@ pub async fn attach_in(state: &StateDir, place: &Place) -> Result<Channel> {
 async fn start(source: &Source) -> Result<()> {
     let mut gate = Command::new(std::env::current_exe()?)
         .arg("on-demand")
+        .envs(
+            PATH_VARIABLES.into_iter().filter_map(|name| Some((name, with_absolute_paths(name)?))),
+        )
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
@@ -102,9 +145,23 @@ async fn start(source: &Source) -> Result<()> {
     input.write_all(&serde_json::to_vec(source)?).await.context("cannot start a gate")?;
     drop(input);
     let mut complaint = String::new();
-    output.read_to_string(&mut complaint).await?;
+    let Ok(read) = tokio::time::timeout(PATIENCE, output.read_to_string(&mut complaint)).await
+    else {
+        bail!(
+            "the gate (process {}) is starting, and does not answer yet",
+            gate.id().unwrap_or_default()
+        );
+    };
+    read?;
     ensure!(complaint.is_empty(), complaint);
     Ok(())
+}
+
+fn with_absolute_paths(variable: &str) -> Option<OsString> {
+    let value = std::env::var_os(variable)?;
+    let paths =
+        std::env::split_paths(&value).map(|path| std::path::absolute(&path).unwrap_or(path));
+    std::env::join_paths(paths).ok()
 }
 
 /// The CA's files and the running gate, if any. With no gate, this makes the files itself.

@@ -11,6 +11,7 @@ mod env;
 mod local;
 mod log;
 mod output;
+mod relay;
 mod remote;
 mod report;
 mod resume;
@@ -123,6 +124,10 @@ impl Place {
 
 pub fn main() -> ExitCode {
     let Cli { command, place } = Cli::parse();
+    if matches!(command, Command::OnDemand) {
+        // It outlives its starter, whose locks and pipes it would otherwise keep open.
+        crate::descriptors::close_inherited();
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(command.execute(&place)))
     {
@@ -141,8 +146,12 @@ impl Command {
         match self {
             Self::Run(args) => return run::execute(args, place).await,
             Self::Check(args) => return check::execute(args, place).await,
-            Self::Audit(args) => return audit::execute(args, place).await,
-            Self::Sitemap(args) => return sitemap::execute(args, place).await,
+            Self::Audit(args) => {
+                return local::unless_gate_hangs(place, audit::execute(args, place)).await;
+            }
+            Self::Sitemap(args) => {
+                return local::unless_gate_hangs(place, sitemap::execute(args, place)).await;
+            }
             Self::Status => return status::execute(place).await,
             Self::Serve(args) => serve::execute(args, place).await,
             Self::OnDemand => serve::on_demand().await,

@@ -6,24 +6,42 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use etcetera::BaseStrategy;
 use http_body_util::{BodyExt, Empty, Limited};
-use hyper::header::{ACCEPT, HOST, PROXY_AUTHORIZATION};
-use hyper::{Request, StatusCode};
+use hyper::body::Incoming;
+use hyper::header::{ACCEPT, CONNECTION, HOST, PROXY_AUTHORIZATION, UPGRADE};
+use hyper::http::request::Builder;
+use hyper::upgrade::Upgraded;
+use hyper::{HeaderMap, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use tokio::net::TcpStream;
 
-use crate::config::{ProxyKind, ProxyUrl};
+use super::Place;
+use crate::config::{ProxyKind, ProxyUrl, Purposes};
+use crate::headers;
 use crate::journal::Summary;
-use crate::proxy::{CA_PATH, COUNTS_PATH, FINGERPRINT_MARK};
+use crate::proxy::{
+    CA_PATH, COUNTS_PATH, FINGERPRINT_MARK, JOURNAL_PROBLEM_HEADER, RUN_HEADER, RUN_PATH,
+    RUN_PROTOCOL, RunOptions,
+};
 use crate::tls::{ClientFiles, fingerprint};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_ANSWER: usize = 1 << 20;
 
+/// Unlike a flag, a variable does not show the URL's password in `ps`.
+pub const GATE_VARIABLE: &str = "CRAWLGATE_GATE";
+
+#[derive(Clone)]
 pub struct Remote {
     pub url: ProxyUrl,
-    fingerprint: String,
+    pub fingerprint: String,
+}
+
+pub struct Counts {
+    /// The crawler's totals since the gate started.
+    pub summary: Summary,
+    pub journal_problem: Option<String>,
 }
 
 impl Remote {
@@ -38,14 +56,19 @@ impl Remote {
                  On the gate's machine, `crawlgate ca --join HOST` prints the whole URL"
             );
         };
-        let url: ProxyUrl = url.parse().map_err(|why| anyhow!("--gate: {why}"))?;
-        ensure!(url.kind == ProxyKind::Http, "--gate: a gate's URL starts with http://");
+        let url: ProxyUrl = url.parse().map_err(|why| anyhow!("the gate's URL is wrong: {why}"))?;
+        ensure!(url.kind == ProxyKind::Http, "a gate's URL starts with http://");
         Ok(Self { url, fingerprint: fingerprint.replace(':', "").to_lowercase() })
+    }
+
+    /// What `parse` reads.
+    pub fn join_url(&self) -> String {
+        format!("{}{FINGERPRINT_MARK}{}", self.url.with_credentials(), self.fingerprint)
     }
 
     /// Fetches the CA, and writes the clients' files if it is the one that the URL names.
     pub async fn client_files(&self) -> Result<ClientFiles> {
-        let pem = self.get(CA_PATH, false).await?;
+        let (_, pem) = self.get(CA_PATH, false).await?;
         let ca = CertificateDer::from_pem_slice(&pem)
             .with_context(|| format!("{} did not send a CA", self.url))?;
         let found = fingerprint(&ca);
@@ -60,43 +83,82 @@ impl Remote {
         Ok(files)
     }
 
-    /// The crawler's totals since the gate started. This also proves the credentials.
-    pub async fn counts(&self) -> Result<Summary> {
-        Ok(serde_json::from_slice(&self.get(COUNTS_PATH, true).await?)?)
+    /// This also proves the credentials.
+    pub async fn counts(&self) -> Result<Counts> {
+        let (headers, body) = self.get(COUNTS_PATH, true).await?;
+        let problem = headers::text(&headers, JOURNAL_PROBLEM_HEADER).map(String::from);
+        Ok(Counts { summary: serde_json::from_slice(&body)?, journal_problem: problem })
     }
 
-    async fn get(&self, path: &str, as_crawler: bool) -> Result<Bytes> {
-        let get = async {
-            let stream = TcpStream::connect((self.url.host.unbracketed(), self.url.port)).await?;
-            let (mut sender, connection) =
-                hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-            tokio::spawn(connection);
-            let mut request = Request::get(path)
-                .header(HOST, self.url.host.as_str())
-                .header(ACCEPT, "application/json");
-            if let Some(authorization) = self.url.authorization().filter(|_| as_crawler) {
-                request = request.header(PROXY_AUTHORIZATION, authorization);
+    /// What this machine's settings declare for the URL's crawler.
+    pub fn local_purposes(&self, place: &Place) -> Result<Purposes> {
+        let crawler = self.url.credentials.as_ref().map(|(name, _)| name.as_str());
+        Ok(place.source()?.purposes(crawler)?)
+    }
+
+    /// A connection for proxy requests, all of which the gate will hold to these options.
+    pub async fn connect_with(&self, options: &RunOptions) -> Result<TokioIo<Upgraded>> {
+        self.in_time(async {
+            let request = Request::get(RUN_PATH)
+                .header(CONNECTION, "upgrade")
+                .header(UPGRADE, RUN_PROTOCOL)
+                .header(RUN_HEADER, serde_json::to_string(options)?);
+            let response = self.send(request, true).await?;
+            ensure!(
+                response.status() != StatusCode::BAD_REQUEST,
+                "it is too old to take this run's purposes ({}). Upgrade it, or declare them in its settings and not here",
+                options.purposes
+            );
+            if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+                return Err(refusal(response).await);
             }
-            let (head, body) =
-                sender.send_request(request.body(Empty::<Bytes>::new())?).await?.into_parts();
-            let body = Limited::new(body, LONGEST_ANSWER)
-                .collect()
-                .await
-                .map_err(|error| anyhow!(error))?
-                .to_bytes();
-            if head.status != StatusCode::OK {
-                let problem: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
-                bail!(
-                    "it answered {}: {}",
-                    head.status.as_u16(),
-                    problem["detail"].as_str().unwrap_or("is it a crawlgate?")
-                );
+            Ok(TokioIo::new(hyper::upgrade::on(response).await?))
+        })
+        .await
+    }
+
+    async fn get(&self, path: &str, as_crawler: bool) -> Result<(HeaderMap, Bytes)> {
+        self.in_time(async {
+            let response = self.send(Request::get(path), as_crawler).await?;
+            if response.status() != StatusCode::OK {
+                return Err(refusal(response).await);
             }
-            Ok(body)
-        };
-        let answer = tokio::time::timeout(TIMEOUT, get)
+            let (head, body) = response.into_parts();
+            Ok((head.headers, read(body).await?))
+        })
+        .await
+    }
+
+    async fn send(&self, request: Builder, as_crawler: bool) -> Result<Response<Incoming>> {
+        let stream = TcpStream::connect((self.url.host.unbracketed(), self.url.port)).await?;
+        stream.set_nodelay(true)?;
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection.with_upgrades());
+        let mut request =
+            request.header(HOST, self.url.host.as_str()).header(ACCEPT, "application/json");
+        if let Some(authorization) = self.url.authorization().filter(|_| as_crawler) {
+            request = request.header(PROXY_AUTHORIZATION, authorization);
+        }
+        Ok(sender.send_request(request.body(Empty::<Bytes>::new())?).await?)
+    }
+
+    async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let answer = tokio::time::timeout(TIMEOUT, work)
             .await
             .unwrap_or_else(|_| Err(anyhow!("it does not answer")));
         answer.with_context(|| format!("cannot use the gate at {}", self.url))
     }
+}
+
+async fn read(body: Incoming) -> Result<Bytes> {
+    let whole = Limited::new(body, LONGEST_ANSWER).collect().await;
+    Ok(whole.map_err(|error| anyhow!(error))?.to_bytes())
+}
+
+async fn refusal(response: Response<Incoming>) -> anyhow::Error {
+    let status = response.status().as_u16();
+    let body = read(response.into_body()).await.unwrap_or_default();
+    let problem: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
+    anyhow!("it answered {status}: {}", problem["detail"].as_str().unwrap_or("is it a crawlgate?"))
 }

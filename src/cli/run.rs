@@ -1,23 +1,25 @@
 //! `crawlgate run`.
 
+use std::convert::Infallible;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::future::select_all;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::asking::Crawling;
-use super::remote::Remote;
-use super::{Place, local, output, variables};
+use super::remote::{GATE_VARIABLE, Remote};
+use super::{FAILED, Place, local, output, relay, variables};
 use crate::app::protocol::{PortClosed, Request};
 use crate::config::Span;
 use crate::journal::{Decision, Summary};
 use crate::policy::Grant;
+use crate::proxy::RunOptions;
 use crate::store::StateDir;
 use crate::text::{counted, printable};
 use crate::tls::ClientFiles;
@@ -26,19 +28,22 @@ const PASSED_ON: [Signal; 6] =
     [Signal::INT, Signal::QUIT, Signal::TERM, Signal::HUP, Signal::USR1, Signal::USR2];
 
 #[derive(clap::Args)]
+#[command(
+    after_help = "Exit code: the command's. In place of 0 it is 2 if the gate stopped, hung or could not write its journal."
+)]
 pub struct Args {
     #[command(flatten)]
     crawling: Crawling,
     /// Keep this crawler's pages for this long, such as 12h, whatever the site says, and serve them again. Not with --gate
     #[arg(long, value_name = "DURATION", conflicts_with = "gate")]
     replay: Option<Span>,
-    /// Use the team's gate on another machine, as `crawlgate ca --join` prints it
+    /// Use the team's gate on another machine, as `crawlgate ca --join` prints it. The variable keeps its password out of `ps`
     #[arg(
         long,
         value_name = "URL",
-        env = "CRAWLGATE_GATE",
+        env = GATE_VARIABLE,
         hide_env_values = true,
-        conflicts_with_all = ["crawler", "purpose"]
+        conflicts_with = "crawler"
     )]
     gate: Option<String>,
     /// The scraper and its arguments
@@ -47,8 +52,8 @@ pub struct Args {
 }
 
 pub async fn execute(args: Args, place: &Place) -> Result<ExitCode> {
-    let ended = match &args.gate {
-        Some(url) => through_remote(&args, &Remote::parse(url)?).await?,
+    let Outcome { ended, accounted } = match &args.gate {
+        Some(url) => through_remote(&args, place, &Remote::parse(url)?).await?,
         None => through_local(&args, place).await?,
     };
     // The codes that a shell gives.
@@ -67,10 +72,19 @@ pub async fn execute(args: Args, place: &Place) -> Result<ExitCode> {
             if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
         }
     };
-    Ok(ExitCode::from(code as u8))
+    if let Err(error) = &accounted {
+        output::tell(printable(&format!("{error:#}")));
+    }
+    Ok(ExitCode::from(if code == 0 && accounted.is_err() { FAILED } else { code as u8 }))
 }
 
-async fn through_local(args: &Args, place: &Place) -> Result<io::Result<ExitStatus>> {
+/// How the command ended, and whether the gate could account for all of its requests.
+struct Outcome {
+    ended: io::Result<ExitStatus>,
+    accounted: Result<()>,
+}
+
+async fn through_local(args: &Args, place: &Place) -> Result<Outcome> {
     let state = StateDir::new(&place.source()?.state_dir()?);
     let mut gate = local::attach_in(&state, place).await?;
     let options = Grant { replay: args.replay.map(|it| it.0), ..args.crawling.options() };
@@ -80,23 +94,39 @@ async fn through_local(args: &Args, place: &Place) -> Result<io::Result<ExitStat
     let mut child = std::pin::pin!(supervise(&args.command, variables));
     let ended = tokio::select! {
         ended = &mut child => ended,
+        never = report_trouble(&state) => match never {},
         () = gate.closed() => {
-            output::tell("the gate has stopped, so requests will fail from here on");
-            return Ok(child.await);
+            output::tell("the gate has stopped, so new requests will fail from here on");
+            let accounted = Err(anyhow!("the gate stopped before the command ended"));
+            return Ok(Outcome { ended: child.await, accounted });
         }
     };
-    match gate.ask::<PortClosed>(&Request::ClosePort).await {
-        Ok(closed) if ended.is_ok() => {
+    let closed = gate.ask::<PortClosed>(&Request::ClosePort).await.context("no summary");
+    let accounted = closed.and_then(|closed| {
+        if ended.is_ok() {
             closed.hints.iter().for_each(output::tell);
             sum_up(&closed.summary, "", &place.flags());
         }
-        Ok(_) => {}
-        Err(error) => output::tell(format_args!("no summary: {error:#}")),
-    }
-    Ok(ended)
+        let journal = state.journal();
+        closed
+            .journal_problem
+            .map_or(Ok(()), |it| bail!("{it}. The journal is {}", journal.display()))
+    });
+    Ok(Outcome { ended, accounted })
 }
 
-async fn through_remote(args: &Args, remote: &Remote) -> Result<io::Result<ExitStatus>> {
+/// Says so when the gate hangs or its journal fails. The command goes on, as both can pass.
+async fn report_trouble(state: &StateDir) -> Infallible {
+    let mut was_well = true;
+    loop {
+        let trouble = local::poll(state).await.unwrap_or_else(|error| Some(format!("{error:#}")));
+        if std::mem::replace(&mut was_well, trouble.is_none()) {
+            trouble.iter().for_each(output::tell);
+        }
+    }
+}
+
+async fn through_remote(args: &Args, place: &Place, remote: &Remote) -> Result<Outcome> {
     ensure!(
         !args.crawling.allow_private,
         "--allow-private has no say at another machine's gate: that is for its network.allow_private"
@@ -105,20 +135,36 @@ async fn through_remote(args: &Args, remote: &Remote) -> Result<io::Result<ExitS
         !variables::names_another_proxy(&remote.url),
         "the environment names another proxy, which the team's gate would not use. Unset it, or make it an [[upstream]] there"
     );
-    let variables = variables::for_gate(&remote.url, &remote.client_files().await?)?;
+    let declared =
+        remote.local_purposes(place)?.iter().chain(args.crawling.purpose.iter().copied());
+    let options = RunOptions { purposes: declared.collect() };
+    let files = remote.client_files().await?;
     let before = remote.counts().await?;
-    let ended = supervise(&args.command, variables).await;
-    match remote.counts().await {
-        // With no name, the gate counts by a User-Agent that is not known here.
-        Ok(after) if ended.is_ok() && remote.url.credentials.is_some() => sum_up(
-            &after.since(&before),
-            " for this crawler, on all machines",
-            ", on the gate's machine",
-        ),
-        Ok(_) => {}
-        Err(error) => output::tell(format_args!("no summary: {error:#}")),
+    before.journal_problem.iter().for_each(|it| output::tell(printable(it)));
+    let way_in = if options.purposes.is_empty() {
+        remote.clone()
+    } else {
+        relay::start(remote, options).await?
+    };
+    let mut variables = variables::for_gate(&way_in.url, &files)?;
+    if std::env::var_os(GATE_VARIABLE).is_some() {
+        // A run inside this one then goes the same way, with the same purposes.
+        variables.push((GATE_VARIABLE, way_in.join_url()));
     }
-    Ok(ended)
+
+    let ended = supervise(&args.command, variables).await;
+    let accounted = remote.counts().await.context("no summary").and_then(|after| {
+        // With no name, the gate counts by a User-Agent that is not known here.
+        if ended.is_ok() && remote.url.credentials.is_some() {
+            sum_up(
+                &after.summary.since(&before.summary),
+                " for this crawler, on all machines",
+                ", on the gate's machine",
+            );
+        }
+        after.journal_problem.map_or(Ok(()), |it| bail!("{it}. Tell whoever runs {}", remote.url))
+    });
+    Ok(Outcome { ended, accounted })
 }
 
 async fn supervise(command: &[OsString], variables: Vec<(&str, String)>) -> io::Result<ExitStatus> {
@@ -133,6 +179,8 @@ async fn supervise(command: &[OsString], variables: Vec<(&str, String)>) -> io::
         .map(|it| signal(SignalKind::from_raw(it.as_raw())))
         .collect::<io::Result<Vec<_>>>()?;
     let mut child = Command::new(&command[0]).args(&command[1..]).envs(variables).spawn()?;
+    // For the relay's sockets, and only now so that the command keeps its own limit.
+    crate::descriptors::raise_limit();
     loop {
         let received = tokio::select! {
             ended = child.wait() => return ended,

@@ -4,10 +4,11 @@ use std::io::Write;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
-use super::local::Attempts;
+use super::local::{Attempts, ask_to_leave};
 use super::{Place, output};
 use crate::app::protocol::{Request, Status};
 use crate::app::{App, Role, connect, logging};
@@ -62,8 +63,8 @@ async fn take_over(state: &StateDir) -> Result<std::fs::File> {
             return Ok(lock);
         }
         if let Some(mut gate) = connect(state).await?
-            && let Ok(Ok(Status { process, listen, .. })) = gate.try_ask(&Request::Status).await
-            && let Ok(Ok(false)) = gate.try_ask(&Request::GiveWay).await
+            && let Some(Ok(Status { process, listen, .. })) = gate.try_ask(&Request::Status).await?
+            && !ask_to_leave(&mut gate).await?
         {
             let doing = listen.map_or("in use by `crawlgate run`".into(), |address| {
                 format!("listening on {address}")
@@ -82,7 +83,10 @@ pub async fn on_demand() -> Result<()> {
     // Out of the starter's session, so that its Ctrl-C does not reach a gate that others use.
     rustix::process::setsid()?;
     let start = async {
-        let source: Source = serde_json::from_reader(std::io::stdin().lock())?;
+        let mut source: Source = serde_json::from_reader(std::io::stdin().lock())?;
+        // Staying in the starter's directory would keep its disk from being unmounted.
+        source.working_dir = std::env::current_dir().unwrap_or_default();
+        std::env::set_current_dir("/")?;
         let settings = source.load()?;
         let state = StateDir::new(&settings.state_dir);
         let Some(lock) = state.lock()? else { return anyhow::Ok(None) };
@@ -105,6 +109,8 @@ fn obey_signals(app: &Arc<App>) -> Result<()> {
     let [terminate, interrupt, hang_up] =
         [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
     let (mut terminate, mut interrupt, mut hang_up) = (terminate?, interrupt?, hang_up?);
+    // Left alone, a limit on file size would kill the gate. Once caught, it only fails the write.
+    drop(signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?);
     let app = app.clone();
     tokio::spawn(async move {
         loop {

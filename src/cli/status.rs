@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::{Place, local, output};
+use crate::journal::spilled;
 
 pub async fn execute(place: &Place) -> Result<ExitCode> {
     let state = place.state_to_read()?;
@@ -22,5 +23,15 @@ pub async fn execute(place: &Place) -> Result<ExitCode> {
             )
         }
     })?;
+    // The exit code stays 0: a health check that restarted the gate would not help its records.
+    if let Some(problem) = status.as_ref().and_then(|it| it.journal_problem.as_ref()) {
+        output::tell(problem);
+    }
+    for folder in spilled(&state.journal()) {
+        output::tell(format_args!(
+            "records that a gate could not write are in {}. The next gate to start moves them into the journal",
+            folder.display()
+        ));
+    }
     Ok(u8::from(status.is_none()).into())
 }

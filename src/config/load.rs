@@ -9,7 +9,7 @@ use etcetera::BaseStrategy;
 use serde::{Deserialize, Serialize};
 
 use super::validate::{self, Place, Problem};
-use super::{Listen, Settings, environment};
+use super::{Listen, Purposes, Settings, environment};
 use crate::text::{nearest, printable};
 
 /// Where a setting is wrong, and the likely fix. It never quotes the line, which may hold a secret.
@@ -31,6 +31,9 @@ pub struct Source {
     pub listen: Option<Listen>,
     pub state_dir: Option<PathBuf>,
     pub allow_private: bool,
+    /// What relative paths in the variables start from. Empty for the current directory.
+    #[serde(skip)]
+    pub working_dir: PathBuf,
 }
 
 impl Source {
@@ -82,6 +85,14 @@ impl Source {
         self.state_dir.clone().map_or_else(|| Ok(self.layered(&self.text()?)?.state_dir), Ok)
     }
 
+    /// Those of `[identity]`, and of the crawler with this name. It reads no secrets either.
+    pub fn purposes(&self, crawler: Option<&str>) -> Result<Purposes, Mistake> {
+        let settings = self.layered(&self.text()?)?;
+        let named = settings.crawlers().filter(|it| Some(it.name.as_str()) == crawler);
+        let own = named.flat_map(|it| it.purposes.iter().flatten());
+        Ok(own.chain(&settings.identity.purposes).copied().collect())
+    }
+
     fn text(&self) -> Result<String, Mistake> {
         let text = self.file.as_deref().map_or(Ok(String::new()), read_text);
         text.map_err(|error| Mistake::at("cannot read the settings", error))
@@ -108,7 +119,7 @@ impl Source {
             settings.state_dir =
                 platform.state_dir().unwrap_or(platform.data_dir()).join("crawlgate");
         }
-        settings.named_files = anchor_paths(&mut settings, Path::new(""));
+        settings.named_files = anchor_paths(&mut settings, &self.working_dir);
         Ok(settings)
     }
 

@@ -8,6 +8,7 @@ mod reader;
 mod record;
 mod retention;
 mod sink;
+mod spill;
 mod writer;
 
 pub use counts::{Counts, CrawlerCounts, Summary};
@@ -15,6 +16,7 @@ pub use filter::{Filter, parse_time};
 pub use reader::{Reader, latest_refusals};
 pub use record::{Decision, Id, Record, Time};
 pub use retention::Retention;
+pub use spill::spilled;
 pub use writer::{Journal, Lane};
 
 #[cfg(test)]

@@ -53,6 +53,14 @@ impl Sink {
         self.open.as_ref().map(|open| &open.segment)
     }
 
+    /// The lines that are not in a file, or only in part, batch by batch.
+    pub fn unwritten(&self) -> impl Iterator<Item = &[u8]> {
+        self.waiting.iter().enumerate().map(|(at, batch)| {
+            let written = &batch[..if at == 0 { self.written } else { 0 }];
+            &batch[memchr::memrchr(b'\n', written).map_or(0, |end| end + 1)..]
+        })
+    }
+
     pub fn drain(&mut self, retention: &Retention) -> io::Result<()> {
         while let Some(batch) = self.waiting.front() {
             let first = time_of(batch).unwrap_or_default();

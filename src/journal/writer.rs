@@ -6,14 +6,18 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
+use anyhow::{Result, anyhow, bail};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use super::files::{Segment, Stream, lines, time_text};
 use super::sink::Sink;
-use super::{Id, Record, Retention, Time};
+use super::{Id, Record, Retention, Time, spill};
+use crate::text::counted;
 
 const FLUSH_EVERY: Duration = Duration::from_millis(50);
+/// How long a command waits for a flush.
+const MAX_FLUSH_TIME: Duration = Duration::from_secs(8);
 /// With this much unwritten, requests are refused.
 const FULL: usize = 32 << 20;
 /// With this much, even the records of those refusals are only counted.
@@ -95,6 +99,7 @@ impl Lane {
 impl Journal {
     pub fn start(folder: PathBuf, retention: Retention, to_stdout: bool) -> io::Result<Arc<Self>> {
         std::fs::create_dir_all(&folder)?;
+        spill::restore(&folder);
         let sinks = Stream::ALL.map(|stream| Sink::new(folder.clone(), stream));
         let output = Output {
             sinks,
@@ -169,9 +174,28 @@ impl Journal {
         result
     }
 
+    /// A flush whose error is for a person to read.
+    pub fn check(&self) -> Result<()> {
+        self.flush().map_err(|error| {
+            let output = self.output.lock();
+            let count = output.sinks.iter().flat_map(Sink::unwritten).flat_map(lines).count();
+            let records = counted(count as u64, "record");
+            anyhow!("the gate cannot write its journal, and has {records} only in memory: {error}")
+        })
+    }
+
+    /// What `check` finds wrong, for a caller that must not block on the disk.
+    pub async fn problem(self: Arc<Self>) -> Option<String> {
+        let checking = tokio::task::spawn_blocking(move || self.check());
+        match tokio::time::timeout(MAX_FLUSH_TIME, checking).await {
+            Ok(Ok(checked)) => checked.err().map(|error| error.to_string()),
+            _ => Some("the gate cannot write its journal: the disk does not answer".into()),
+        }
+    }
+
     /// The last flush. It gives stdout a moment to catch up.
-    pub fn close(&self) -> io::Result<()> {
-        let flushed = self.flush();
+    pub fn close(&self) -> Result<()> {
+        let flushed = self.flush().or_else(|error| self.give_up(&error));
         if let Some((batches, thread)) = self.output.lock().stdout.take() {
             drop(batches);
             (0..100)
@@ -179,6 +203,33 @@ impl Journal {
                 .for_each(|_| std::thread::sleep(Duration::from_millis(20)));
         }
         flushed
+    }
+
+    /// Prints the unwritten records, and saves them too, as stderr may lead to the same disk.
+    fn give_up(&self, error: &io::Error) -> Result<()> {
+        let mut fates = Vec::new();
+        for (sink, stream) in self.output.lock().sinks.iter_mut().zip(Stream::ALL) {
+            let records = merged(sink.unwritten());
+            // Or a late flush could write them a second time.
+            sink.waiting.clear();
+            if records.is_empty() {
+                continue;
+            }
+            let saved = spill::save(&self.folder, stream, &records);
+            _ = io::stderr().write_all(&records);
+            let count = counted(lines(&records).count() as u64, "record");
+            fates.push(match saved {
+                Some(file) => {
+                    format!("Printed {count}, with a copy for the next gate in {}", file.display())
+                }
+                None => format!("Printed {count}, and found no place for a copy"),
+            });
+        }
+        bail!(
+            "cannot write the journal in {}: {error}. {}",
+            self.folder.display(),
+            fates.join(". ")
+        )
     }
 
     pub fn set_retention(&self, retention: Retention) {
@@ -205,8 +256,8 @@ impl Journal {
     }
 }
 
-fn merged<'a>(batches: impl IntoIterator<Item = &'a Vec<u8>>) -> Vec<u8> {
-    let mut lines: Vec<_> = batches.into_iter().flat_map(|batch| lines(batch)).collect();
+fn merged<'a, B: AsRef<[u8]> + ?Sized + 'a>(batches: impl IntoIterator<Item = &'a B>) -> Vec<u8> {
+    let mut lines: Vec<_> = batches.into_iter().flat_map(|batch| lines(batch.as_ref())).collect();
     lines.sort_by_key(|line| time_text(line));
     lines.concat()
 }

@@ -26,6 +26,8 @@ pub struct Claim<'a> {
     pub address: IpAddr,
     pub authorization: Option<&'a HeaderValue>,
     pub user_agent: Option<&'a HeaderValue>,
+    /// Beside those in the settings.
+    pub purposes: Purposes,
 }
 
 /// What the owner of the state directory has asked for one run or check.
@@ -107,7 +109,7 @@ impl Policy {
         };
         let label = granted_name
             .or(credentials.as_ref().map(|it| it.user.as_str()).filter(|it| !it.is_empty()));
-        Ok(self.caller(crawler, label, claim.user_agent, grant))
+        Ok(self.caller(crawler, label, claim, grant))
     }
 
     /// For a command that sends no request of its own.
@@ -116,6 +118,7 @@ impl Policy {
             address: std::net::Ipv4Addr::LOCALHOST.into(),
             authorization: None,
             user_agent: None,
+            purposes: Purposes::default(),
         };
         self.identify(&claim, Some(grant))
     }
@@ -124,14 +127,14 @@ impl Policy {
         self: &Arc<Self>,
         crawler: Option<&Crawler>,
         label: Option<&str>,
-        own_user_agent: Option<&HeaderValue>,
+        claim: &Claim,
         grant: Option<&Grant>,
     ) -> Caller {
         let settings = &self.settings;
         let configured =
             crawler.and_then(|it| it.user_agent.as_ref()).or(settings.identity.user_agent.as_ref());
         let (is_own, is_looking) = grant.map_or((false, false), |it| (it.is_own, it.is_looking));
-        let sent = configured.map(|it| &it.1).or(own_user_agent).map(HeaderValue::as_bytes);
+        let sent = configured.map(|it| &it.1).or(claim.user_agent).map(HeaderValue::as_bytes);
         let mut text = sent.or(is_own.then_some(OWN_USER_AGENT.as_bytes()));
         let spelled = String::from_utf8_lossy(sent.unwrap_or_default());
         let mut agent = crawler
@@ -147,8 +150,8 @@ impl Policy {
         let user_agent = text.and_then(|text| HeaderValue::from_bytes(text).ok());
         let purposes =
             crawler.and_then(|it| it.purposes.as_ref()).unwrap_or(&settings.identity.purposes);
-        let purposes =
-            purposes.iter().chain(grant.iter().flat_map(|it| &it.purposes)).filter(|_| !is_looking);
+        let granted = grant.iter().flat_map(|it| &it.purposes);
+        let purposes = purposes.iter().chain(granted).copied().chain(claim.purposes.iter());
         let short = |name: &str| Arc::from(&name[..name.floor_char_boundary(LONGEST_NAME)]);
         let own_proxies = crawler.and_then(|it| self.network.proxies(it.upstream.as_ref()?));
         let name = crawler
@@ -177,7 +180,7 @@ impl Policy {
             } else {
                 crawler.and_then(|it| it.mode).unwrap_or(settings.mode)
             },
-            purposes: Purposes::declared(purposes.copied()),
+            purposes: Purposes::declared(purposes.filter(|_| !is_looking)),
             max_wait: crawler.and_then(|it| it.max_wait).unwrap_or(settings.pacing.max_wait).0,
             may_burst: crawler.is_some_and(|it| it.subresources == Subresources::Burst),
             is_reviewing: grant.is_some_and(|grant| grant.is_reviewing),

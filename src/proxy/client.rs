@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::socket::Needs;
 use super::workers::Worker;
-use super::{Entrance, Gate};
+use super::{Entrance, Gate, RunOptions};
 use crate::journal::Counts;
 use crate::policy::{Caller, Claim};
 use crate::refusal::{Reason, Refusal};
@@ -27,6 +27,7 @@ pub struct Client {
     address: IpAddr,
     pub address_text: String,
     pub tunnel: Option<Tunnel>,
+    pub options: RunOptions,
     pub needs: Arc<Needs>,
     /// The entrance's, in a copy that no other connection locks.
     pub closing: CancellationToken,
@@ -66,14 +67,20 @@ impl Client {
             seat,
             needs: Arc::default(),
             tunnel: None,
+            options: RunOptions::default(),
             closing,
             last: Mutex::default(),
         }
     }
 
     pub fn inside(&self, tunnel: Tunnel) -> Self {
+        Self { tunnel: Some(tunnel), ..self.with_options(self.options.clone()) }
+    }
+
+    /// The same connection, after an upgrade.
+    pub fn with_options(&self, options: RunOptions) -> Self {
         Self {
-            tunnel: Some(tunnel),
+            options,
             needs: self.needs.clone(),
             ..Self::new(self.entrance.clone(), self.worker.clone(), self.address, self.seat.clone())
         }
@@ -98,8 +105,12 @@ impl Client {
             .as_ref()
             .and_then(|it| it.authorization.as_ref())
             .or_else(|| headers.get(PROXY_AUTHORIZATION));
-        let claim =
-            Claim { address: self.address, authorization, user_agent: headers.get(USER_AGENT) };
+        let claim = Claim {
+            address: self.address,
+            authorization,
+            user_agent: headers.get(USER_AGENT),
+            purposes: self.options.purposes,
+        };
         let claimed =
             [claim.authorization, claim.user_agent].map(|value| value.map(HeaderValue::as_bytes));
         let (policy, mut last) = (self.gate().policy.load(), self.last.lock());

@@ -14,11 +14,13 @@ mod reply;
 mod socket;
 mod stalls;
 mod tunnel;
+mod upgrade;
 mod visit;
 mod withhold;
 mod workers;
 
 pub use entrance::Entrance;
 pub use gate::Gate;
-pub use own_pages::{CA_PATH, COUNTS_PATH, FINGERPRINT_MARK};
+pub use own_pages::{CA_PATH, COUNTS_PATH, FINGERPRINT_MARK, JOURNAL_PROBLEM_HEADER};
+pub use upgrade::{RUN_HEADER, RUN_PATH, RUN_PROTOCOL, RunOptions};
 pub use workers::Workers;

@@ -1,7 +1,9 @@
 //! Requests that the gate answers from what it has.
 
+use std::future::ready;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use hyper::header::HeaderValue;
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode, Version};
@@ -9,6 +11,7 @@ use jiff::Timestamp;
 
 use super::client::Client;
 use super::reply::Reply;
+use super::upgrade::{self, RUN_PATH};
 use super::visit::Visit;
 use crate::config::Mode;
 use crate::policy::{Errand, paused};
@@ -23,29 +26,40 @@ pub const CA_PATH: &str = "/ca.pem";
 pub const FINGERPRINT_MARK: &str = "#sha256=";
 /// The totals of the crawler that asks.
 pub const COUNTS_PATH: &str = "/counts";
+/// Comes with the totals if some of their records are not in the journal.
+pub const JOURNAL_PROBLEM_HEADER: &str = "crawlgate-journal-problem";
 
-const PLAIN: HeaderValue = HeaderValue::from_static("text/plain");
+pub(super) const PLAIN: HeaderValue = HeaderValue::from_static("text/plain");
 
 /// What a teammate's `run --gate` asks of the gate itself.
-pub fn about_the_gate(client: &Client, head: &Parts) -> Option<Response<Reply>> {
+pub fn about_the_gate(
+    client: &Client,
+    head: &Parts,
+) -> Option<BoxFuture<'static, Response<Reply>>> {
     if client.tunnel.is_some() || head.uri.authority().is_some() || head.method != Method::GET {
         return None;
     }
     match head.uri.path() {
         CA_PATH => {
             let pem = ClientFiles::pem(&client.gate().leaves.authority.chain[..1]);
-            Some(Reply::page(
-                StatusCode::OK,
-                HeaderValue::from_static("application/x-pem-file"),
-                pem,
-            ))
+            let kind = HeaderValue::from_static("application/x-pem-file");
+            Some(Box::pin(ready(Reply::page(StatusCode::OK, kind, pem))))
         }
         COUNTS_PATH => {
             let summary =
                 serde_json::to_string(&client.identify(&head.headers).ok()?.counts.summary())
                     .ok()?;
-            Some(Reply::page(StatusCode::OK, HeaderValue::from_static("application/json"), summary))
+            let journal = client.gate().journal.clone();
+            Some(Box::pin(async move {
+                let kind = HeaderValue::from_static("application/json");
+                let mut page = Reply::page(StatusCode::OK, kind, summary);
+                if let Some(problem) = journal.problem().await.and_then(|it| it.parse().ok()) {
+                    page.headers_mut().insert(JOURNAL_PROBLEM_HEADER, problem);
+                }
+                page
+            }))
         }
+        RUN_PATH => Some(Box::pin(ready(upgrade::accept(client, head)?))),
         _ => None,
     }
 }

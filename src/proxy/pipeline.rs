@@ -1,6 +1,5 @@
 //! The way of a request, from top to bottom.
 
-use std::future::ready;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
@@ -28,7 +27,7 @@ pub fn answer(
         return tunnel::open(client, head).boxed().left_future();
     }
     if let Some(page) = own_pages::about_the_gate(&client, &head) {
-        return ready(page).boxed().left_future();
+        return page.left_future();
     }
     // Begun outside the future, which hyper never polls if the client has left already.
     let (mut visit, upload) = (Visit::begin(client, &head), Upload::new(body));

@@ -62,6 +62,11 @@ impl StateDir {
         }
     }
 
+    /// The process that took the lock last.
+    pub fn lock_holder(&self) -> Option<u32> {
+        fs::read_to_string(self.0.join("gate.lock")).ok()?.parse().ok()
+    }
+
     /// Makes the directory if need be, and takes the right to write in it for as long as the
     /// file stays open. `None` if another process has it.
     pub fn lock(&self) -> Result<Option<File>> {
@@ -81,6 +86,8 @@ io::Error::other(format!("it must be closed to others, which only its owner can 
 })?;
             }
             write_atomically(&self.0.join("format"), format!("{FORMAT}\n").as_bytes(), 0o644)?;
+            // Only for messages, so a full disk need not stop it.
+            _ = lock.set_len(0).and_then(|()| write!(&lock, "{}", std::process::id()));
             Ok(Some(lock))
         };
         take().with_context(|| format!("cannot use {} as the state directory", self.0.display()))
@@ -95,7 +102,7 @@ pub fn write_atomically(path: &Path, content: &[u8], mode: u32) -> io::Result<()
     let draft = path.with_added_extension(format!("{}.draft", std::process::id()));
     let mut file =
         OpenOptions::new().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
-    file.write_all(content)?;
-    file.sync_all()?;
+    let written = file.write_all(content).and_then(|()| file.sync_all());
+    written.inspect_err(|_| drop(fs::remove_file(&draft)))?;
     fs::rename(draft, path)
 }

@@ -128,6 +128,7 @@ impl Scout {
 
     /// Returns when the journal has every fetch.
     pub async fn finish(mut self) -> Result<()> {
-        self.gate.ask::<PortClosed>(&Request::ClosePort).await.map(drop)
+        let closed: PortClosed = self.gate.ask(&Request::ClosePort).await?;
+        closed.journal_problem.map_or(Ok(()), |problem| bail!(problem))
     }
 }

@@ -79,8 +79,8 @@ fn check_team_gate(script: &str) {
     let gate = Gate::start(&format!(
         "crawler = [{{ name = 'prices', password = 'p@ss:w/rd#+%41' }}]{ONLY_THE_TEST_SITE}"
     ));
-    let line = gate.home.run(&["ca", "--join", "127.0.0.1", "--crawler", "prices"]).success().out;
-    let (teammate, flags) = (Home::new(""), ["--gate", line.split('\'').nth(1).unwrap()]);
+    let url = gate.join_url(&["--crawler", "prices"]);
+    let (teammate, flags) = (Home::new(""), ["--gate", &url]);
     check(script, &teammate, &flags, &gate.home);
 
     // Code that answers the gate's 407 must not give a site's 401 the same answer.
@@ -91,6 +91,20 @@ fn check_team_gate(script: &str) {
     assert!(!site.pages().is_empty(), "{ran:?}");
     for seen in site.log() {
         assert_eq!(seen.request.header("authorization"), None, "the site got the gate's password");
+    }
+}
+
+/// With no password, some clients never send what the proxy's URL holds.
+fn check_purposes(script: &str) {
+    let gate = Gate::start(ONLY_THE_TEST_SITE);
+    let flags = ["--gate", &gate.join_url(&[]), "--purpose", "ai-train"];
+    let sites = ["http", "https"]
+        .map(|scheme| Site::with_robots(scheme, "User-agent: *\nContent-Signal: ai-train=no"));
+    let (teammate, urls) = (Home::new(""), sites.each_ref().map(|site| site.url("/a")));
+    let ran = Ran::of(run_script(&teammate, &flags, script).args(&urls));
+    let refused = gate.home.run(&["log", "--json", "--reason", "usage_reserved"]).json_lines();
+    for (site, url) in sites.iter().zip(urls) {
+        assert!(site.pages().is_empty() && refused.iter().any(|it| it["url"] == url), "{ran:?}");
     }
 }
 
@@ -125,6 +139,12 @@ macro_rules! clients {
             #[ignore = "needs real clients: tests/clients/run"]
             fn at_a_team_gate_with_a_password() {
                 super::check_team_gate($script);
+            }
+
+            #[test]
+            #[ignore = "needs real clients: tests/clients/run"]
+            fn with_purposes_at_a_team_gate() {
+                super::check_purposes($script);
             }
 
             #[test]

@@ -38,7 +38,7 @@ pub fn source(path: &str) -> PathBuf {
 /// `crawlgate run`, up to the command.
 fn run(home: &Home, flags: &[&str]) -> Command {
     let mut command = home.command(&[&["run"], flags, &["--"], &TIME_LIMIT].concat());
-    command.env("TMPDIR", home.path("")).env("PYTHONDONTWRITEBYTECODE", "1").env("PYTHONUTF8", "1");
+    command.env("PYTHONDONTWRITEBYTECODE", "1").env("PYTHONUTF8", "1");
     command
 }
 

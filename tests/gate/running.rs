@@ -1,6 +1,6 @@
 //! `crawlgate run`, and the gate that it starts.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -51,7 +51,26 @@ impl Run {
 
     /// What it said on stderr.
     pub fn end(self) -> String {
-        String::from_utf8(self.child.wait_with_output().unwrap().stderr).unwrap()
+        self.finish().err
+    }
+
+    pub fn finish(self) -> Ran {
+        let output = self.child.wait_with_output().unwrap();
+        let err = String::from_utf8(output.stderr).unwrap();
+        Ran { code: output.status.code(), out: String::new(), err }
+    }
+
+    /// Waits until it says this, and drops what it has said so far.
+    #[track_caller]
+    pub fn wait_to_hear(&mut self, text: &str) {
+        let stderr = self.child.stderr.as_mut().unwrap();
+        rustix::io::ioctl_fionbio(&stderr, true).unwrap();
+        let mut said = Vec::new();
+        eventually(text, || {
+            _ = stderr.read_to_end(&mut said);
+            String::from_utf8_lossy(&said).contains(text).then_some(())
+        });
+        rustix::io::ioctl_fionbio(&stderr, false).unwrap();
     }
 }
 
@@ -136,10 +155,32 @@ fn a_gate_that_cannot_start_says_why() {
 }
 
 #[test]
+fn the_command_inherits_descriptors_and_the_gate_does_not() {
+    let home = Home::new("");
+    let line = r#"exec 3>out 9>lock; flock 9; "$0" run -- sh -c 'echo kept >&3'"#;
+    Ran::of(&mut home.shell(line)).success();
+    assert_eq!(std::fs::read_to_string(home.path("out")).unwrap(), "kept\n");
+    assert!(home.gate_process().is_some());
+    std::fs::File::open(home.path("lock")).unwrap().try_lock().unwrap();
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn the_gate_leaves_the_starters_directory_and_still_finds_relative_paths() {
+    let (home, site) = (Home::new("tls.extra_roots = []"), Site::with_robots("https", ""));
+    let mut command = home.command(&["run"]);
+    command.env("CRAWLGATE_TLS_EXTRA_ROOTS", "test-ca.pem");
+    let run = Run::of(&home, command);
+    assert_eq!(run.client.get(&site.url("/")).status(), 200);
+    let directory = std::fs::read_link(format!("/proc/{}/cwd", home.gate_process().unwrap()));
+    assert_eq!(directory.unwrap().as_os_str(), "/");
+    run.end();
+}
+
+#[test]
 fn a_teammate_joins_with_one_line_and_only_with_the_right_ca_and_password() {
     let gate = Gate::start("[[crawler]]\nname = 'prices'\npassword = 'p@ss:w/rd#'");
-    let line = gate.home.run(&["ca", "--join", "127.0.0.1", "--crawler", "prices"]).success().out;
-    let url = line.split('\'').nth(1).unwrap();
+    let url = &gate.join_url(&["--crawler", "prices"]);
     let (teammate, site) = (Home::new(""), Site::with_robots("https", ""));
 
     let run = Run::start(&teammate, &["--gate", url]);

@@ -121,8 +121,18 @@ impl Home {
         command
             .env("HOME", self.path(""))
             .env("CRAWLGATE_CONFIG", self.path("gate.toml"))
+            .env("TMPDIR", self.path(""))
             .env("TZ", "UTC");
         command
+    }
+
+    /// A shell's line in the same surroundings. `$0` is `crawlgate`.
+    pub fn shell(&self, line: &str) -> Command {
+        let (crawlgate, mut shell) = (self.command(&[]), Command::new("sh"));
+        let variables = crawlgate.get_envs().filter_map(|(name, value)| Some((name, value?)));
+        shell.args(["-c", line]).arg(crawlgate.get_program());
+        shell.current_dir(self.path("")).env_clear().envs(variables);
+        shell
     }
 
     pub fn run(&self, args: &[&str]) -> Ran {
@@ -213,6 +223,12 @@ impl Gate {
 
     pub fn get(&self, url: &str) -> super::Message {
         self.client().get(url)
+    }
+
+    /// The URL in the line that a teammate is given.
+    pub fn join_url(&self, flags: &[&str]) -> String {
+        let line = self.home.run(&[&["ca", "--join", "127.0.0.1"], flags].concat()).success().out;
+        line.split('\'').nth(1).unwrap().into()
     }
 
     pub fn admin_address(&self) -> SocketAddr {

@@ -1,0 +1,78 @@
+//! A port on this machine that leads to the team's gate, with a run's options on each connection.
+//!
+//! A proxy URL could carry them only in its credentials, which some clients never send.
+
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::io::copy_bidirectional_with_sizes;
+use tokio::net::{TcpSocket, TcpStream};
+
+use super::remote::Remote;
+use super::{output, variables};
+use crate::config::ProxyUrl;
+use crate::proxy::RunOptions;
+
+const MAX_BACKLOG: u32 = 4096;
+const BUFFER: usize = 32 << 10;
+/// After a failed accept, such as when file descriptors have run out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+struct Relay {
+    gate: Remote,
+    options: RunOptions,
+    complaint: Once,
+}
+
+/// Returns the same gate at the port's address. The port stays open until the process ends.
+pub async fn start(gate: &Remote, options: RunOptions) -> Result<Remote> {
+    // A gate that cannot take the options says so before the command starts.
+    gate.connect_with(&options).await?;
+    let listen = || {
+        let socket = TcpSocket::new_v4()?;
+        // Accepted sockets inherit this.
+        socket.set_nodelay(true)?;
+        socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
+        socket.listen(MAX_BACKLOG)
+    };
+    let listener = listen().context("cannot open a port")?;
+    let credentials = gate.url.credentials.clone();
+    let url = ProxyUrl { credentials, ..variables::local_url(listener.local_addr()?) };
+    let relay = Arc::new(Relay { gate: gate.clone(), options, complaint: Once::new() });
+    tokio::spawn(async move {
+        loop {
+            match listener.accept().await {
+                Ok((client, _)) => drop(tokio::spawn(relay.clone().carry(client))),
+                Err(error) => {
+                    relay.complain(&format!("cannot accept a connection: {error}"));
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    });
+    Ok(Remote { url, ..gate.clone() })
+}
+
+impl Relay {
+    async fn carry(self: Arc<Self>, mut client: TcpStream) {
+        let has_ended_well = match self.gate.connect_with(&self.options).await {
+            Ok(mut gate) => {
+                copy_bidirectional_with_sizes(&mut client, &mut gate, BUFFER, BUFFER).await.is_ok()
+            }
+            Err(error) => {
+                self.complain(&format!("{error:#}"));
+                false
+            }
+        };
+        if !has_ended_well {
+            // An orderly close could pass a cut body off as whole.
+            _ = client.set_zero_linger();
+        }
+    }
+
+    fn complain(&self, message: &str) {
+        self.complaint.call_once(|| output::tell(crate::text::printable(message)));
+    }
+}
