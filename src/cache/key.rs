@@ -23,6 +23,7 @@ fn cannot_change_a_page(name: &HeaderName, request: &HeaderMap) -> bool {
         "cache-control" | "pragma" | "content-length" => true,
         "prefer" => headers::list(request, name).all(|it| it.starts_with("wait=")),
         // Tracing.
+        "baggage" => headers::list(request, name).all(|it| it.starts_with("sentry-")),
         "traceparent"
         | "tracestate"
         | "b3"

@@ -10,17 +10,23 @@ use std::time::{Duration, SystemTime};
 
 use foldhash::HashMap;
 use hyper::HeaderMap;
-use hyper::header::{AUTHORIZATION, COOKIE, SET_COOKIE};
+use hyper::header::{COOKIE, HeaderName, SET_COOKIE};
 use hyper::http::request::Parts;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::entry::Head;
+use super::wishes::is_credential;
 use crate::target::Target;
 
-/// A GET with a secret in its URL is a login if the URL also has one of these.
-const LOGIN_WORDS: [&str; 10] =
-    ["login", "logon", "signin", "sign-in", "sign_in", "auth", "sso", "callback", "pass", "pw"];
+/// Path segments that are part of a login when a token or a query follows them.
+const LOGIN_SEGMENTS: [&str; 12] = [
+    "login", "logon", "signin", "sign-in", "sign_in", "auth", "oauth", "oauth2", "sso", "callback",
+    "magic", "verify",
+];
+/// Query keys with one of these only say where to go next.
+const NAVIGATION_WORDS: [&str; 6] = ["page", "next", "cursor", "continu", "redirect", "return"];
+const MIN_TOKEN_LENGTH: usize = 8;
 
 /// Lives for as long as a client may use the cookies that it was given.
 pub type Holder = Weak<dyn Send + Sync>;
@@ -43,26 +49,44 @@ impl Replay {
         Self { min_ttl, site, holder }
     }
 
-    /// The key of the logins that affect requests with an `Authorization`, or those without.
-    fn logins(&self, is_authorized: bool) -> u64 {
-        self.site ^ u64::from(is_authorized)
+    /// The key of the logins that affect requests with credentials of their own, or those without.
+    fn logins(&self, has_credentials: bool) -> u64 {
+        self.site ^ u64::from(has_credentials)
     }
 
     /// The keys under which a request counts as a login. Any form might be one.
     pub(super) fn logs_in(&self, request: &Parts, target: &Target) -> Vec<u64> {
-        let names_a_login = || {
-            let url = target.path_and_query().as_str().to_ascii_lowercase();
-            LOGIN_WORDS.iter().any(|word| url.contains(word))
-        };
-        if !request.method.is_safe() || target.has_credentials() && names_a_login() {
+        if !request.method.is_safe() {
             vec![self.logins(false), self.logins(true)]
-        } else if request.headers.contains_key(AUTHORIZATION) {
-            // Requests that repeat the header have it in their key, and stay apart that way.
+        } else if has_credentials(&request.headers, target) {
+            // Requests that repeat them have them in their key, and stay apart that way.
             vec![self.logins(false)]
         } else {
             Vec::new()
         }
     }
+}
+
+/// Whether a request has more than a cookie to say who it is from.
+fn has_credentials(request: &HeaderMap, target: &Target) -> bool {
+    let in_header = |name: &HeaderName| {
+        is_credential(name)
+            && !["cookie", "csrf", "xsrf"].iter().any(|it| name.as_str().contains(it))
+    };
+    let url = target.masked().to_ascii_lowercase();
+    let (path, query) = url.split_once('?').unwrap_or((&url, ""));
+    let mut values =
+        query.split('&').filter_map(|pair| pair.split_once('=')).filter_map(|(key, value)| {
+            (!NAVIGATION_WORDS.iter().any(|word| key.contains(word))).then_some(value)
+        });
+    let mut from_login = path
+        .split(['/', '.'])
+        .skip(target.origin.as_str().split(['/', '.']).count())
+        .skip_while(|it| !LOGIN_SEGMENTS.contains(it));
+    let is_login = from_login.next().is_some();
+    request.keys().any(in_header)
+        || values.any(|value| is_login || value == "***")
+        || from_login.any(|segment| segment.len() >= MIN_TOKEN_LENGTH)
 }
 
 pub fn sets_cookies(response: &HeaderMap) -> bool {
@@ -85,12 +109,18 @@ impl Sessions {
     }
 
     /// Whether a stored response may go to this client. If it sets cookies, they become the client's.
-    pub fn claim(&self, replay: &Replay, request: &HeaderMap, stored: &Head) -> bool {
+    pub fn claim(
+        &self,
+        replay: &Replay,
+        request: &HeaderMap,
+        target: &Target,
+        stored: &Head,
+    ) -> bool {
         let sets_cookies = sets_cookies(&stored.fields);
         if !sets_cookies && !request.contains_key(COOKIE) {
             return true;
         }
-        let logins = replay.logins(request.contains_key(AUTHORIZATION));
+        let logins = replay.logins(has_credentials(request, target));
         if self.last_logins.lock().get(&logins).is_some_and(|&at| at >= stored.provenance.requested)
         {
             return false;
@@ -114,5 +144,23 @@ impl Sessions {
             holders.insert(key, replay.holder.clone());
         }
         is_free
+    }
+}
+
+#[cfg(test)]
+#[test]
+fn credentials_in_a_url_are_told_from_paging_and_from_a_link_to_the_login_page() {
+    for (path, expected) in [
+        ("/magic?token=a", true),
+        ("/cas?ticket=ST-1856339-aA5Yuvrxzpv8Tau1cYQ7", true),
+        ("/oauth/callback?code=a", true),
+        ("/login/4f9a1c77e2", true),
+        ("/login.php?user=alice", true),
+        ("/login?next=/cart", false),
+        ("/list?pageToken=abc&q=a", false),
+        ("/authors/alice-liddell?q=a", false),
+    ] {
+        let target = Target::parse(&format!("http://login.example.test{path}")).unwrap();
+        assert_eq!(has_credentials(&HeaderMap::new(), &target), expected, "{path}");
     }
 }

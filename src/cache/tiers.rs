@@ -17,7 +17,7 @@ use crate::store::StoreError;
 use crate::target::{Host, Target};
 
 /// For one URL, over all User-Agents and routes. The oldest makes way.
-pub(super) const MOST_VARIANTS: usize = 16;
+pub(super) const MOST_VARIANTS: usize = 64;
 const STRIPES: usize = 64;
 /// A fetch that has seen more invalidations than this is not stored, to be safe.
 const REMEMBERED: u64 = 4096;

@@ -24,7 +24,7 @@ const CREDENTIAL_WORDS: &[&str] = &[
 ];
 
 /// Sites take credentials under many names, and seldom mark the answers private.
-fn is_credential(name: &HeaderName) -> bool {
+pub fn is_credential(name: &HeaderName) -> bool {
     match name.as_str() {
         // The usual ones, and those that only look like credentials.
         "host"

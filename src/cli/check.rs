@@ -15,7 +15,7 @@ use super::{FAILED, Place};
 use crate::app::Channel;
 use crate::app::protocol::Request;
 use crate::config::Purposes;
-use crate::policy::Checked;
+use crate::policy::{Checked, agent_names};
 use crate::refusal::Reason;
 use crate::robots::{MAX_BYTES, Note, RobotsTxt};
 use crate::text::printable;
@@ -114,12 +114,14 @@ impl Checker<'_> {
         let args = self.args;
         let verdicts: Vec<Checked> = match &mut self.judge {
             Judge::File(file, notes) => {
-                let agent = args.asker.agent.as_deref().and_then(Checked::agent_in);
+                let given = args.asker.agent.as_deref().unwrap_or_default();
+                let names: Vec<_> =
+                    Checked::agent_in(given).into_iter().chain(agent_names(given)).collect();
                 let purposes = Purposes::declared(args.asker.crawling.purpose.iter().copied());
                 urls.into_iter()
                     .map(|url| Checked {
                         notes: std::mem::take(notes),
-                        ..Checked::by_file(url, file, agent, purposes)
+                        ..Checked::by_file(url, file, &names, purposes)
                     })
                     .collect()
             }

@@ -64,7 +64,7 @@ enum Command {
     Log(log::Args),
     /// Sum the journal up, or with --host, gather the evidence for one site
     Report(report::Args),
-    /// End a host's pause, and fetch its robots.txt afresh
+    /// End a host's pause, and fetch its robots.txt afresh. A 404 then ends its rules at once
     Resume(resume::Args),
     /// Show the response cache's size and hit rate, or purge it
     Cache(cache::Args),

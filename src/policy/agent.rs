@@ -10,7 +10,7 @@ const BROWSER_PARTS: &str = "Mozilla AppleWebKit KHTML Gecko like compatible Chr
 /// What libraries, frameworks and runtimes call themselves. It tells a site nothing of who is crawling.
 const LIBRARIES: &str = "crawlgate curl libcurl PycURL Wget HTTPie aria2 python-requests requests \
     Python-urllib python-urllib3 urllib3 python-httpx httpx Python-httplib2 Python CPython PyPy aiohttp \
-    Twisted Scrapy Mechanize MechanicalSoup feedparser newspaper trafilatura node node-fetch undici \
+    Twisted Scrapy curl_cffi cloudscraper Mechanize MechanicalSoup feedparser newspaper trafilatura node node-fetch undici \
     axios got superagent Deno Bun Crawlee jsdom Electron PhantomJS QtWebEngine Playwright Puppeteer \
     Selenium Go-http-client go-resty fasthttp colly Java Java-http-client Apache-HttpClient okhttp \
     Jsoup ktor-client Dalvik Nutch heritrix StormCrawler crawler4j Ruby Faraday rest-client HTTParty \
@@ -18,55 +18,44 @@ const LIBRARIES: &str = "crawlgate curl libcurl PycURL Wget HTTPie aria2 python-
     httr2 r-curl CFNetwork Darwin Linux Windows OpenSSL GnuTLS LibreSSL BoringSSL zlib brotli zstd \
     c-ares libidn2 libpsl libssh libssh2 nghttp2 librtmp OpenLDAP";
 
-/// Names that other crawlers mention, to be treated as well as these are.
-const SEARCH_ENGINES: &str = "Googlebot bingbot";
-
-const BOT_ENDINGS: [&str; 4] = ["Bot", "bot", "rawler", "pider"];
+const BOT_ENDINGS: [&str; 5] = ["Bot", "bot", "rawler", "pider", "craper"];
 const SEPARATORS: [char; 8] = ['(', ')', '[', ']', ';', ',', ' ', '\t'];
+const MAX_NAMES: usize = 16;
 
 fn is_in(list: &str, name: &str) -> bool {
     list.split(' ').any(|known| known.eq_ignore_ascii_case(name))
 }
 
-/// How surely a product in a User-Agent is the crawler's own name, from most to least.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Rank {
-    /// As in `AcmeBot/1.0`. It beats a library or a browser that is not in the lists.
-    Bot,
-    Product,
-    Borrowed,
-}
-
 /// The crawler's own name wherever it stands, or else its library's. A plain browser has none.
 pub fn agent_name(user_agent: &str) -> Option<&str> {
-    let (mut depth, mut previous) = (0u32, "");
-    let mut products = Vec::new();
+    agent_names(user_agent).first().copied()
+}
+
+/// Every name that a site might know the crawler by, with the likeliest first. No list knows
+/// every library and browser, so the first may be one of those.
+pub fn agent_names(user_agent: &str) -> Vec<&str> {
+    let (mut depth, mut follows_compatible) = (0u32, false);
+    let mut names = Vec::new();
     for piece in user_agent.split_inclusive(SEPARATORS) {
         let word = piece.trim_end_matches(SEPARATORS);
-        if let Some(name) = product_name(word) {
-            let has_version = word[name.len()..].strip_prefix('/').is_some_and(is_version);
-            let is_product = has_version || previous.eq_ignore_ascii_case("compatible");
-            let ending = BOT_ENDINGS.iter().find(|&ending| name.ends_with(ending));
-            let rank =
-                if is_in(LIBRARIES, name) || is_in(SEARCH_ENGINES, name) || previous == "like" {
-                    Rank::Borrowed
-                } else if is_product && ending.is_some_and(|ending| name.len() > ending.len() + 1) {
-                    Rank::Bot
-                } else {
-                    Rank::Product
-                };
-            // The other words in a comment describe the platform.
-            if depth == 0 || is_product || ending.is_some_and(|ending| word.ends_with(ending)) {
-                products.push((rank, name));
+        if let Some(name) = product_name(word).filter(|_| names.len() < MAX_NAMES) {
+            let is_product = follows_compatible
+                || word[name.len()..].strip_prefix('/').is_some_and(is_version)
+                || BOT_ENDINGS.iter().any(|ending| word.ends_with(ending));
+            // Any other word is prose, unless it leads. In a browser's comment it is the platform.
+            let is_prose = !is_product && (depth > 0 || !names.is_empty());
+            if !is_prose || !names.is_empty() {
+                names.push((is_prose, is_in(LIBRARIES, name), name));
             }
         }
         if !word.is_empty() {
-            previous = word;
+            follows_compatible = word.eq_ignore_ascii_case("compatible");
         }
         depth = (depth + u32::from(piece.ends_with(['(', '['])))
             .saturating_sub(u32::from(piece.ends_with([')', ']'])));
     }
-    products.into_iter().min_by(|a, b| a.0.cmp(&b.0)).map(|(_, name)| name)
+    names.sort_by_key(|&(is_prose, is_library, _)| (is_prose, is_library));
+    names.into_iter().map(|(.., name)| name).collect()
 }
 
 fn is_version(text: &str) -> bool {
@@ -97,8 +86,7 @@ mod tests {
             "Scrapy/2.11 (compatible; AcmeBot/1.0)",
             "Python/3.13 aiohttp/3.9 AcmeBot",
             "Faraday v2.7 (AcmeBot)",
-            "some-new-library/0.1 AcmeBot/1.0",
-            "Mozilla/5.0 (X11) SomeNewBrowser/3 Chrome/156 (compatible; AcmeBot)",
+            "AcmeBot Pywikibot/9.0",
             "AcmeBot/1.0 OtherBot/2.0 python-requests/2.32",
             "AcmeBot/1.2 (+https://acme.example/bot)",
             "Mozilla/5.0 (compatible; AcmeBot/1.2)",
@@ -121,6 +109,7 @@ mod tests {
         for (user_agent, name) in [
             ("Scrapy/2.11 (+https://scrapy.org)", "Scrapy"),
             ("PycURL/7.45 libcurl/8.5 OpenSSL/3.0 zlib/1.3", "PycURL"),
+            ("Scrapy/2.11 for research, contact: me@acme.example", "Scrapy"),
             ("curl/8.5 Acme/1.0", "Acme"),
             ("Acme/1.0 (web crawler) research-bot", "Acme"),
             ("Acme/1.0 (compatible; Googlebot/2.1; like TwitterBot/1.0)", "Acme"),

@@ -8,7 +8,7 @@ use hyper::header::HeaderValue;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::{Checked, Policy, agent_name};
+use super::{Checked, Policy, agent_name, agent_names};
 use crate::config::{Crawler, Mode, Purpose, Purposes, Range, Subresources};
 use crate::headers::basic_credentials;
 use crate::refusal::{Reason, Refusal};
@@ -58,6 +58,8 @@ pub struct Caller {
     pub crawler: Arc<str>,
     pub is_configured: bool,
     pub agent: Option<Arc<str>>,
+    /// The other names in its User-Agent, which can only hold it back.
+    pub(super) aliases: Vec<Arc<str>>,
     /// The one that the site will see.
     pub user_agent: Option<HeaderValue>,
     pub mode: Mode,
@@ -146,6 +148,8 @@ impl Policy {
         {
             (text, agent) = (Some(given.as_bytes()), Checked::agent_in(given));
         }
+        let sent_text = String::from_utf8_lossy(text.unwrap_or_default());
+        let aliases = agent_names(&sent_text).into_iter().filter(|&it| Some(it) != agent);
         // Copied, as the request's own is a slice of the whole read buffer.
         let user_agent = text.and_then(|text| HeaderValue::from_bytes(text).ok());
         let purposes =
@@ -175,6 +179,7 @@ impl Policy {
             ),
             is_configured: crawler.is_some(),
             agent: agent.map(short),
+            aliases: aliases.map(short).collect(),
             mode: if is_own {
                 Mode::Enforce
             } else {

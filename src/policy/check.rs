@@ -121,8 +121,9 @@ impl Checked {
         }
     }
 
-    /// By one file alone.
-    pub fn by_file(url: String, file: &RobotsTxt, agent: Option<&str>, purposes: Purposes) -> Self {
+    /// By one file alone. The first of `names` is the agent, and the rest are its aliases.
+    pub fn by_file(url: String, file: &RobotsTxt, names: &[&str], purposes: Purposes) -> Self {
+        let agent = names.first().copied();
         let (target, url) = match Self::target(url) {
             Ok(parsed) => parsed,
             Err(refused) => return *refused,
@@ -130,7 +131,7 @@ impl Checked {
         static KNOWN: LazyLock<config::Signals> = LazyLock::new(Default::default);
         let path = target.path_and_query().as_str();
         let (judgement, signals) =
-            (file.judge(agent, path), in_robots_txt(file, agent, path, &KNOWN));
+            (file.judge_with_aliases(agent, names, path), in_robots_txt(file, agent, path, &KNOWN));
         let (reason, citation) = match Signal::first_against(&signals, purposes) {
             _ if !judgement.allowed() => (Some(Reason::RobotsDisallow), judgement.citation()),
             Some(signal) => (Some(Reason::UsageReserved), Some(signal.citation())),

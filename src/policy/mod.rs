@@ -14,7 +14,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use tokio_util::sync::CancellationToken;
 
-pub use agent::{agent_name, is_anonymous};
+pub use agent::{agent_name, agent_names, is_anonymous};
 pub use burst::Bursts;
 pub use caller::{Caller, Claim, Grant};
 pub use check::{Checked, Sifted, sift};

@@ -220,7 +220,8 @@ impl<'a> Errand<'a> {
     fn apply_rules(&self, verdict: &mut Verdict, now: Timestamp) {
         let Some(copy) = &verdict.copy else { return };
         let path = self.target.path_and_query().as_str();
-        let judgement = copy.file.judge(self.caller.agent.as_deref(), path);
+        let judgement =
+            copy.file.judge_with_aliases(self.caller.agent.as_deref(), &self.caller.aliases, path);
         (verdict.citation, verdict.group) = (judgement.citation(), judgement.group());
         verdict.site_delay = judgement.crawl_delay().delay;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use cookie_store::{CookieStore, RawCookie};
+use encoding_rs::mem::{decode_latin1, encode_latin1_lossy};
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Request, Response, StatusCode};
 use jiff::Timestamp;
@@ -202,16 +203,17 @@ async fn follow(
                     tokio::time::timeout(ERROR_PAGE_TIMEOUT, read_decoded(response, MAX_BYTES));
                 unless_challenge(&page.await.ok().and_then(Result::ok).unwrap_or_default())?;
                 copy.only_for = Some(asker.requester().key());
-                // It may be the proxy's own answer, with no mark to say so.
-                if proxy.is_some() {
-                    copy.max_age = Some(SHORTEST_MAX_AGE);
-                }
             }
             (400..500, ..) if !matches!(copy.status, 407 | 408 | 429) => {}
             _ => {
                 let cause = failure(format!("the site answered {status}"));
                 return Err(Unreachable { status: Some(status), retry_after, ..cause });
             }
+        }
+        // It may be the proxy's own answer, with no mark to say so.
+        if proxy.is_some() && status.is_client_error() && !matches!(status.as_u16(), 404 | 410) {
+            copy.only_for = Some(asker.requester().key());
+            copy.max_age = Some(SHORTEST_MAX_AGE);
         }
         return Ok(finished(copy));
     }
@@ -221,10 +223,11 @@ fn finished(copy: StoredCopy) -> StoredCopy {
     StoredCopy { fetched_at: Timestamp::now(), sha256: sha256_hex(&copy.body), ..copy }
 }
 
+/// The jar holds text. Latin-1 turns any bytes into text and back unchanged.
 fn keep_cookies(cookies: &mut CookieStore, target: &Target, headers: &HeaderMap) {
     let lines = headers.get_all(header::SET_COOKIE).iter();
-    let set = lines
-        .filter_map(|it| RawCookie::parse(str::from_utf8(it.as_bytes()).ok()?.to_owned()).ok());
+    let set =
+        lines.filter_map(|it| RawCookie::parse(decode_latin1(it.as_bytes()).into_owned()).ok());
     if let Ok(url) = target.to_string().parse() {
         cookies.store_response_cookies(set, &url);
     }
@@ -234,7 +237,9 @@ fn cookie_header(cookies: &CookieStore, target: &Target) -> Option<HeaderValue> 
     let url = target.to_string().parse().ok()?;
     let pairs: Vec<_> =
         cookies.get_request_values(&url).map(|(name, value)| format!("{name}={value}")).collect();
-    pairs.join("; ").try_into().ok().filter(|_| !pairs.is_empty())
+    HeaderValue::from_bytes(&encode_latin1_lossy(&pairs.join("; ")))
+        .ok()
+        .filter(|_| !pairs.is_empty())
 }
 
 /// `None` if robots.txt keeps the gate from asking.

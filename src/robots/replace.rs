@@ -23,7 +23,7 @@ enum Kind {
 fn kind(document: Document, copy: &RobotsCopy) -> Kind {
     let StoredCopy { status, final_url, body, .. } = &copy.answer;
     let is_genuine = || match document {
-        Document::RobotsTxt => copy.file.is_genuine(),
+        Document::RobotsTxt => copy.file.has_directives(),
         Document::TdmRep => {
             serde_json::from_str::<Vec<IgnoredAny>>(&encoding_rs::UTF_8.decode(body).0).is_ok()
         }
@@ -40,7 +40,11 @@ fn kind(document: Document, copy: &RobotsCopy) -> Kind {
 
 /// The known file, marked as stale, if it is to stay in force in place of the new answer.
 pub fn kept(document: Document, known: &RobotsCopy, new: &RobotsCopy) -> Option<StoredCopy> {
-    let new_kind = kind(document, new);
+    let new_kind = match kind(document, new) {
+        // A page may quote a robots.txt. It is believed only where the known file is a page too.
+        Kind::File if new.file.is_html_page() && !known.file.is_html_page() => Kind::Other,
+        other => other,
+    };
     if new_kind == Kind::File || kind(document, known) != Kind::File {
         return None;
     }
@@ -119,7 +123,9 @@ mod tests {
             (404, "", "/login", in_30_days),
             (200, "<html>\nUser-Agent: AcmeBot\nHost: a.test", "", in_30_days),
             (200, "{\"error\": \"maintenance\"}", "", in_30_days),
-            (200, "Allow cookies", "", in_30_days),
+            (200, "Allow: GET, HEAD", "", in_30_days),
+            (200, "User-Agent: AcmeBot/1.0\nRequest blocked", "", in_30_days),
+            (200, "<!DOCTYPE html><pre>\nUser-agent: *\nDisallow: /x\n</pre>", "", in_30_days),
             (202, "", "", in_30_days),
             (302, "", "/robots.txt", in_30_days),
             (400, "", "", in_30_days),

@@ -25,7 +25,7 @@ pub struct StoredCopy {
     pub final_url: Option<String>,
     /// The origin's address at the time, unless an upstream proxy resolved it.
     pub address: Option<IpAddr>,
-    /// For a 401, 402 or 403, the agent that received it: its name in lower case, or `*` for
+    /// For a refusal such as a 403, the agent that received it: its name in lower case, or `*` for
     /// none. Through an upstream pool, `@` and the pool's digest follow.
     pub only_for: Option<String>,
     pub sha256: String,

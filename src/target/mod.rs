@@ -102,10 +102,6 @@ impl Target {
         self.path.as_str() == "/robots.txt"
     }
 
-    pub fn has_credentials(&self) -> bool {
-        mask::credentials(self.path.as_str()) != self.path.as_str()
-    }
-
     /// The URL with the values of credentials masked, fit to be written down.
     pub fn masked(&self) -> String {
         [self.origin.as_str(), &mask::credentials(self.path.as_str())].concat()

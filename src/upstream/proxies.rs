@@ -131,8 +131,8 @@ impl Proxy {
                 .last()
                 .is_some_and(|it| it.contains("error="));
         // The site's own CDN may have set that mark, and a plea to slow down must not be lost.
-        let asks_for_pause =
-            status == StatusCode::TOO_MANY_REQUESTS || headers.contains_key("retry-after");
+        let asks_for_pause = status == StatusCode::TOO_MANY_REQUESTS
+            || status == StatusCode::SERVICE_UNAVAILABLE && headers.contains_key("retry-after");
         (is_marked && !asks_for_pause).then(|| self.refused(status))
     }
 

@@ -82,7 +82,7 @@ fn an_upstreams_own_refusal_is_not_the_sites_word() {
         "401 No\r\nZyte-Error-Type: /auth/key-not-found",
         "403 No\r\nX-Crawlera-Error: user_suspended",
         "402 No\r\nX-Brd-Err-Code: policy_20000",
-        "403 No\r\nProxy-Status: brd; error=http_request_denied",
+        "403 No\r\nProxy-Status: brd; error=http_request_denied\r\nRetry-After: 1",
     ] {
         let proxy = decrypting_proxy(respond(head, ""));
         let client = with_upstream(&proxy);
@@ -96,7 +96,7 @@ fn an_upstreams_own_refusal_is_not_the_sites_word() {
 
 #[test]
 fn an_unmarked_refusal_through_an_upstream_counts_for_that_way_out_and_for_minutes() {
-    for status in ["401 No", "402 No", "403 No"] {
+    for status in ["400 No", "401 No", "402 No", "403 No"] {
         let proxy = decrypting_proxy(respond(status, ""));
         let (gate, site) = (with_upstream(&proxy), Site::with_robots("https", NO_CART));
         gate.client().as_crawler("far:x").get(&site.url("/a"));
@@ -189,8 +189,8 @@ fn the_file_is_read_behind_a_cookie_which_goes_no_further() {
     let onwards =
         format!("302 Found\r\nLocation: {}", elsewhere.url_at("other.test", "/robots.txt"));
     let site = Site::answering("http", move |seen| match seen.request.header("cookie") {
-        Some("seen=1") => respond(&onwards, ""),
-        _ => respond("302 Found\r\nSet-Cookie: seen=1; Path=/\r\nLocation: /robots.txt", ""),
+        Some("seen=café") => respond(&onwards, ""),
+        _ => respond("302 Found\r\nSet-Cookie: seen=café; Path=/\r\nLocation: /robots.txt", ""),
     });
     for _ in 0..2 {
         let_expire();
@@ -244,9 +244,25 @@ fn the_file_is_read_whatever_follows_its_compressed_data() {
 fn a_librarys_token_does_not_hide_a_bots_name() {
     let (gate, site) =
         (Gate::start(""), Site::with_robots("http", "User-agent: AcmeBot\nDisallow: /"));
-    for agent in ["python-requests/2.32 AcmeBot/1.0", "Scrapy/2.11 (compatible; AcmeBot/1.0)"] {
+    for agent in [
+        "python-requests/2.32 AcmeBot/1.0",
+        "Scrapy/2.11 (compatible; AcmeBot/1.0)",
+        "some-new-library/0.1 ACMEBOT",
+        "Mozilla/5.0 (X11) Chrome/156 SomeNewBrowser/3 AcmeBot/1.0",
+        "python-requests/2.32 (acmebot-news; ACMEBOT; +https://acme.example)",
+    ] {
         assert_eq!(gate.client().as_agent(agent).get(&site.url("/a")).status(), 403, "{agent}");
     }
+}
+
+#[test]
+fn a_name_that_is_only_mentioned_gains_nothing() {
+    let site =
+        Site::with_robots("http", "User-agent: *\nDisallow: /\nUser-agent: Googlebot\nAllow: /");
+    let client = Gate::start("");
+    let answer =
+        client.client().as_agent("Acme/1.0 (compatible; Googlebot/2.1)").get(&site.url("/a"));
+    assert_eq!(answer.status(), 403);
 }
 
 #[test]

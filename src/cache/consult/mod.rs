@@ -175,7 +175,9 @@ impl<'a> Consult<'a> {
         });
         match &self.replay {
             // Oldest first, so that a run gets its sessions in the order that the last one did.
-            Some(replay) => fitting.find(|it| self.cache.sessions.claim(replay, request, &it.head)),
+            Some(replay) => {
+                fitting.find(|it| self.cache.sessions.claim(replay, request, self.target, &it.head))
+            }
             None => fitting.next_back(),
         }
         .cloned()

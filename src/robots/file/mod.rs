@@ -3,6 +3,7 @@
 mod parse;
 
 use std::borrow::Cow;
+use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::index::{Index, Rule, part};
-use super::lines::{self, Key};
+use super::lines::{self, Key, Line};
 use crate::target::Spelling;
 
 /// How much of a file is read. Give `parse` one byte more, so that it can tell a cut line.
@@ -109,6 +110,24 @@ impl RobotsTxt {
     /// Judges a path whose dot segments are resolved, for an agent's name or for one with none.
     pub fn judge(&self, name: Option<&str>, path_and_query: &str) -> Judgement<'_> {
         self.judge_as(self.group_for(name), path_and_query)
+    }
+
+    /// For an agent that also goes by other names. Unless the file has a group for `name`, a group
+    /// for an alias counts wherever it is stricter.
+    pub fn judge_with_aliases(
+        &self,
+        name: Option<&str>,
+        aliases: &[impl AsRef<str>],
+        path_and_query: &str,
+    ) -> Judgement<'_> {
+        let own = self.judge(name, path_and_query);
+        if aliases.is_empty() || name.is_some_and(|name| self.has_group_for(name)) {
+            return own;
+        }
+        let leniency = |it: &Judgement| (it.allowed(), Reverse(it.crawl_delay().delay));
+        let others =
+            aliases.iter().filter_map(|it| self.judge_by_name(it.as_ref(), path_and_query));
+        others.fold(own, |strictest, other| std::cmp::min_by_key(strictest, other, leniency))
     }
 
     /// By the agent's own group alone, if it has one.
@@ -224,13 +243,24 @@ impl RobotsTxt {
         lines::with_content(&self.text).next().is_none()
     }
 
-    /// Whether it was written as a robots.txt. An error page may echo a `User-Agent:` or `Host:` line.
-    pub(super) fn is_genuine(&self) -> bool {
-        let first = lines::with_content(&self.text).next().and_then(|it| lines::read(it).next());
-        let has_rules =
-            || lines::read(&self.text).any(|it| it.key.is_rule() || it.key == Key::CrawlDelay);
-        first.is_some_and(|it| it.key != Key::Unenforced && !it.is_misspelt)
-            || !self.agents.is_empty() && has_rules()
+    /// Whether it reads as a robots.txt. An error page may echo a `User-Agent:` or `Allow:` header.
+    pub(super) fn has_directives(&self) -> bool {
+        let is_rule = |line: &Line| match line.key {
+            Key::Allow | Key::Disallow => line.value.is_empty() || lines::is_pattern(line.value),
+            Key::CrawlDelay | Key::RequestRate => lines::delay_on(line).is_some(),
+            key => matches!(key, Key::ContentSignal | Key::ContentUsage),
+        };
+        let is_sound =
+            |line: &Line| is_rule(line) || matches!(line.key, Key::UserAgent | Key::Sitemap);
+        let sound = lines::read(&self.text).filter(is_sound).count();
+        sound > 0 && sound == lines::with_content(&self.text).count()
+            || !self.agents.is_empty() && lines::read(&self.text).any(|it| is_rule(&it))
+    }
+
+    pub(super) fn is_html_page(&self) -> bool {
+        let first = lines::with_content(&self.text).next().unwrap_or_default();
+        let first = first.trim_ascii_start().to_ascii_lowercase();
+        ["<!doctype", "<html", "<head", "<body"].iter().any(|tag| first.starts_with(tag.as_bytes()))
     }
 
     pub(super) fn text(&self) -> &Bytes {
