@@ -43,7 +43,8 @@ services:
     image: valkey/valkey:8.1
     user: valkey
     restart: unless-stopped
-    command: [valkey-server, --appendonly, "yes", --requirepass, "${VALKEY_PASSWORD:?set it in .env}"]
+    command: [valkey-server, --appendonly, "yes", --maxmemory, 400mb, --maxmemory-policy, noeviction,
+      --requirepass, "${VALKEY_PASSWORD:?set it in .env}"]
     environment:
       REDISCLI_AUTH: ${VALKEY_PASSWORD:?set it in .env}
     healthcheck:

@@ -23,7 +23,9 @@ spec:
       containers:
         - name: valkey
           image: valkey/valkey:8.1
-          command: [valkey-server, --dir, /data, --appendonly, "yes", --requirepass, $(REDISCLI_AUTH)]
+          # Under half of the memory limit, since rewriting the append-only file can double what is used.
+          command: [valkey-server, --dir, /data, --appendonly, "yes", --maxmemory, 400mb,
+            --maxmemory-policy, noeviction, --requirepass, $(REDISCLI_AUTH)]
           env:
             # The name that valkey-cli reads, for the probe.
             - name: REDISCLI_AUTH
