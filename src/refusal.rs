@@ -64,7 +64,7 @@ reasons! {
     NotCached "not_cached" 504 "proxy_internal_response" "Not in the cache",
     Overloaded "overloaded" 503 "proxy_internal_response" "The gate cannot take this request now",
     JournalUnavailable "journal_unavailable" 503 "proxy_internal_error" "The gate cannot write its records",
-    ClusterUnavailable "cluster_unavailable" 503 "proxy_internal_error" "The gate cannot reach its cluster",
+    ClusterUnavailable "cluster_unavailable" 503 "proxy_internal_error" "The gate cannot use its cluster",
     Abandoned "abandoned" 400 "http_request_error" "The client hung up",
 }
 

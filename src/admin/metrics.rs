@@ -111,8 +111,8 @@ pub fn render(admin: &Admin) -> String {
     let cluster = policy.pacer.cluster.as_deref();
     out.gauge(
         "cluster_up",
-        "Whether the cluster's server can be reached. 1 with no cluster.",
-        u8::from(!policy.pacer.is_cut_off()),
+        "Whether the cluster's server can be used. 1 with no cluster.",
+        u8::from(policy.pacer.cut_off().is_none()),
     );
     out.gauge(
         "cluster_ca_mismatch",

@@ -49,18 +49,14 @@ impl Admin {
     }
 
     /// What keeps the gate from taking requests.
-    fn obstacles(&self) -> Vec<&'static str> {
-        let checks = [
-            (self.entrance.is_closing(), "The gate is stopping."),
-            (
-                self.gate.policy().pacer.is_cut_off(),
-                "The cluster's server cannot be reached, so no request is sent.",
-            ),
-            (
-                self.gate.journal.health.is_full(),
-                "The journal cannot be written, so requests are refused.",
-            ),
+    fn obstacles(&self) -> Vec<String> {
+        let (cut_off, is_full) =
+            (self.gate.policy().pacer.cut_off(), self.gate.journal.health.is_full());
+        let obstacles = [
+            self.entrance.is_closing().then(|| "The gate is stopping.".into()),
+            cut_off.map(|cause| format!("No request is sent, because {cause}.")),
+            is_full.then(|| "The journal cannot be written, so requests are refused.".into()),
         ];
-        checks.into_iter().filter_map(|(holds, obstacle)| holds.then_some(obstacle)).collect()
+        obstacles.into_iter().flatten().collect()
     }
 }

@@ -1,5 +1,6 @@
 //! Copies of robots.txt, fetched once for the fleet.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -10,6 +11,8 @@ use crate::store::StoredCopy;
 use crate::target::Target;
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(50);
+/// Roughly what the server spends on a copy's key and fields.
+const OVERHEAD_BYTES: usize = 512;
 
 pub enum Claimed {
     Copy(Box<StoredCopy>),
@@ -29,18 +32,18 @@ impl Cluster {
         loop {
             let arguments = arguments![url, agent, oldest.as_micros(), time_to_fetch.as_micros()];
             let Ok(reply) = self
-                .ask(
-                    "claim",
-                    self.gate(),
-                    vec![self.key("robots", url.origin.host().as_str())],
-                    arguments,
-                )
+                .ask("claim", self.gate(), self.copies_key(url.origin.host().as_str()), arguments)
                 .await
             else {
                 return Claimed::Ours;
             };
             match (text(&reply, 0), serde_json::from_str(text(&reply, 2)), reply.get(3)) {
                 ("busy", ..) => tokio::time::sleep(ASK_AGAIN_AFTER).await,
+                ("yours", ..) => {
+                    self.room_for_copies
+                        .store(text(&reply, 1).parse().unwrap_or_default(), Relaxed);
+                    return Claimed::Ours;
+                }
                 (_, Ok(details), Some(body)) => {
                     // By its age, since the gates' clocks need not agree.
                     let fetched_at = Timestamp::now() - micros(text(&reply, 1));
@@ -58,15 +61,26 @@ impl Cluster {
         let (agent, good_for) = copy
             .map(|(copy, good_for)| (copy.only_for.as_deref().unwrap_or_default(), good_for))
             .unwrap_or_default();
-        let mut arguments = arguments![url, agent, good_for.as_micros()];
-        arguments.extend(copy.map_or_else(Default::default, |(copy, _)| {
-            [serde_json::to_vec(copy).expect("plain data"), copy.body.to_vec()]
-        }));
+        let (mut size, mut content) = (0, [Vec::new(), Vec::new()]);
+        if let Some((copy, _)) = copy {
+            let details = serde_json::to_vec(copy).expect("plain data");
+            size = details.len() + copy.body.len() + OVERHEAD_BYTES;
+            // The script decides, but a server that is nearly full must not even have to read it.
+            if size <= self.room_for_copies.load(Relaxed) {
+                content = [details, copy.body.to_vec()];
+            } else if self.is_up() {
+                self.log.warn(
+                    "the cluster's server has no room for more copies of robots.txt, so each gate fetches its own",
+                );
+            }
+        }
+        let mut arguments = arguments![url, agent, good_for.as_micros(), size];
+        arguments.extend(content);
         if self.is_up() {
             self.tell(
                 "publish",
                 self.gate(),
-                vec![self.key("robots", url.origin.host().as_str())],
+                self.copies_key(url.origin.host().as_str()),
                 arguments,
             );
         }

@@ -1,11 +1,16 @@
 -- Every operation that gates share, as one script, so that each is atomic.
 -- Times are microseconds on this server's clock. A gate only ever sees differences from now.
+--
+-- All that a gap depends on is in one hash, with the epoch's token. A server evicts whole keys,
+-- so a call that finds the token knows that no clock is missing, whatever else has been evicted.
+-- News and copies of robots.txt have keys of their own, since losing them shortens no gap.
 
-local epoch_key, gates_key, news_key, key = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
+local state_key, news_key, old_epoch_key, old_gates_key, copies_key = unpack(KEYS)
 local operation, token, gate = ARGV[1], ARGV[2], ARGV[3]
 
 local SECOND = 1e6
-local DAY = 86400 * SECOND
+local HOUR = 3600 * SECOND
+local DAY = 24 * HOUR
 -- How long a gate has to send in, and how early it may ask.
 local WINDOW, EARLY = SECOND / 2, SECOND / 50
 -- How long a gate's place in line is kept past the time it was told to come back.
@@ -14,6 +19,14 @@ local GRACE = SECOND / 5
 local ALIVE = 6 * SECOND
 -- Longer than a gate goes on trusting a server that has been replaced, plus a window.
 local SETTLE = 2 * SECOND
+-- How long gates fetch a file without waiting for each other, once it did not fit.
+local UNSHARED = 60 * SECOND
+-- How many records a sweep looks at. Each new record pays for one, so sweeps keep up.
+local SWEEP = 20
+-- How long the state outlives the last gate.
+local STATE_LIFE = 90 * DAY
+local MAX_NEWS = 2000
+local MAX_COPY_BYTES = 256 * 2 ^ 20
 
 local clock = redis.call("TIME")
 local now = clock[1] * SECOND + clock[2]
@@ -22,34 +35,72 @@ local function whole(number)
   return string.format("%.0f", number)
 end
 
-local function words(text)
+local function split(text, pattern)
   local found = {}
-  for word in string.gmatch(text, "%S+") do
-    found[#found + 1] = word
+  for part in string.gmatch(text, pattern) do
+    found[#found + 1] = part
   end
   return found
 end
 
-local function keep_until(name, time)
-  local millis = math.ceil((time - now) / 1000)
-  if redis.call("PTTL", name) < millis then
-    redis.call("PEXPIRE", name, whole(millis))
+-- From "clock delay clock delay" to each clock's delay.
+local function parse_gaps(text)
+  local gaps = {}
+  for number, delay in string.gmatch(text, "(%d+) (%d+)") do
+    gaps[number] = tonumber(delay)
   end
+  return gaps
+end
+
+local function keep_until(key, time)
+  local millis = math.ceil((time - now) / 1000)
+  if redis.call("PTTL", key) < millis then
+    redis.call("PEXPIRE", key, whole(millis))
+  end
+end
+
+local function read(field)
+  local packed = redis.call("HGET", state_key, field)
+  return packed and cmsgpack.unpack(packed)
+end
+
+local function write(field, value)
+  redis.call("HSET", state_key, field, cmsgpack.pack(value))
 end
 
 local function announce(news)
   redis.call("ZADD", news_key, whole(now), gate .. " " .. news)
-  redis.call("ZREMRANGEBYSCORE", news_key, "-inf", whole(now - 2 * DAY))
   keep_until(news_key, now + 2 * DAY)
 end
 
--- `gaps` is clock, delay, clock, delay.
-local function stamp(gaps, time)
-  for at = 1, #gaps, 2 do
-    local field = "c" .. gaps[at]
-    redis.call("HSET", key, field, whole(math.max(time, redis.call("HGET", key, field) or 0)))
-    keep_until(key, time + gaps[at + 1] + 3600 * SECOND)
+-- Deletes some records that have expired. A full server lets a script write once it has deleted.
+local function sweep()
+  local cursor = redis.call("HGET", state_key, "cursor") or "0"
+  redis.call("HDEL", state_key, "cursor")
+  local page = redis.call("HSCAN", state_key, cursor, "MATCH", "pace *", "COUNT", SWEEP)
+  for at = 1, #page[2], 2 do
+    if cmsgpack.unpack(page[2][at + 1]).expires < now then
+      redis.call("HDEL", state_key, page[2][at])
+    end
   end
+  redis.call("HSET", state_key, "cursor", page[1])
+end
+
+local function living_gates()
+  local gates = read("gates") or {}
+  for name, alive_until in pairs(gates) do
+    gates[name] = alive_until > now and alive_until or nil
+  end
+  return gates
+end
+
+-- Gates of version 0.1 keep their clocks in other keys. While one runs, it may have just sent to any host.
+local function yield_to_old_gates()
+  local has_any = redis.call("EXISTS", old_gates_key) == 1
+  if has_any then
+    redis.call("HSET", state_key, "since", whole(now + SETTLE))
+  end
+  return has_any
 end
 
 local operations = {}
@@ -58,79 +109,140 @@ local operations = {}
 -- A gate that remembers another has seen data lost, so every host counts as just stamped.
 -- The same goes if it has seen the clock leap.
 function operations.join(server, new_token, may_found, has_leapt)
-  local known = redis.call("HMGET", epoch_key, "server", "token", "since")
+  local known = redis.call("HMGET", state_key, "server", "token", "since")
   local is_witness = token ~= "" and token ~= known[2]
   if not known[1] and not is_witness and may_found ~= "1" then
     return { "" }
   end
   if known[1] ~= server then
-    local since = (known[1] or is_witness) and now + SETTLE or 0
-    redis.call("HSET", epoch_key, "server", server, "token", new_token, "since", whole(since))
+    local has_past = known[1] or is_witness or redis.call("EXISTS", old_epoch_key) == 1
+    local since = has_past and now + SETTLE or 0
+    redis.call("HSET", state_key, "server", server, "token", new_token, "since", whole(since))
+    keep_until(state_key, now + STATE_LIFE)
   elseif has_leapt == "1" or is_witness and known[3] == "0" then
-    redis.call("HSET", epoch_key, "since", whole(now + SETTLE))
+    redis.call("HSET", state_key, "since", whole(now + SETTLE))
   end
-  keep_until(epoch_key, now + 90 * DAY)
-  return { redis.call("HGET", epoch_key, "token") }
+  return { redis.call("HGET", state_key, "token") }
 end
 
--- Returns the living gates, and each piece of news since `cursor` with its own time.
-function operations.beat(cursor)
-  redis.call("ZADD", gates_key, whole(now + ALIVE), gate)
-  redis.call("ZREMRANGEBYSCORE", gates_key, "-inf", whole(now))
-  keep_until(gates_key, now + ALIVE)
-  keep_until(epoch_key, now + 90 * DAY)
-  local news = redis.call("ZRANGEBYSCORE", news_key, "(" .. cursor, "+inf")
-  table.insert(news, 1, table.concat(redis.call("ZRANGE", gates_key, 0, -1), " "))
-  return news
+-- Returns the living gates, whether an old one runs, and each piece of news since `cursor`.
+function operations.beat(cursor, evicts_only_volatile)
+  local gates, names = living_gates(), {}
+  gates[gate] = now + ALIVE
+  -- This write shows whether the server is full. One that is must still be tidied.
+  local written = redis.pcall("HSET", state_key, "gates", cmsgpack.pack(gates))
+  sweep()
+  redis.call("ZREMRANGEBYRANK", news_key, 0, -MAX_NEWS - 1)
+  redis.call("ZREMRANGEBYSCORE", news_key, "-inf", whole(now - 2 * DAY))
+  if type(written) == "table" then
+    return written
+  end
+  if evicts_only_volatile == "1" then
+    redis.call("PERSIST", state_key)
+  else
+    keep_until(state_key, now + STATE_LIFE)
+  end
+  for name in pairs(gates) do
+    names[#names + 1] = name
+  end
+  local reply = redis.call("ZRANGEBYSCORE", news_key, "(" .. cursor, "+inf")
+  table.insert(reply, 1, yield_to_old_gates() and "1" or "0")
+  table.insert(reply, 1, table.concat(names, " "))
+  return reply
 end
 
 function operations.leave()
-  redis.call("ZREM", gates_key, gate)
+  local gates = living_gates()
+  gates[gate] = nil
+  write("gates", gates)
+  if not next(gates) then
+    keep_until(state_key, now + STATE_LIFE)
+  end
   return {}
 end
 
--- Reads a host, settling what gates that are late or dead have left behind.
-local function read_host()
-  local host = { stamps = {}, open = {}, line = {}, in_flight = 0 }
-  local fields = redis.call("HGETALL", key)
-  local function note(gaps, time)
-    for at = 1, #gaps, 2 do
-      host.stamps[gaps[at]] = math.max(host.stamps[gaps[at]] or 0, time)
+local function keep(record, time)
+  record.expires = math.max(record.expires, time)
+end
+
+local function stamp(record, gaps, time)
+  for number, delay in pairs(gaps) do
+    record.stamps[number] = math.max(record.stamps[number] or 0, time)
+    keep(record, time + delay + HOUR)
+  end
+end
+
+-- A request is booked under several names, one on each line, and is bound by the records of all.
+local function read_records(names)
+  local records, resumed_at = {}, 0
+  for _, name in ipairs(split(names, "[^\n]+")) do
+    local record = read("pace " .. name) or { stamps = {}, leases = {}, line = {}, expires = 0, is_new = true }
+    records[name], resumed_at = record, math.max(resumed_at, record.resumed_at or 0)
+  end
+  -- A resume under one name ends the pause under the others.
+  for _, record in pairs(records) do
+    if record.pause and record.paused_at < resumed_at then
+      record.pause = nil
     end
   end
-  for at = 1, #fields, 2 do
-    local field, value = fields[at], fields[at + 1]
-    local kind, name = string.sub(field, 1, 2), string.sub(field, 3)
-    if kind == "l " then
-      local gaps = words(value)
-      local starts = tonumber(table.remove(gaps, 1) or "")
-      if starts and starts + WINDOW <= now then
-        stamp(gaps, starts + WINDOW)
-        note(gaps, starts + WINDOW)
-        redis.call("HSET", key, field, "")
-      elseif starts then
-        note(gaps, math.max(starts, now))
-        for each = 1, #gaps, 2 do
-          host.open[gaps[each]] = true
-        end
+  return records
+end
+
+local function write_records(records)
+  for name, record in pairs(records) do
+    local is_new = record.is_new
+    record.is_new = nil
+    write("pace " .. name, record)
+    if is_new then
+      sweep()
+    end
+  end
+end
+
+local function update(records, change)
+  for _, record in pairs(records) do
+    change(record)
+  end
+  write_records(records)
+end
+
+-- Settles what gates that are late or dead have left behind. A lease is open while it has `starts`.
+local function settle(record)
+  for id, lease in pairs(record.leases) do
+    if lease.starts and lease.starts + WINDOW <= now then
+      stamp(record, lease.gaps, lease.starts + WINDOW)
+      record.leases[id] = {}
+    elseif not lease.starts and not living_gates()[string.match(id, "%S+")] then
+      record.leases[id] = nil
+    end
+  end
+  for id, place in pairs(record.line) do
+    record.line[id] = place.expires > now and place or nil
+  end
+end
+
+-- What the records say together.
+local function combine(records)
+  local host = { stamps = {}, open = {}, line = {}, in_flight = 0, pause = 0 }
+  local is_counted = {}
+  local function note(number, time)
+    host.stamps[number] = math.max(host.stamps[number] or 0, time)
+  end
+  for _, record in pairs(records) do
+    settle(record)
+    host.pause = math.max(host.pause, record.pause or 0)
+    for number, time in pairs(record.stamps) do
+      note(number, time)
+    end
+    for id, lease in pairs(record.leases) do
+      host.in_flight, is_counted[id] = host.in_flight + (is_counted[id] and 0 or 1), true
+      for number in pairs(lease.gaps or {}) do
+        note(number, math.max(lease.starts, now))
+        host.open[number] = true
       end
-      if starts or redis.call("ZSCORE", gates_key, words(name)[1]) then
-        host.in_flight = host.in_flight + 1
-      else
-        redis.call("HDEL", key, field)
-      end
-    elseif kind == "w " then
-      local gaps = words(value)
-      local since, expires = tonumber(table.remove(gaps, 1)), tonumber(table.remove(gaps, 1))
-      if expires > now then
-        host.line[field] = { since = since, gaps = gaps }
-      else
-        redis.call("HDEL", key, field)
-      end
-    elseif string.match(field, "^c%d+$") then
-      note({ string.sub(field, 2) }, tonumber(value))
-    else
-      host[field] = tonumber(value)
+    end
+    for id, place in pairs(record.line) do
+      host.line[id] = place
     end
   end
   return host
@@ -139,145 +251,210 @@ end
 -- When the clocks and the pause allow a request, its longest delay, and whether it must
 -- wait to hear of a lease that is still open.
 local function due(host, gaps, since)
-  local time, longest, is_unsure = math.max(now, host.pause or 0, since), 0, false
-  for at = 1, #gaps, 2 do
-    local delay = tonumber(gaps[at + 1])
+  local time, longest, is_unsure = math.max(now, host.pause, since), 0, false
+  for number, delay in pairs(gaps) do
     if delay > 0 then
-      time = math.max(time, math.max(host.stamps[gaps[at]] or 0, since) + delay)
-      longest, is_unsure = math.max(longest, delay), is_unsure or host.open[gaps[at]] or false
+      time = math.max(time, math.max(host.stamps[number] or 0, since) + delay)
+      longest, is_unsure = math.max(longest, delay), is_unsure or host.open[number] or false
     end
   end
   return time, longest, is_unsure
 end
 
-local function count_for(host, day, at_least)
-  return math.max(host.day == tonumber(day) and host.count or 0, at_least)
+-- The day that is running and its count. A gate whose clock is behind must not turn the day back.
+local function today(records, own_day, own_count)
+  local day, count = tonumber(own_day), tonumber(own_count)
+  for _, record in pairs(records) do
+    if record.day == day then
+      count = math.max(count, record.count)
+    elseif record.day and record.day > day and record.day - own_day < DAY * 1.5 / SECOND then
+      day, count = record.day, record.count
+    end
+  end
+  return day, count
 end
 
-local function set_count(day, count)
-  redis.call("HSET", key, "day", day, "count", whole(count))
-  keep_until(key, now + 2 * DAY)
+local function set_count(record, day, count)
+  record.day, record.count = day, count
+  keep(record, now + 2 * DAY)
 end
 
 -- Returns "go", "wait" or "spent"; how long from now; when to ask again; and today's count.
-function operations.lease(number, gap_text, max_in_flight, has_more, limit, day, own_count)
-  local host, gaps = read_host(), words(gap_text)
-  local since = tonumber(redis.call("HGET", epoch_key, "since"))
-  -- A gate whose clock is behind must not turn the day back.
-  if host.day and host.day > tonumber(day) and host.day - day < DAY * 1.5 / SECOND then
-    day, own_count = whole(host.day), 0
-  end
-  local count = count_for(host, day, own_count)
+function operations.lease(names, number, gap_text, max_in_flight, has_more, limit, own_day, own_count)
+  yield_to_old_gates()
+  local records, gaps = read_records(names), parse_gaps(gap_text)
+  local host, since = combine(records), tonumber(redis.call("HGET", state_key, "since"))
+  local day, count = today(records, own_day, own_count)
   if limit ~= "0" and count >= tonumber(limit) then
     return { "spent", "0", "0", whole(count) }
   end
 
   -- Gates take turns: of those that are due, the one that has waited longest goes.
-  local place = "w " .. gate .. " " .. gap_text
+  local own_place = gate .. " " .. gap_text
   local time, longest, is_unsure = due(host, gaps, since)
-  local waiting_since, ahead, rivals = host.line[place] and host.line[place].since or now, 0, 0
-  for field, other in pairs(host.line) do
-    if field ~= place and due(host, other.gaps, since) <= time then
+  local waiting_since, ahead, rivals = host.line[own_place] and host.line[own_place].since or now, 0, 0
+  for id, other in pairs(host.line) do
+    if id ~= own_place and due(host, other.gaps, since) <= time then
       rivals, ahead = rivals + 1, ahead + (other.since < waiting_since and 1 or 0)
     end
   end
   local free = max_in_flight - host.in_flight
-  local function stand_in_line(from, back_at)
-    redis.call("HSET", key, place, whole(from) .. " " .. whole(back_at + GRACE) .. " " .. gap_text)
-    keep_until(key, back_at + 3600 * SECOND)
-    return whole(back_at - now)
+  local function stand_in_line(record, from, back_at)
+    record.line[own_place] = { since = from, expires = back_at + GRACE, gaps = gaps }
+    keep(record, back_at + HOUR)
   end
 
   if time > now + EARLY or is_unsure or free <= ahead or ahead > 0 and longest > 0 then
     local back_at = math.max(time + ahead * longest - EARLY / 4, now + (free > 0 and EARLY / 4 or EARLY))
-    return { "wait", stand_in_line(waiting_since, back_at), "0", whole(count) }
-  end
-  redis.call("HSET", key, "l " .. gate .. " " .. number, whole(time) .. " " .. gap_text)
-  redis.call("HDEL", key, place)
-  keep_until(key, time + longest + 3600 * SECOND)
-  if limit ~= "0" then
-    count = count + 1
-    set_count(day, count)
+    update(records, function(record)
+      stand_in_line(record, waiting_since, back_at)
+    end)
+    return { "wait", whole(back_at - now), "0", whole(count) }
   end
   local is_shared = has_more == "1" and longest > 0 and rivals > 0
-  local again = is_shared and stand_in_line(now, time + (rivals + 1) * longest - EARLY / 4) or "0"
-  return { "go", whole(time - now), again, whole(count) }
+  local back_at = is_shared and time + (rivals + 1) * longest - EARLY / 4 or now
+  count = count + (limit ~= "0" and 1 or 0)
+  update(records, function(record)
+    record.leases[gate .. " " .. number], record.line[own_place] = { starts = time, gaps = gaps }, nil
+    keep(record, time + longest + HOUR)
+    if limit ~= "0" then
+      set_count(record, day, count)
+    end
+    if is_shared then
+      stand_in_line(record, now, back_at)
+    end
+  end)
+  return { "go", whole(time - now), whole(back_at - now), whole(count) }
 end
 
-function operations.sent(number, gap_text)
-  local field = "l " .. gate .. " " .. number
-  stamp(words(gap_text), now)
-  if redis.call("HEXISTS", key, field) == 1 then
-    redis.call("HSET", key, field, "")
-  end
+function operations.sent(names, number, gap_text, ago)
+  local id, gaps = gate .. " " .. number, parse_gaps(gap_text)
+  update(read_records(names), function(record)
+    stamp(record, gaps, now - ago)
+    record.leases[id] = record.leases[id] and {}
+  end)
   return {}
 end
 
 -- `counted_day` is set for a lease that was counted and not used.
-function operations.done(number, counted_day)
-  local was_held = redis.call("HDEL", key, "l " .. gate .. " " .. number) == 1
-  if was_held and redis.call("HGET", key, "day") == counted_day then
-    redis.call("HINCRBY", key, "count", -1)
+function operations.done(names, number, counted_day)
+  local id = gate .. " " .. number
+  update(read_records(names), function(record)
+    if record.leases[id] and record.day == tonumber(counted_day) then
+      record.count = record.count - 1
+    end
+    record.leases[id] = nil
+  end)
+  return {}
+end
+
+function operations.pause(names, key, left, backoff, url)
+  local records, time = read_records(names), now + left
+  for _, record in pairs(records) do
+    time = math.max(time, record.pause or 0)
   end
+  update(records, function(record)
+    record.pause, record.paused_at = time, now
+    keep(record, time + SECOND)
+  end)
+  announce(table.concat({ "pause", whole(time), backoff, url, key }, " "))
   return {}
 end
 
-function operations.pause(name, left, backoff, url)
-  local time = math.max(now + left, redis.call("HGET", key, "pause") or 0)
-  redis.call("HSET", key, "pause", whole(time))
-  keep_until(key, time + SECOND)
-  announce(table.concat({ "pause", whole(time), backoff, url, name }, " "))
+function operations.count(names, own_day, own_count)
+  local records = read_records(names)
+  local day, count = today(records, own_day, own_count)
+  update(records, function(record)
+    set_count(record, day, count)
+  end)
   return {}
 end
 
-function operations.count(day, at_least)
-  local known = redis.call("HMGET", key, "day", "count")
-  if tonumber(known[1] or 0) <= tonumber(day) then
-    set_count(day, count_for({ day = tonumber(known[1]), count = tonumber(known[2]) }, day, at_least))
+function operations.resume(host, key)
+  update(read_records(key .. "\n" .. host), function(record)
+    record.pause, record.resumed_at = nil, now
+  end)
+  redis.call("DEL", copies_key)
+  announce(table.concat({ "resume", whole(now), host, key }, " "))
+  return {}
+end
+
+-- How many more bytes of copies fit, and the bytes held, by the hour at which they expire.
+-- Copies get a quarter of the server's memory, and never its last quarter.
+local function room_for_copies()
+  local held, total = read("copies") or {}, 0
+  for hour, bytes in pairs(held) do
+    held[hour] = hour * HOUR > now and bytes or nil
+    total = total + (held[hour] or 0)
   end
-  return {}
+  local memory = redis.call("INFO", "memory")
+  local used = tonumber(string.match(memory, "\nused_memory:(%d+)") or 0)
+  local limit = tonumber(string.match(memory, "\nmaxmemory:(%d+)") or 0)
+  local room = MAX_COPY_BYTES - total
+  if limit > 0 then
+    room = math.min(room, limit / 4 - total, limit * 3 / 4 - used)
+  end
+  return math.max(room, 0), held
 end
 
-function operations.resume(host, name)
-  redis.call("HDEL", key, "pause")
-  redis.call("DEL", KEYS[5])
-  announce(table.concat({ "resume", whole(now), host, name }, " "))
-  return {}
-end
-
--- Returns "copy", its age, its details and its body; or "yours" to fetch; or "busy".
+-- Returns "copy", its age, its details and its body; or "yours" to fetch, and the room for it; or "busy".
 function operations.claim(url, agent, oldest, time_to_fetch)
   for _, name in ipairs({ url .. " ", url .. " " .. agent }) do
-    local copy = redis.call("HMGET", key, "at " .. name, "until " .. name, "details " .. name, "body " .. name)
+    local copy = redis.call("HMGET", copies_key, "at " .. name, "until " .. name, "details " .. name, "body " .. name)
     if copy[1] and now < tonumber(copy[2]) and now - copy[1] < tonumber(oldest) then
       return { "copy", whole(now - copy[1]), copy[3], copy[4] }
     end
   end
-  local holder = words(redis.call("HGET", key, "lock " .. url) or "0 nobody")
-  if tonumber(holder[1]) > now and redis.call("ZSCORE", gates_key, holder[2]) then
+  local lock = split(redis.call("HGET", copies_key, "lock " .. url) or "0", "%S+")
+  local is_held, holder = tonumber(lock[1]) > now, lock[2]
+  if is_held and holder and living_gates()[holder] then
     return { "busy" }
   end
-  redis.call("HSET", key, "lock " .. url, whole(now + time_to_fetch) .. " " .. gate)
-  keep_until(key, now + time_to_fetch)
-  return { "yours" }
+  local room, is_unshared = room_for_copies(), is_held and not holder
+  if room > 0 and not is_unshared then
+    redis.call("HSET", copies_key, "lock " .. url, whole(now + time_to_fetch) .. " " .. gate)
+    keep_until(copies_key, now + time_to_fetch)
+  end
+  return { "yours", whole(room) }
 end
 
--- With no details, the fetch failed.
-function operations.publish(url, agent, good_for, details, body)
-  redis.call("HDEL", key, "lock " .. url)
-  if details ~= "" then
-    local name = url .. " " .. agent
-    redis.call("HSET", key, "at " .. name, whole(now), "until " .. name, whole(now + good_for))
-    redis.call("HSET", key, "details " .. name, details, "body " .. name, body)
-    keep_until(key, now + good_for)
+-- A host's key lives as long as its newest copy, which must not keep the others.
+local function drop_expired_copies()
+  for _, field in ipairs(redis.call("HKEYS", copies_key)) do
+    local name = string.match(field, "^until (.*)")
+    if name and tonumber(redis.call("HGET", copies_key, field)) <= now then
+      redis.call("HDEL", copies_key, field, "at " .. name, "details " .. name, "body " .. name)
+    end
+  end
+end
+
+-- A `size` of 0 means that the fetch failed. With no details, the gate knew that it would not fit.
+function operations.publish(url, agent, good_for, size, details, body)
+  local was_locked = redis.call("HDEL", copies_key, "lock " .. url) == 1
+  if size == "0" then
+    return {}
+  end
+  drop_expired_copies()
+  local room, held = room_for_copies()
+  if details ~= "" and tonumber(size) <= room then
+    local name, hour = url .. " " .. agent, whole(math.ceil((now + good_for) / HOUR))
+    redis.call("HSET", copies_key, "at " .. name, whole(now), "until " .. name, whole(now + good_for))
+    redis.call("HSET", copies_key, "details " .. name, details, "body " .. name, body)
+    keep_until(copies_key, now + good_for)
+    held[hour] = (held[hour] or 0) + size
+    write("copies", held)
+  elseif was_locked then
+    -- A lock with no holder keeps the gates that are waiting from fetching one after another.
+    redis.call("HSET", copies_key, "lock " .. url, whole(now + UNSHARED))
+    keep_until(copies_key, now + UNSHARED)
   end
   return {}
 end
 
-if operation ~= "join" and redis.call("HGET", epoch_key, "token") ~= token then
+if operation ~= "join" and redis.call("HGET", state_key, "token") ~= token then
   return redis.error_reply("EPOCH the server has lost its data")
 end
--- Every reply ends with the time.
+-- Every reply but an error ends with the time.
 local reply = operations[operation](unpack(ARGV, 4))
 table.insert(reply, whole(now))
 return reply

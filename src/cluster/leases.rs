@@ -11,8 +11,9 @@ use super::{Cluster, Unavailable};
 /// As in the script, less a little for clocks that run at different rates.
 const WINDOW: Duration = Duration::from_millis(490);
 
-pub struct Ask<'a> {
-    pub key: &'a str,
+pub struct Ask {
+    /// All that the request is booked under. What was sent under any of them holds it back.
+    pub names: Vec<String>,
     /// Each clock's number and its delay.
     pub gaps: Vec<(u64, Duration)>,
     pub max_in_flight: u32,
@@ -33,7 +34,7 @@ pub enum Offer {
 pub struct Lease {
     cluster: Arc<Cluster>,
     gate: Arc<str>,
-    key: String,
+    names: String,
     number: u64,
     gaps: String,
     /// Until it is used.
@@ -55,23 +56,26 @@ fn gap_text(gaps: &[(u64, Duration)]) -> String {
         .join(" ")
 }
 
+fn lines(names: &[String]) -> String {
+    names.join("\n")
+}
+
 impl Cluster {
-    pub async fn lease(self: &Arc<Self>, ask: Ask<'_>) -> Result<Offer, Unavailable> {
-        if !self.is_up() {
-            return Err(Unavailable);
-        }
+    pub async fn lease(self: &Arc<Self>, ask: Ask) -> Result<Offer, Unavailable> {
+        self.check()?;
         let (asked, (limit, day, count)) = (Instant::now(), ask.quota.unwrap_or_default());
         // Made first, so that a request which is dropped while it asks gives back what it was given.
         let mut lease = Lease {
             cluster: self.clone(),
             gate: self.gate(),
-            key: self.key("pace", ask.key),
+            names: lines(&ask.names),
             number: self.last_lease.fetch_add(1, Relaxed) + 1,
             gaps: gap_text(&ask.gaps),
             counted_day: ask.quota.map(|_| day),
             window: asked..asked,
         };
         let arguments = arguments![
+            lease.names,
             lease.number,
             lease.gaps,
             ask.max_in_flight,
@@ -80,8 +84,7 @@ impl Cluster {
             day,
             count
         ];
-        let reply =
-            self.ask("lease", lease.gate.clone(), vec![lease.key.clone()], arguments).await?;
+        let reply = self.ask("lease", lease.gate.clone(), None, arguments).await?;
         let (answered, ahead, count) =
             (Instant::now(), micros(text(&reply, 1)), text(&reply, 3).parse().unwrap_or_default());
         if text(&reply, 0) == "go" {
@@ -97,45 +100,40 @@ impl Cluster {
         })
     }
 
-    /// For a slot that was used with no lease, as by a dial that failed.
-    pub fn stamp(&self, key: &str, gaps: &[(u64, Duration)]) {
-        if self.is_up() {
-            self.tell(
-                "sent",
-                self.gate(),
-                vec![self.key("pace", key)],
-                arguments![0, gap_text(gaps)],
-            );
-        }
+    /// For a slot that was used with no lease, as by a dial that failed, or under other names.
+    pub fn stamp(&self, names: &[String], gaps: &[(u64, Duration)], ago: Duration) {
+        let arguments = arguments![lines(names), 0, gap_text(gaps), ago.as_micros()];
+        self.tell("sent", self.gate(), None, arguments);
     }
 
     /// Never shortens a pause. After an outage, the gate publishes all of its own again.
-    pub fn publish_pause(&self, key: &str, pause: SharedPause) {
+    pub fn publish_pause(&self, key: &str, names: &[String], pause: SharedPause) {
         if self.is_up() {
             self.tell(
                 "pause",
                 self.gate(),
-                vec![self.key("pace", key)],
-                arguments![key, pause.left.as_micros(), pause.backoff.as_micros(), pause.url_hash],
+                None,
+                arguments![
+                    lines(names),
+                    key,
+                    pause.left.as_micros(),
+                    pause.backoff.as_micros(),
+                    pause.url_hash
+                ],
             );
         }
     }
 
     /// Never lowers a count.
-    pub fn publish_count(&self, key: &str, day: i64, count: u32) {
-        self.tell("count", self.gate(), vec![self.key("pace", key)], arguments![day, count]);
+    pub fn publish_count(&self, names: &[String], day: i64, count: u32) {
+        self.tell("count", self.gate(), None, arguments![lines(names), day, count]);
     }
 
     /// Ends the pause and drops the copies of robots.txt, for every gate.
     pub async fn resume(&self, host: &str, key: &str) -> Result<(), Unavailable> {
-        self.ask(
-            "resume",
-            self.gate(),
-            vec![self.key("pace", key), self.key("robots", host)],
-            arguments![host, key],
-        )
-        .await
-        .map(drop)
+        self.ask("resume", self.gate(), self.copies_key(host), arguments![host, key])
+            .await
+            .map(drop)
     }
 }
 
@@ -145,8 +143,8 @@ impl Lease {
         self.cluster.tell(
             "sent",
             self.gate.clone(),
-            vec![self.key.clone()],
-            arguments![self.number, self.gaps],
+            None,
+            arguments![self.names, self.number, self.gaps, 0],
         );
     }
 }
@@ -154,13 +152,8 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         if self.number > 0 {
-            let arguments = arguments![self.number, self.counted_day.unwrap_or(-1)];
-            self.cluster.tell(
-                "done",
-                self.gate.clone(),
-                vec![std::mem::take(&mut self.key)],
-                arguments,
-            );
+            let arguments = arguments![self.names, self.number, self.counted_day.unwrap_or(-1)];
+            self.cluster.tell("done", self.gate.clone(), None, arguments);
         }
     }
 }

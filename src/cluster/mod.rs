@@ -6,9 +6,13 @@
 mod clock;
 mod copies;
 mod leases;
+mod log;
+mod replicas;
 mod server;
 mod session;
+mod unavailable;
 
 pub use copies::Claimed;
 pub use leases::{Ask, Lease, Offer, SharedPause};
-pub use session::{Cluster, News, Unavailable};
+pub use session::{Cluster, News};
+pub use unavailable::Unavailable;

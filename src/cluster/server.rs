@@ -1,21 +1,34 @@
 //! Finds the server and connects to it, directly or through Sentinel.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Client, TlsCertificates, cmd};
+use redis::{AsyncConnectionConfig, Client, InfoDict, TlsCertificates, cmd};
+use tokio::sync::watch;
 
+use super::Unavailable;
+use super::log::Log;
+use super::replicas::Replicas;
 use crate::config::{self, ClusterUrl};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
+const ASK_SENTINEL_EVERY: Duration = Duration::from_millis(200);
 
-pub struct Finder {
+#[derive(Clone)]
+struct Dialer {
     url: ClusterUrl,
     sentinel_password: Option<String>,
     trust: Option<Vec<u8>>,
-    /// The one that last answered.
-    sentinel: Option<MultiplexedConnection>,
+}
+
+pub struct Finder {
+    dialer: Dialer,
+    /// The primary that Sentinel last named, and when it was asked.
+    named: watch::Sender<Option<(String, Instant)>>,
+    /// The last primary that was connected to, and its replicas.
+    replicas: (String, Replicas),
 }
 
 pub struct Server {
@@ -23,19 +36,18 @@ pub struct Server {
     pub address: String,
     /// Differs after a restart or a failover.
     pub identity: String,
+    /// Its `maxmemory-policy`, if that lets it evict keys.
+    pub eviction_policy: Option<String>,
 }
 
-impl Finder {
-    pub fn new(url: &ClusterUrl, settings: &config::Cluster) -> Result<Self> {
-        let trust = settings.trust.as_deref().map(crate::tls::read_certificates).transpose()?;
-        Ok(Self {
-            url: url.clone(),
-            sentinel_password: settings.sentinel_password.as_ref().map(|it| it.reveal().into()),
-            trust: trust.map(|roots| crate::tls::ClientFiles::pem(&roots).into()),
-            sentinel: None,
-        })
+impl Server {
+    /// Such a server never evicts a key that has no expiry.
+    pub fn evicts_only_volatile(&self) -> bool {
+        self.eviction_policy.as_ref().is_some_and(|policy| policy.starts_with("volatile"))
     }
+}
 
+impl Dialer {
     async fn open(&self, url: String) -> Result<MultiplexedConnection> {
         let client = match self.trust.clone().filter(|_| self.url.is_secure) {
             Some(roots) => Client::build_with_tls(
@@ -50,55 +62,94 @@ impl Finder {
         Ok(client.get_multiplexed_async_connection_with_config(&config).await?)
     }
 
-    /// Where the primary is now. Sentinel is asked each time: after a failover, the old primary
-    /// goes on taking writes for a while.
-    pub async fn primary(&mut self) -> Result<String> {
-        let Some(name) = self.url.primary.clone() else { return Ok(self.url.addresses[0].clone()) };
-        let mut failure = anyhow!("no Sentinel answers");
-        for _ in 0..=self.url.addresses.len() {
-            let asked = async {
-                let mut sentinel = match self.sentinel.take() {
-                    Some(sentinel) => sentinel,
-                    None => {
-                        self.open(self.url.for_sentinel(
-                            &self.url.addresses[0],
-                            self.sentinel_password.as_deref(),
-                        ))
-                        .await?
-                    }
-                };
-                let found: Option<(String, u16)> = cmd("SENTINEL")
-                    .arg("get-master-addr-by-name")
-                    .arg(&name)
-                    .query_async(&mut sentinel)
-                    .await?;
-                let (host, port) =
-                    found.with_context(|| format!("Sentinel knows no primary named `{name}`"))?;
-                self.sentinel = Some(sentinel);
-                anyhow::Ok(if host.contains(':') {
-                    format!("[{host}]:{port}")
-                } else {
-                    format!("{host}:{port}")
-                })
-            };
-            match asked.await {
-                Ok(address) => return Ok(address),
-                Err(error) => failure = error,
-            }
-            self.url.addresses.rotate_left(1);
+    /// Keeps asking one Sentinel, until that fails. After a failover, the old primary goes on
+    /// taking writes for a while, so it cannot be left to say so.
+    async fn follow(
+        &self,
+        sentinel: &str,
+        name: &str,
+        named: &watch::Sender<Option<(String, Instant)>>,
+    ) -> Result<std::convert::Infallible> {
+        let url = self.url.for_sentinel(sentinel, self.sentinel_password.as_deref());
+        let mut connection = self.open(url).await?;
+        loop {
+            let asked = Instant::now();
+            let found: Option<(String, u16)> = cmd("SENTINEL")
+                .arg("get-master-addr-by-name")
+                .arg(name)
+                .query_async(&mut connection)
+                .await?;
+            let (host, port) =
+                found.with_context(|| format!("it knows no primary named `{name}`"))?;
+            let host = if host.contains(':') { format!("[{host}]") } else { host };
+            named.send_replace(Some((format!("{host}:{port}"), asked)));
+            tokio::time::sleep(ASK_SENTINEL_EVERY).await;
         }
-        Err(failure)
+    }
+}
+
+impl Finder {
+    pub fn new(url: &ClusterUrl, settings: &config::Cluster) -> Result<Self> {
+        let trust = settings.trust.as_deref().map(crate::tls::read_certificates).transpose()?;
+        let dialer = Dialer {
+            url: url.clone(),
+            sentinel_password: settings.sentinel_password.as_ref().map(|it| it.reveal().into()),
+            trust: trust.map(|roots| crate::tls::ClientFiles::pem(&roots).into()),
+        };
+        Ok(Self { dialer, named: watch::Sender::new(None), replicas: Default::default() })
+    }
+
+    /// A task of its own, so that a Sentinel which is dead or hung holds nothing up.
+    pub fn watch_sentinels(&self, log: Arc<Log>) -> impl Future<Output = ()> + use<> {
+        let (dialer, named) = (self.dialer.clone(), self.named.clone());
+        async move {
+            let Some(name) = &dialer.url.primary else { return };
+            loop {
+                for sentinel in &dialer.url.addresses {
+                    let Err(error) = dialer.follow(sentinel, name, &named).await;
+                    let error = crate::text::with_causes(error.as_ref());
+                    log.warn(&format!("cannot use the Sentinel at {sentinel}: {error}"));
+                }
+                tokio::time::sleep(ASK_SENTINEL_EVERY).await;
+            }
+        }
+    }
+
+    async fn primary(&self) -> Result<String> {
+        if self.dialer.url.primary.is_none() {
+            return Ok(self.dialer.url.addresses[0].clone());
+        }
+        _ = tokio::time::timeout(TIMEOUT, self.named.subscribe().wait_for(Option::is_some)).await;
+        Ok(self.named.borrow().clone().context(Unavailable::NoSentinel)?.0)
     }
 
     pub async fn connect(&mut self) -> Result<Server> {
         let address = self.primary().await?;
-        let mut connection = self.open(self.url.for_server(&address)).await?;
-        let info: redis::InfoDict = cmd("INFO").query_async(&mut connection).await?;
-        ensure!(info.get::<String>("role").as_deref() == Some("master"), "{address} is a replica");
+        let mut connection = self.dialer.open(self.dialer.url.for_server(&address)).await?;
+        // Managed services forbid CONFIG.
+        let info: InfoDict = cmd("INFO").query_async(&mut connection).await?;
+        ensure!(info.get::<String>("role").as_deref() == Some("master"), Unavailable::ReadOnly);
+        if self.replicas.0 != address {
+            self.replicas = (address.clone(), Replicas::default());
+        }
+        let has_limit = info.get::<u64>("maxmemory") != Some(0);
         Ok(Server {
             identity: info.get("run_id").context("the server has no run_id")?,
+            eviction_policy: info
+                .get::<String>("maxmemory_policy")
+                .filter(|policy| has_limit && policy != "noeviction"),
             connection,
             address,
         })
+    }
+
+    /// The latest time at which the server is known to have been the primary.
+    pub async fn primary_at(&mut self, server: &mut Server) -> Result<Instant> {
+        let now = Instant::now();
+        let Some((address, named_at)) = self.named.borrow().clone() else { return Ok(now) };
+        ensure!(address == server.address, Unavailable::Failover);
+        let info: String =
+            cmd("INFO").arg("replication").query_async(&mut server.connection).await?;
+        Ok(self.replicas.1.primary_at(&info, named_at, now))
     }
 }

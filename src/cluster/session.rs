@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -13,9 +13,10 @@ use redis::aio::MultiplexedConnection;
 use redis::{Cmd, cmd};
 use tokio::sync::{mpsc, oneshot};
 
-use super::SharedPause;
 use super::clock::Reading;
+use super::log::Log;
 use super::server::{Finder, Server};
+use super::{SharedPause, Unavailable};
 use crate::config;
 
 const SCRIPT: &str = include_str!("fleet.lua");
@@ -26,10 +27,6 @@ const RECONNECT_AFTER: Duration = Duration::from_millis(100);
 /// Before founding an epoch on an empty server, a gate leaves this long for others to say that it has lost its data.
 const FOUND_AFTER: Duration = Duration::from_millis(600);
 const REPLY_TIME: Duration = Duration::from_millis(1500);
-
-#[derive(Debug, thiserror::Error)]
-#[error("the cluster's server cannot be reached")]
-pub struct Unavailable;
 
 pub enum News {
     /// The server may know nothing of this gate's pauses and counts.
@@ -44,7 +41,8 @@ pub(super) type Reply = Vec<Vec<u8>>;
 struct Call {
     operation: &'static str,
     gate: Arc<str>,
-    keys: Vec<String>,
+    /// The key of a host's copies, if the operation needs it.
+    key: Option<String>,
     arguments: Vec<Vec<u8>>,
     reply: Option<oneshot::Sender<Reply>>,
 }
@@ -57,12 +55,17 @@ pub struct Cluster {
     pub round_trips: AtomicU64,
     pub has_other_ca: AtomicBool,
     pub(super) last_lease: AtomicU64,
+    /// In bytes, as the server last said.
+    pub(super) room_for_copies: AtomicUsize,
+    pub(super) log: Arc<Log>,
 }
 
 struct Standing {
     /// New with each connection, so that whatever was lost with the last one lapses with it.
     gate: Arc<str>,
     trusted_until: Instant,
+    /// What is wrong after that time.
+    cause: Unavailable,
 }
 
 struct Keeper {
@@ -80,6 +83,10 @@ struct Keeper {
     reading: Option<Reading>,
     /// Until the server has been told.
     has_leapt: bool,
+    /// A beat would undo that.
+    has_left: bool,
+    /// Whether the log's last word is that the server cannot be used.
+    is_logged_as_down: bool,
 }
 
 pub(super) fn text(reply: &Reply, at: usize) -> &str {
@@ -114,10 +121,13 @@ impl Cluster {
             standing: ArcSwap::from_pointee(Standing {
                 gate: "".into(),
                 trusted_until: Instant::now(),
+                cause: Unavailable::Unreachable,
             }),
             round_trips: AtomicU64::new(0),
             has_other_ca: AtomicBool::new(false),
             last_lease: AtomicU64::new(0),
+            room_for_copies: AtomicUsize::new(0),
+            log: Arc::default(),
         });
         let keeper = Keeper {
             cluster: cluster.clone(),
@@ -130,8 +140,11 @@ impl Cluster {
             cursor: 0,
             reading: None,
             has_leapt: false,
+            has_left: false,
+            is_logged_as_down: false,
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.spawn(keeper.finder.watch_sentinels(cluster.log.clone()));
         std::thread::Builder::new()
             .name("cluster".into())
             .spawn(move || runtime.block_on(keeper.keep(queue)))?;
@@ -139,16 +152,20 @@ impl Cluster {
     }
 
     pub fn is_up(&self) -> bool {
-        Instant::now() < self.standing.load().trusted_until
+        self.check().is_ok()
+    }
+
+    pub fn check(&self) -> Result<(), Unavailable> {
+        let standing = self.standing.load();
+        if Instant::now() < standing.trusted_until { Ok(()) } else { Err(standing.cause) }
     }
 
     pub(super) fn gate(&self) -> Arc<str> {
         self.standing.load().gate.clone()
     }
 
-    /// The braces make a host's keys one hash tag.
-    pub(super) fn key(&self, kind: &str, name: &str) -> String {
-        format!("{}:{kind}:{{{name}}}", self.prefix)
+    pub(super) fn copies_key(&self, host: &str) -> Option<String> {
+        Some(format!("{}:robots:{{{host}}}", self.prefix))
     }
 
     /// Calls reach the server in the order that they are made. One made while it is away waits for it.
@@ -156,34 +173,29 @@ impl Cluster {
         &self,
         operation: &'static str,
         gate: Arc<str>,
-        keys: Vec<String>,
+        key: Option<String>,
         arguments: Vec<Vec<u8>>,
     ) {
-        _ = self.calls.send(Call { operation, gate, keys, arguments, reply: None });
+        _ = self.calls.send(Call { operation, gate, key, arguments, reply: None });
     }
 
     pub(super) async fn ask(
         &self,
         operation: &'static str,
         gate: Arc<str>,
-        keys: Vec<String>,
+        key: Option<String>,
         arguments: Vec<Vec<u8>>,
     ) -> Result<Reply, Unavailable> {
+        self.check()?;
         let (sender, reply) = oneshot::channel();
-        if self.is_up() {
-            _ = self.calls.send(Call { operation, gate, keys, arguments, reply: Some(sender) });
-            return tokio::time::timeout(REPLY_TIME, reply)
-                .await
-                .ok()
-                .and_then(Result::ok)
-                .ok_or(Unavailable);
-        }
-        Err(Unavailable)
+        _ = self.calls.send(Call { operation, gate, key, arguments, reply: Some(sender) });
+        let reply = tokio::time::timeout(REPLY_TIME, reply).await.ok().and_then(Result::ok);
+        reply.ok_or_else(|| self.standing.load().cause)
     }
 
     /// Frees this gate's places at once, after all that it has told the server.
     pub async fn leave(&self) {
-        _ = self.ask("leave", self.gate(), Vec::new(), Vec::new()).await;
+        _ = self.ask("leave", self.gate(), None, Vec::new()).await;
     }
 }
 
@@ -195,45 +207,48 @@ pub(super) use arguments;
 
 impl Keeper {
     async fn keep(mut self, mut calls: mpsc::UnboundedReceiver<Call>) {
-        let (mut last_failure, began) = (None, Instant::now());
+        let began = Instant::now();
         loop {
-            let failure = match self.join(began.elapsed() >= FOUND_AFTER).await {
+            match self.join(began.elapsed() >= FOUND_AFTER).await {
                 Ok(Some((server, gate))) => {
-                    if last_failure.take().is_some() {
-                        tracing::warn!(
-                            "the cluster's server at {} can be reached again",
-                            server.address
-                        );
-                    }
-                    Some(self.serve(server, gate, &mut calls).await)
+                    let failure = self.serve(server, gate, &mut calls).await;
+                    self.stand_down(&failure);
                 }
-                joined => joined.err(),
-            };
-            self.cluster.standing.store(
-                Standing { gate: self.cluster.gate(), trusted_until: Instant::now() }.into(),
-            );
-            if let Some(failure) = failure
-                .map(|it| crate::text::with_causes(it.as_ref()))
-                .filter(|it| last_failure.as_ref() != Some(it))
-            {
-                tracing::error!(
-                    "cannot use the cluster's server, so no request is sent: {failure}"
-                );
-                last_failure = Some(failure);
+                Ok(None) => {}
+                Err(failure) => self.stand_down(&failure),
             }
             tokio::time::sleep(RECONNECT_AFTER).await;
         }
     }
 
-    fn command(&self, operation: &str, gate: &str, keys: &[String], arguments: &[Vec<u8>]) -> Cmd {
-        let common =
-            ["epoch", "gates", "news"].map(|name| format!("{}:{name}", self.cluster.prefix));
+    fn stand_down(&mut self, failure: &anyhow::Error) {
+        let (gate, cause) = (self.cluster.gate(), Unavailable::of(failure));
+        self.cluster.standing.store(Standing { gate, trusted_until: Instant::now(), cause }.into());
+        let mut message = format!("{cause}, so no request is sent");
+        if !failure.is::<Unavailable>() {
+            message = format!("{message}: {}", crate::text::with_causes(failure.as_ref()));
+        }
+        if self.cluster.log.is_due(&message) {
+            tracing::error!("{message}");
+            self.is_logged_as_down = true;
+        }
+    }
+
+    fn command(
+        &self,
+        operation: &str,
+        gate: &str,
+        key: Option<&str>,
+        arguments: &[Vec<u8>],
+    ) -> Cmd {
+        let common = ["state", "news", "epoch", "gates"]
+            .map(|name| format!("{}:{name}", self.cluster.prefix));
         let mut command = cmd("EVALSHA");
         command
             .arg(&self.script)
-            .arg(common.len() + keys.len())
+            .arg(common.len() + usize::from(key.is_some()))
             .arg(&common)
-            .arg(keys)
+            .arg(key)
             .arg(operation)
             .arg(&self.token)
             .arg(gate);
@@ -244,12 +259,21 @@ impl Keeper {
     /// `None` while an empty server is being left for others to speak up about.
     async fn join(&mut self, may_found: bool) -> Result<Option<(Server, Arc<str>)>> {
         let mut server = self.finder.connect().await?;
+        if let Some(policy) = &server.eviction_policy
+            && !server.evicts_only_volatile()
+            && self.script.is_empty()
+        {
+            tracing::warn!(
+                "the cluster's server has maxmemory-policy {policy}. Whenever it evicts the fleet's clocks, \
+                 every host waits a whole delay: noeviction avoids that"
+            );
+        }
         self.script =
             cmd("SCRIPT").arg("LOAD").arg(SCRIPT).query_async(&mut server.connection).await?;
         let join = self.command(
             "join",
             "",
-            &[],
+            None,
             &arguments![
                 server.identity,
                 random_name(),
@@ -265,9 +289,13 @@ impl Keeper {
         (self.reading, self.has_leapt) = (None, false);
         if token != self.token {
             if !self.token.is_empty() {
-                tracing::warn!(
-                    "the cluster's server has changed or lost its data, so every host counts as just visited"
-                );
+                let hint = server.eviction_policy.as_ref().map(|policy| {
+                    format!(". If it is full, maxmemory-policy {policy} has evicted the clocks")
+                });
+                self.cluster.log.warn(&format!(
+                    "the cluster's server has changed or lost its data, so every host counts as just visited{}",
+                    hint.unwrap_or_default()
+                ));
             }
             (self.token, self.cursor) = (token.into(), 0);
             crate::store::write_atomically(&self.token_file, token.as_bytes(), 0o600)
@@ -288,6 +316,9 @@ impl Keeper {
         if let Err(error) = self.beat(&mut server, &gate).await {
             return error;
         }
+        if std::mem::take(&mut self.is_logged_as_down) {
+            tracing::warn!("the cluster's server at {} can be used again", server.address);
+        }
         _ = self.news.send(News::Joined);
         let (mut pending, mut beats) = (FuturesUnordered::new(), tokio::time::interval(BEAT_EVERY));
         beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -295,12 +326,13 @@ impl Keeper {
             let step = tokio::select! {
                 biased;
                 Some((answer, asker)) = pending.next() => self.pass_on(answer, asker),
-                _ = beats.tick() => self.beat(&mut server, &gate).await,
+                _ = beats.tick(), if !self.has_left => self.beat(&mut server, &gate).await,
                 Some(call) = calls.recv() => {
+                    self.has_left |= call.operation == "leave";
                     // An answer that nobody waits for any more would only take a slot.
                     if call.reply.as_ref().is_none_or(|reply| !reply.is_closed()) {
                         self.cluster.round_trips.fetch_add(1, Relaxed);
-                        let command = self.command(call.operation, &call.gate, &call.keys, &call.arguments);
+                        let command = self.command(call.operation, &call.gate, call.key.as_deref(), &call.arguments);
                         pending.push(perform(command, server.connection.clone()).map(|answer| (answer, call.reply)));
                     }
                     Ok(())
@@ -317,10 +349,7 @@ impl Keeper {
         let (reply, reading) = answer?;
         let earlier = self.reading.replace(reading);
         self.has_leapt = earlier.is_some_and(|earlier| reading.has_leapt_since(&earlier));
-        ensure!(
-            !self.has_leapt,
-            "its clock has leapt forward, and every host counts as just visited"
-        );
+        ensure!(!self.has_leapt, Unavailable::ClockLeap);
         Ok(reply)
     }
 
@@ -336,12 +365,18 @@ impl Keeper {
 
     async fn beat(&mut self, server: &mut Server, gate: &Arc<str>) -> Result<()> {
         let began = Instant::now();
-        ensure!(self.finder.primary().await? == server.address, "Sentinel names another primary");
-        let beat = self.command("beat", gate, &[], &arguments![self.cursor]);
+        let trusted_until = self.finder.primary_at(server).await? + TRUST;
+        ensure!(began < trusted_until, Unavailable::NoSentinel);
+        let beat = self.command(
+            "beat",
+            gate,
+            None,
+            &arguments![self.cursor, u8::from(server.evicts_only_volatile())],
+        );
         let reply = self.accept(perform(beat, server.connection.clone()).await)?;
         let now = self.reading.map_or(0, |it| it.time.as_micros() as u64);
         let is_catching_up = std::mem::replace(&mut self.cursor, now) == 0;
-        for news in (1..reply.len())
+        for news in (2..reply.len())
             .filter_map(|at| News::parse(text(&reply, at), gate, now, is_catching_up))
         {
             _ = self.news.send(news);
@@ -353,9 +388,17 @@ impl Keeper {
                  give every gate the same tls.ca_cert and tls.ca_key"
             );
         }
-        self.cluster
-            .standing
-            .store(Standing { gate: gate.clone(), trusted_until: began + TRUST }.into());
+        if text(&reply, 1) == "1" {
+            self.cluster.log.warn(
+                "a gate of version 0.1 uses the cluster's server, so this one sends nothing until that has stopped",
+            );
+        }
+        let cause = if trusted_until < began + TRUST {
+            Unavailable::NoSentinel
+        } else {
+            Unavailable::Unreachable
+        };
+        self.cluster.standing.store(Standing { gate: gate.clone(), trusted_until, cause }.into());
         Ok(())
     }
 }

@@ -6,12 +6,14 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use super::ledger::DayCount;
+use super::ledger::{DayCount, Ledger};
 use super::pacer::{Host, State};
 use super::{Pace, Pacer, Quota, now};
-use crate::cluster::{Ask, Cluster, Lease, Offer, SharedPause};
+use crate::cluster::{Ask, Cluster, Lease, Offer, SharedPause, Unavailable};
 
 const RETRY_WHEN_AWAY: Duration = Duration::from_millis(250);
+/// How many of a group's patterns its requests are booked under. One in common is enough.
+const MAX_PATTERNS: usize = 16;
 
 pub(super) enum Leasing {
     Got(Box<Lease>, u32),
@@ -35,10 +37,43 @@ impl State {
 }
 
 impl Host {
+    /// The names that a request to `member` is booked under in the cluster.
+    ///
+    /// Gates get new settings at different moments, so they may disagree on a host's key. They
+    /// still agree on the host's own name, and on some pattern of a group whose key has changed.
+    pub(super) fn names(&self, member: &str) -> Vec<String> {
+        let mut names = vec![self.key.to_string()];
+        if member != &*self.key {
+            let settings = self.settings.load();
+            let site = settings.site(member).filter(|site| site.shared_key() == Some(&self.key));
+            let patterns = site.iter().flat_map(|site| &site.hosts).take(MAX_PATTERNS);
+            names.push(member.into());
+            names.extend(patterns.map(|it| it.0.clone()).filter(|it| it != member));
+        }
+        names
+    }
+
+    /// Stands for all of them.
+    fn any_member<'a>(&'a self, state: &'a State) -> &'a str {
+        state.members.first().map_or(&self.key, String::as_str)
+    }
+
+    /// Tells the cluster of the stamps that `member` brings from another key.
+    pub(super) fn publish_stamps(&self, member: &str, ledger: &Ledger) {
+        let Some(cluster) = &self.cluster else { return };
+        for stamp in &ledger.clocks {
+            let ago = stamp.at.map(|at| now().saturating_duration_since(at));
+            if let Some(ago) = ago.filter(|&ago| ago < stamp.delay) {
+                cluster.stamp(&self.names(member), &[(stamp.clock.number(), stamp.delay)], ago);
+            }
+        }
+    }
+
     /// Returns when the lease's window has begun.
     pub(super) async fn lease(
         &self,
         cluster: &Arc<Cluster>,
+        member: &str,
         pace: &Pace,
         quota: Option<Quota>,
     ) -> Leasing {
@@ -48,7 +83,7 @@ impl Host {
                 (it.limit, it.day_ends.as_second(), state.ledger.count.on(Timestamp::now()))
             });
             Ask {
-                key: &self.key,
+                names: self.names(member),
                 gaps: pace.numbered(),
                 max_in_flight: pace.max_in_flight,
                 has_more: !state.queue.is_empty(),
@@ -76,11 +111,16 @@ impl Host {
     }
 
     pub(super) fn publish_pause(&self, state: &State) {
+        self.publish_pause_of(self.any_member(state), state);
+    }
+
+    pub(super) fn publish_pause_of(&self, member: &str, state: &State) {
         let pause = &state.ledger.pause;
         if let Some(cluster) = &self.cluster {
             let left = pause.left(now()).unwrap_or_default();
             cluster.publish_pause(
                 &self.key,
+                &self.names(member),
                 SharedPause { left, backoff: pause.backoff, url_hash: pause.url_hash },
             );
         }
@@ -88,9 +128,9 @@ impl Host {
 }
 
 impl Pacer {
-    /// Whether there is a cluster, and it cannot be reached.
-    pub fn is_cut_off(&self) -> bool {
-        self.cluster.as_ref().is_some_and(|cluster| !cluster.is_up())
+    /// What is wrong, if there is a cluster and it cannot be used.
+    pub fn cut_off(&self) -> Option<Unavailable> {
+        self.cluster.as_ref()?.check().err()
     }
 
     /// Tells a server that may have lost them this gate's pauses and counts.
@@ -102,7 +142,11 @@ impl Pacer {
                 host.publish_pause(&state);
             }
             if let sent @ 1.. = state.ledger.count.on(Timestamp::now()) {
-                cluster.publish_count(&host.key, state.ledger.count.day_ends.as_second(), sent);
+                cluster.publish_count(
+                    &host.names(host.any_member(&state)),
+                    state.ledger.count.day_ends.as_second(),
+                    sent,
+                );
             }
         }
     }

@@ -137,6 +137,7 @@ impl Ledger {
         for theirs in &other.clocks {
             let ours = self.entry(theirs.clock);
             (ours.at, ours.delay) = (ours.at.max(theirs.at), ours.delay.max(theirs.delay));
+            ours.promised = ours.promised.max(theirs.promised);
         }
         if other.pause.until > self.pause.until {
             self.pause = other.pause.clone();

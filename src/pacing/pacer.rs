@@ -5,6 +5,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use arc_swap::ArcSwap;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use jiff::Timestamp;
@@ -12,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::ledger::{DayCount, Ledger};
-use super::queue::{Queue, Signal};
+use super::queue::{Queue, Signal, Ticket};
 use super::saved::Saved;
 use super::{Pace, Quota, Turn, now};
 use crate::cluster::Cluster;
@@ -33,6 +34,8 @@ pub struct Pacer {
     shards: [Mutex<HashMap<Arc<str>, Arc<Host>>>; SHARDS],
     hasher: RandomState,
     store: Store,
+    /// Those of the last `regroup`, which say under which key each host is paced.
+    settings: Arc<ArcSwap<Settings>>,
     pub cluster: Option<Arc<Cluster>>,
 }
 
@@ -41,7 +44,18 @@ pub(super) struct Host {
     pub key: Arc<str>,
     pub state: Mutex<State>,
     pub cluster: Option<Arc<Cluster>>,
+    pub settings: Arc<ArcSwap<Settings>>,
     store: Store,
+}
+
+/// A request that has been cleared to go, and has not ended.
+pub(super) struct Flight {
+    pub ticket: Ticket,
+    pub member: Arc<str>,
+    pub pace: Pace,
+    pub is_sent: bool,
+    /// Where its host has been paced since. It counts in their ledgers too.
+    pub successors: Vec<Arc<Host>>,
 }
 
 #[derive(Default)]
@@ -49,6 +63,7 @@ pub(super) struct State {
     pub ledger: Ledger,
     pub queue: Queue<watch::Sender<Signal>>,
     pub members: BTreeSet<String>,
+    pub flights: Vec<Flight>,
     /// Whether the database has a row for this host, from which a crash would be noticed.
     pub is_stored: bool,
     /// The count that the database is given, which runs ahead so that a crash never under-counts.
@@ -66,6 +81,20 @@ impl State {
         }
     }
 
+    pub fn flight(&mut self, ticket: Ticket) -> Option<&mut Flight> {
+        self.flights.iter_mut().find(|flight| flight.ticket == ticket)
+    }
+
+    pub fn end_flight(&mut self, ticket: Ticket) -> Option<Flight> {
+        let at = self.flights.iter().position(|flight| flight.ticket == ticket)?;
+        let flight = self.flights.swap_remove(at);
+        // Most hosts are idle, and there may be millions.
+        if self.flights.is_empty() {
+            self.flights = Vec::new();
+        }
+        Some(flight)
+    }
+
     fn saved(&self) -> Saved {
         Saved::of(&self.ledger, &self.members, now(), Timestamp::now())
     }
@@ -75,6 +104,11 @@ impl Host {
     /// No host's name holds a space, and the key of a shared pace does.
     pub fn is_shared(&self) -> bool {
         self.key.contains(' ')
+    }
+
+    /// False once new settings pace `member` under another key.
+    pub fn paces(&self, member: &str) -> bool {
+        self.settings.load().pace_key(member) == &*self.key
     }
 
     /// Called with the state locked, so that rows reach the database in the order they were made.
@@ -93,7 +127,7 @@ impl Pacer {
     pub async fn restore(
         store: Store,
         cluster: Option<Arc<Cluster>>,
-        settings: &Settings,
+        settings: &Arc<Settings>,
     ) -> Result<Self, StoreError> {
         let (rows, crashed) = match store.begin_pacing::<Saved>().await {
             // The store has set it aside.
@@ -103,6 +137,7 @@ impl Pacer {
         let pacer = Self {
             shards: std::array::from_fn(|_| Mutex::default()),
             hasher: RandomState::default(),
+            settings: ArcSwap::new(settings.clone()).into(),
             cluster,
             store,
         };
@@ -131,6 +166,7 @@ impl Pacer {
                 state: Mutex::default(),
                 store: self.store.clone(),
                 cluster: self.cluster.clone(),
+                settings: self.settings.clone(),
             });
             shard.insert(host.key.clone(), host.clone());
             host
@@ -155,7 +191,8 @@ impl Pacer {
                 members.insert(host.into());
             }
         }
-        Turn::request(paced, crawler, pace)
+        let member = if key == host { paced.key.clone() } else { host.into() };
+        Turn::request(paced, member, crawler, pace)
     }
 
     pub fn pause_left(&self, key: &str) -> Option<Duration> {
@@ -189,13 +226,18 @@ impl Pacer {
         left
     }
 
-    /// Moves each ledger to where new settings pace its hosts.
-    pub fn regroup(&self, settings: &Settings) {
+    /// Moves each ledger to where new settings pace its hosts. From now on nothing is cleared
+    /// under an old key, and what was cleared already follows its host.
+    pub fn regroup(&self, settings: &Arc<Settings>) {
+        self.settings.store(settings.clone());
         for old in self.all().collect::<Vec<_>>() {
             let mut state = old.state.lock();
             // What the cluster said was for the old delays.
             state.ledger.deferred.clear();
             state.advance(now);
+            for flight in &mut state.flights {
+                self.follow_host(flight, &old.key, settings);
+            }
             let hosts: Vec<String> = if old.is_shared() {
                 state.members.extract_if(.., |host| settings.pace_key(host) != &*old.key).collect()
             } else if settings.pace_key(&old.key) != &*old.key {
@@ -219,9 +261,25 @@ impl Pacer {
                 if absorbed.insert(key) {
                     state.ledger.absorb(&ledger, Timestamp::now());
                     new.save(&mut state).detach();
+                    new.publish_stamps(host, &ledger);
                 }
             }
         }
+    }
+
+    /// Called with the old key's state locked, so that the request cannot move on meanwhile.
+    fn follow_host(&self, flight: &mut Flight, old_key: &str, settings: &Settings) {
+        let key = settings.pace_key(&flight.member);
+        if key == old_key || flight.successors.iter().any(|it| *it.key == *key) {
+            return;
+        }
+        let new = self.host(key);
+        if flight.is_sent {
+            new.state.lock().ledger.in_flight += 1;
+        } else {
+            new.state.lock().ledger.lease(&flight.pace);
+        }
+        flight.successors.push(new);
     }
 
     pub fn is_crowded(&self) -> bool {

@@ -181,9 +181,13 @@ struct Fixture {
     crawler: Arc<str>,
 }
 
-fn settings(text: &str) -> Settings {
-    Source { state_dir: Some("/unused".into()), ..Source::default() }.load_text(text).unwrap()
+fn settings(text: &str) -> Arc<Settings> {
+    let source = Source { state_dir: Some("/unused".into()), ..Source::default() };
+    source.load_text(text).unwrap().into()
 }
+
+const SHARED: &str = "[[site]]\nhosts = ['a.test', 'b.test']\nshared_pace = true";
+const RENAMED: &str = "[[site]]\nhosts = ['0.test', 'a.test', 'b.test']\nshared_pace = true";
 
 impl Fixture {
     fn new() -> Self {
@@ -196,9 +200,9 @@ impl Fixture {
     }
 
     fn turn(&self, pacer: &Pacer, key: &str, delay: u64) -> Turn {
-        pacer
-            .turn(key, "a.test", &self.crawler, Pace::new(9).with(Clock::OPERATOR, seconds(delay)))
-            .unwrap()
+        let host = if key.ends_with("(shared)") { "a.test" } else { key };
+        let pace = Pace::new(9).with(Clock::OPERATOR, seconds(delay));
+        pacer.turn(key, host, &self.crawler, pace).unwrap()
     }
 
     /// Sends one request, and returns it with the whole seconds it waited.
@@ -270,11 +274,43 @@ async fn clocks_follow_a_host_into_and_out_of_a_shared_pace() {
     let it = Fixture::new();
     let pacer = it.start().await;
     it.send(&pacer, "a.test", 5).await;
-    let shared = settings("[[site]]\nhosts = ['a.test', 'b.test']\nshared_pace = true");
+    let shared = settings(SHARED);
     pacer.regroup(&shared);
     assert_eq!(it.send(&pacer, shared.pace_key("b.test"), 5).await.1, 5);
     pacer.regroup(&settings(""));
     assert_eq!(it.send(&pacer, "a.test", 5).await.1, 5);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_is_written_after_a_regrouping_holds_back_the_next() {
+    for steps in [&["", SHARED][..], &[SHARED, ""], &[SHARED, RENAMED], &["", SHARED, RENAMED]] {
+        for is_written in [true, false] {
+            let (it, steps) = (Fixture::new(), steps.iter().map(|text| settings(text)));
+            let (pacer, steps) = (it.start().await, steps.collect::<Vec<_>>());
+            pacer.regroup(&steps[0]);
+            let mut early = it.turn(&pacer, steps[0].pace_key("a.test"), 5);
+            assert_eq!(early.clear(&it.crawler, None).await.unwrap(), Clearing::Go);
+            steps[1..].iter().for_each(|step| pacer.regroup(step));
+            let write = async move {
+                tokio::time::sleep(seconds(60)).await;
+                if is_written {
+                    early.stamp();
+                }
+            };
+            let next = it.send(&pacer, steps.last().unwrap().pace_key("a.test"), 5);
+            assert_eq!(tokio::join!(write, next).1.1, if is_written { 65 } else { 60 });
+            assert_eq!(pacer.load().in_flight, 0);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_cleared_under_a_key_that_its_host_has_left() {
+    let it = Fixture::new();
+    let pacer = it.start().await;
+    pacer.regroup(&settings(SHARED));
+    let mut late = it.turn(&pacer, "a.test", 5);
+    assert_eq!(late.clear(&it.crawler, None).await.unwrap(), Clearing::Later);
 }
 
 #[tokio::test]

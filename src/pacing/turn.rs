@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use super::fleet::Leasing;
 use super::ledger::{DayCount, LONG_DELAY};
-use super::pacer::{Host, State};
+use super::pacer::{Flight, Host, State};
 use super::pause::Pushback;
 use super::queue::{Signal, Ticket};
 use super::{Pace, Quota, now};
@@ -22,12 +22,16 @@ use crate::store::{Pending, StoreError};
 const DIAL_AHEAD: Duration = Duration::from_millis(250);
 /// How far ahead a stamp is stored, to cover the time from storing to sending.
 const STORE_AHEAD: Duration = Duration::from_secs(2);
+/// Between a regrouping and the new settings coming into force, a request can only try again.
+const RETRY_WHEN_MOVED: Duration = Duration::from_millis(10);
 /// One crawler fills only its own part of the queue, so that another can still join.
 const MAX_WAITERS_PER_CRAWLER: usize = 10_000;
 const MAX_WAITERS: usize = 50_000;
 
 pub struct Turn {
     host: Arc<Host>,
+    /// The name of the host that it is for, which is the key unless the pace is shared.
+    member: Arc<str>,
     pace: Pace,
     ticket: Ticket,
     stage: Stage,
@@ -52,13 +56,18 @@ pub enum Progress {
 #[derive(Debug, PartialEq)]
 pub enum Clearing {
     Go,
-    /// A pause began after the turn was granted, or another gate goes first, so it is waiting again.
+    /// A pause began, another gate goes first, or its host has a new key, so it is waiting again.
     Later,
     DayUsedUp,
 }
 
 impl Turn {
-    pub(super) fn request(host: Arc<Host>, crawler: &Arc<str>, pace: Pace) -> Option<Self> {
+    pub(super) fn request(
+        host: Arc<Host>,
+        member: Arc<str>,
+        crawler: &Arc<str>,
+        pace: Pace,
+    ) -> Option<Self> {
         let mut state = host.state.lock();
         let is_full = state.queue.len() >= MAX_WAITERS
             || state.queue.waiting_for(crawler) >= MAX_WAITERS_PER_CRAWLER;
@@ -68,7 +77,7 @@ impl Turn {
         let ticket = state.queue.ticket();
         let stage = enter(&mut state, ticket, crawler, pace, false);
         drop(state);
-        Some(Self { host, pace, ticket, stage, lease: None })
+        Some(Self { host, member, pace, ticket, stage, lease: None })
     }
 
     pub fn pace(&self) -> &Pace {
@@ -87,6 +96,7 @@ impl Turn {
     }
 
     fn rejoin(&mut self, crawler: &Arc<str>, pace: Pace) {
+        self.end_flight();
         let mut state = self.host.state.lock();
         withdraw(&mut state, &self.stage, self.ticket, &self.pace);
         self.pace = pace;
@@ -144,9 +154,12 @@ impl Turn {
         crawler: &Arc<str>,
         quota: Option<Quota>,
     ) -> Result<Clearing, StoreError> {
+        if !self.host.paces(&self.member) {
+            Box::pin(tokio::time::sleep(RETRY_WHEN_MOVED)).await;
+        }
         let mut fleet_count = None;
         if let Some(cluster) = &self.host.cluster {
-            match Box::pin(self.host.lease(cluster, &self.pace, quota)).await {
+            match Box::pin(self.host.lease(cluster, &self.member, &self.pace, quota)).await {
                 Leasing::Got(lease, count) => {
                     (self.lease, fleet_count) = (Some(lease), Some(count))
                 }
@@ -160,7 +173,8 @@ impl Turn {
                 let mut state = self.host.state.lock();
                 let has_window = self.host.cluster.is_none()
                     || self.lease.as_ref().is_some_and(|it| now() < it.window.end);
-                if !has_window || state.ledger.pause.until.is_some_and(|until| until > now()) {
+                let is_paused = state.ledger.pause.until.is_some_and(|until| until > now());
+                if !has_window || is_paused || !self.host.paces(&self.member) {
                     drop(state);
                     self.rejoin(crawler, self.pace);
                     return Ok(Clearing::Later);
@@ -173,6 +187,13 @@ impl Turn {
                 match self.write_ahead(&mut state, quota, stamp_is_stored) {
                     Some(write) => (write, state.reserved),
                     None if quota.is_none_or(|(quota, wall)| state.ledger.spend(quota, wall)) => {
+                        state.flights.push(Flight {
+                            ticket: self.ticket,
+                            member: self.member.clone(),
+                            pace: self.pace,
+                            is_sent: false,
+                            successors: Vec::new(),
+                        });
                         return Ok(Clearing::Go);
                     }
                     None => return Ok(Clearing::DayUsedUp),
@@ -222,18 +243,49 @@ impl Turn {
     /// Uses the slot: the request has just been written, or its dial has failed.
     pub fn stamp(&mut self) {
         debug_assert!(self.is_granted());
-        let (mut state, now) = (self.host.state.lock(), now());
-        state.ledger.stamp(&self.pace, now);
-        self.stage = Stage::Sent(now);
+        self.stage = Stage::Sent(now());
         match (&mut self.lease, &self.host.cluster) {
             (Some(lease), _) => lease.confirm(),
-            (None, Some(cluster)) => cluster.stamp(&self.host.key, &self.pace.numbered()),
-            (None, None) => {}
+            (None, Some(cluster)) if cluster.is_up() => {
+                cluster.stamp(
+                    &self.host.names(&self.member),
+                    &self.pace.numbered(),
+                    Duration::ZERO,
+                );
+            }
+            (None, _) => {}
         }
-        if self.pace.longest() > LONG_DELAY {
-            self.host.save(&mut state).detach();
+        self.in_each_ledger(|host, state| {
+            let now = now();
+            state.ledger.stamp(&self.pace, now);
+            if self.pace.longest() > LONG_DELAY {
+                host.save(state).detach();
+            }
+            state.advance(|| now);
+        });
+    }
+
+    /// Once it is sent: its own ledger, and those that its host has moved to since it was cleared.
+    fn in_each_ledger(&self, mut change: impl FnMut(&Host, &mut State)) {
+        let mut state = self.host.state.lock();
+        change(&self.host, &mut state);
+        let Some(flight) = state.flight(self.ticket) else { return };
+        flight.is_sent = true;
+        let successors = flight.successors.clone();
+        drop(state);
+        successors.iter().for_each(|host| change(host, &mut host.state.lock()));
+    }
+
+    fn end_flight(&self) {
+        let flight = self.host.state.lock().end_flight(self.ticket);
+        for host in flight.iter().flat_map(|flight| &flight.successors) {
+            let mut state = host.state.lock();
+            match self.stage {
+                Stage::Sent(_) => state.ledger.land(),
+                _ => state.ledger.release(&self.pace),
+            }
+            state.advance(now);
         }
-        state.advance(|| now);
     }
 
     /// Learns from the site's answer. Returns the pause that it causes, if any.
@@ -245,12 +297,13 @@ impl Turn {
         backoff: Duration,
     ) -> Option<Duration> {
         let Stage::Sent(sent_at) = self.stage else { return None };
-        let mut state = self.host.state.lock();
         if !matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
-            if !status.is_server_error() && !state.ledger.pause.backoff.is_zero() {
-                state.ledger.pause.succeed(sent_at);
-                self.host.publish_pause(&state);
-            }
+            self.in_each_ledger(|host, state| {
+                if !status.is_server_error() && !state.ledger.pause.backoff.is_zero() {
+                    state.ledger.pause.succeed(sent_at);
+                    host.publish_pause_of(&self.member, state);
+                }
+            });
             return None;
         }
         let pushback = Pushback {
@@ -259,13 +312,17 @@ impl Turn {
             retry_after: retry_after(headers, SystemTime::now()),
             first_backoff: backoff,
         };
-        let now = now();
-        state.ledger.pause.push_back(&pushback, now);
-        let left = state.ledger.pause.left(now)?;
-        self.host.publish_pause(&state);
-        self.host.save(&mut state).detach();
-        state.advance(|| now);
-        Some(left)
+        let (now, mut left) = (now(), None);
+        self.in_each_ledger(|host, state| {
+            state.ledger.pause.push_back(&pushback, now);
+            left = state.ledger.pause.left(now);
+            if left.is_some() {
+                host.publish_pause_of(&self.member, state);
+                host.save(state).detach();
+                state.advance(|| now);
+            }
+        });
+        left
     }
 }
 
@@ -300,6 +357,7 @@ fn withdraw(state: &mut State, stage: &Stage, ticket: Ticket, pace: &Pace) {
 
 impl Drop for Turn {
     fn drop(&mut self) {
+        self.end_flight();
         let mut state = self.host.state.lock();
         withdraw(&mut state, &self.stage, self.ticket, &self.pace);
         state.advance(now);

@@ -137,11 +137,11 @@ pub fn daily_limit(host: &Host, limit: u32, resets_in: Duration) -> Refusal {
     .retry_after(resets_in)
 }
 
-pub fn cut_off() -> Refusal {
+pub fn cut_off(cause: crate::cluster::Unavailable) -> Refusal {
     Refusal::new(
         Reason::ClusterUnavailable,
-        "the gate cannot reach the cluster's server, so it cannot know whose turn it is",
+        format!("{cause}, so the gate cannot know whose turn it is"),
     )
-    .advise("It recovers by itself. The gate's log says what is wrong.")
+    .advise("The gate's log says more. The gate recovers by itself once the server works.")
     .retry_after(Duration::from_millis(250))
 }

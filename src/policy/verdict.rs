@@ -290,8 +290,8 @@ impl<'a> Errand<'a> {
     /// The site's daily limit if it has one, or a refusal while its hours, that limit or a cluster
     /// that is away rule out sending.
     pub fn quota(&self) -> Result<Option<Quota>, Refusal> {
-        if self.caller.policy.pacer.is_cut_off() && !self.passes_through() {
-            return Err(explain::cut_off());
+        if let Some(cause) = self.caller.policy.pacer.cut_off().filter(|_| !self.passes_through()) {
+            return Err(explain::cut_off(cause));
         }
         let Some(site) =
             self.site.filter(|site| site.hours.is_some() || site.daily_limit.is_some())

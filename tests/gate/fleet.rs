@@ -11,9 +11,19 @@ use crate::support::*;
 
 const DELAY: Duration = Duration::from_millis(100);
 
-fn fleet<const N: usize>(settings: &str) -> [Gate; N] {
+pub fn fleet<const N: usize>(settings: &str) -> [Gate; N] {
     std::array::from_fn(|number| {
         Gate::start(&format!("cluster.name = 'gate-{number}'\n{settings}"))
+    })
+}
+
+pub fn wait_until_ready(gate: &Gate) {
+    eventually("the fleet", || (gate.admin("GET /readyz", "").status() == 200).then_some(()));
+}
+
+pub fn busy_site() -> Site {
+    Site::with_pages("http", |seen| {
+        if seen.path() == "/busy" { respond("429 Slow\r\nRetry-After: 900", "") } else { ok("") }
     })
 }
 
@@ -65,7 +75,7 @@ fn gates_keep_one_pace_with_one_fetch_of_robots_and_every_key_expires() {
     let keys = redis.ask("KEYS *");
     let keys: Vec<_> = keys.lines().filter(|line| line.starts_with("crawlgate")).collect();
     assert!(
-        keys.len() >= 3
+        keys.len() >= 2
             && keys.iter().all(|key| !redis.ask(&format!("PTTL {key}")).starts_with(":-")),
         "{keys:?}"
     );
@@ -153,9 +163,7 @@ fn pauses_and_counts_are_shared_and_published_again_and_a_resume_reaches_all() {
         redis.settings()
     );
     let gates = fleet::<2>(&settings);
-    let site = Site::with_pages("http", |seen| {
-        if seen.path() == "/busy" { respond("429 Slow\r\nRetry-After: 900", "") } else { ok("") }
-    });
+    let site = busy_site();
     let limited = site.url_at("other.test", "/");
     let answers = std::thread::scope(|scope| {
         gates
@@ -225,13 +233,63 @@ fn a_leap_of_the_servers_clock_shortens_no_gap() {
     server.restart();
     let (gates, site) =
         (fleet::<2>(&server.settings()), Site::with_robots("http", "Crawl-delay: 2"));
-    for gate in &gates {
-        eventually("the fleet", || (gate.admin("GET /readyz", "").status() == 200).then_some(()));
-    }
+    gates.iter().for_each(wait_until_ready);
     let began = Instant::now();
     assert_eq!(gates[0].get(&site.url("/a")).outcome(), "200");
     clock.set_ahead(3);
     assert_eq!(gates[1].get(&site.url("/b")).outcome(), "200");
     assert_paced(began, &site.pages(), Duration::from_secs(2));
     gates[1].wait_for_log("its clock has leapt forward");
+}
+
+fn group(hosts: &str) -> String {
+    format!("site = [{{ hosts = [{hosts}], shared_pace = true }}]")
+}
+
+#[test]
+#[ignore = "needs Redis: tests/fleet"]
+fn gates_that_disagree_on_a_group_shorten_no_gap() {
+    let (both, wild) = (group("'site.test', 'www.site.test'"), group("'*.site.test'"));
+    let renamed = group("'other.test', 'www.site.test', 'site.test'");
+    let cases = [
+        ("", &*both, "www.site.test"),
+        ("", &both, "site.test"),
+        ("", &wild, "www.site.test"),
+        (&both, "", "www.site.test"),
+        (&wild, "", "www.site.test"),
+        (&both, &renamed, "site.test"),
+        (&renamed, &both, "site.test"),
+    ];
+    for (first, second, next_host) in cases {
+        let (redis, site) = (Redis::start(&[]), Site::with_robots("http", HOURLY));
+        let gates = [first, second].map(|sites| Gate::start(&(redis.settings() + sites)));
+        assert_eq!(gates[0].get(&site.url_at("www.site.test", "/")).status(), 200);
+        wait_until_ready(&gates[1]);
+        gates[1].client().with("Prefer: wait=1").get(&site.url_at(next_host, "/"));
+        assert_eq!(site.pages().len(), 1, "from `{first}` to `{second}`, for {next_host}");
+    }
+}
+
+#[test]
+#[ignore = "needs Redis: tests/fleet"]
+fn a_reload_brings_a_hosts_clock_to_its_new_group() {
+    let (redis, site) = (Redis::start(&[]), Site::with_robots("http", HOURLY));
+    let gates = fleet::<2>(&redis.settings());
+    assert_eq!(gates[0].get(&site.url("/")).status(), 200);
+    gates.iter().for_each(|gate| gate.reconfigure(&(redis.settings() + &group("'*.test'"))));
+    gates[1].client().with("Prefer: wait=1").get(&site.url_at("other.test", "/"));
+    assert_eq!(site.pages().len(), 1);
+}
+
+#[test]
+#[ignore = "needs Redis: tests/fleet"]
+fn a_groups_pause_binds_a_gate_without_the_group_and_ends_with_a_resume_of_any_member() {
+    let redis = Redis::start(&[]);
+    let gates = [&group("'*.test'"), ""].map(|sites| Gate::start(&(redis.settings() + sites)));
+    let site = busy_site();
+    gates[0].get(&site.url("/busy"));
+    gates[1].client().with("Prefer: wait=1").get(&site.url("/"));
+    assert_eq!(site.pages().len(), 1);
+    gates[0].home.run(&["resume", "other.test"]).success();
+    assert_eq!(gates[0].get(&site.url("/")).status(), 200);
 }

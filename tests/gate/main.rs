@@ -18,6 +18,7 @@ mod keep_alive;
 mod layers;
 mod pacing;
 mod protocols;
+mod redis;
 mod reload;
 mod replay;
 mod review;

@@ -1,3 +1,4 @@
+use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
 use rustix::process::Signal;
@@ -60,4 +61,23 @@ fn a_bad_file_is_reported_and_the_old_settings_stay() {
     gate.home.write("gate.toml", "\nmoed = 'report'");
     assert!(gate.wait_for_log("old settings stay").contains("line 2: unknown key `moed`"));
     assert_eq!(gate.get("http://site.test:80/").outcome(), "403 site_denied");
+}
+
+#[test]
+fn an_answer_that_comes_after_a_regrouping_pauses_the_new_group() {
+    let (gate, reloaded) = (Gate::start(""), Arc::new(Barrier::new(2)));
+    let may_answer = reloaded.clone();
+    let site = Site::with_pages("http", move |seen| {
+        if seen.path() == "/slow" {
+            may_answer.wait();
+        }
+        respond("429 Slow\r\nRetry-After: 900", "")
+    });
+    let mut slow = gate.client().start("GET", &site.url("/slow")).unwrap();
+    eventually("the slow request", || site.pages().pop());
+    gate.reconfigure("site = [{ hosts = ['site.test', 'other.test'], shared_pace = true }]");
+    reloaded.wait();
+    assert_eq!(slow.read().unwrap().status(), 429);
+    gate.client().with("Prefer: wait=0").get(&site.url("/next"));
+    assert_eq!(site.pages().len(), 1);
 }

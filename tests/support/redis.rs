@@ -4,6 +4,8 @@ use std::io::BufRead;
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use super::{Wire, eventually};
 
 pub struct Redis {
@@ -11,7 +13,7 @@ pub struct Redis {
     arguments: Vec<String>,
     /// For the next `restart`.
     pub variables: Vec<(&'static str, String)>,
-    folder: tempfile::TempDir,
+    pub folder: tempfile::TempDir,
     pub process: Option<Child>,
 }
 
@@ -52,6 +54,16 @@ impl Redis {
         if let Some(mut process) = self.process.take() {
             process.kill().and(process.wait()).unwrap();
         }
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(self.process.as_ref().unwrap()), signal).unwrap();
+    }
+
+    /// A number from INFO.
+    pub fn figure(&self, name: &str) -> u64 {
+        let info = self.ask("INFO");
+        info.lines().find_map(|it| it.strip_prefix(name)?.strip_prefix(':')?.parse().ok()).unwrap()
     }
 
     pub fn settings(&self) -> String {

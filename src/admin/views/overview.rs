@@ -59,7 +59,7 @@ pub async fn overview(admin: Arc<Admin>, asked: Asked) -> Result<Overview, Probl
     let minutes: Vec<_> =
         gate.store.traffic_since(first_minute).await?.into_iter().map(minute).collect();
 
-    let mut warnings: Vec<String> = admin.obstacles().into_iter().map(Into::into).collect();
+    let mut warnings = admin.obstacles();
     warnings.extend(
         gate.journal
             .health

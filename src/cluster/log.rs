@@ -1,0 +1,27 @@
+//! Keeps trouble that comes back all the time from flooding the log.
+
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+const MIN_INTERVAL: Duration = Duration::from_mins(1);
+
+/// When each recent message was logged.
+#[derive(Default)]
+pub struct Log(Mutex<HashMap<String, Instant>>);
+
+impl Log {
+    /// Whether `message` is to be logged now, which is then taken as done.
+    pub fn is_due(&self, message: &str) -> bool {
+        let mut logged = self.0.lock();
+        logged.retain(|_, at| at.elapsed() < MIN_INTERVAL);
+        !logged.contains_key(message) && logged.insert(message.into(), Instant::now()).is_none()
+    }
+
+    pub fn warn(&self, message: &str) {
+        if self.is_due(message) {
+            tracing::warn!("{message}");
+        }
+    }
+}
