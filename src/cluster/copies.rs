@@ -17,7 +17,8 @@ const OVERHEAD_BYTES: usize = 512;
 pub enum Claimed {
     Copy(Box<StoredCopy>),
     /// This gate is to fetch it, and then to `publish_copy`. So is every gate while the server is away.
-    Ours,
+    /// It comes with the fleet's expired copy, if there is one.
+    Ours(Option<Box<StoredCopy>>),
 }
 
 impl Cluster {
@@ -35,23 +36,25 @@ impl Cluster {
                 .ask("claim", self.gate(), self.copies_key(url.origin.host().as_str()), arguments)
                 .await
             else {
-                return Claimed::Ours;
+                return Claimed::Ours(None);
             };
-            match (text(&reply, 0), serde_json::from_str(text(&reply, 2)), reply.get(3)) {
-                ("busy", ..) => tokio::time::sleep(ASK_AGAIN_AFTER).await,
-                ("yours", ..) => {
+            let copy = serde_json::from_str(text(&reply, 2)).ok().zip(reply.get(3));
+            let copy = copy.map(|(details, body)| {
+                Box::new(StoredCopy { body: body.clone().into(), ..details })
+            });
+            match (text(&reply, 0), copy) {
+                ("busy", _) => tokio::time::sleep(ASK_AGAIN_AFTER).await,
+                ("yours", expired) => {
                     self.room_for_copies
                         .store(text(&reply, 1).parse().unwrap_or_default(), Relaxed);
-                    return Claimed::Ours;
+                    return Claimed::Ours(expired);
                 }
-                (_, Ok(details), Some(body)) => {
+                (_, Some(mut copy)) => {
                     // By its age, since the gates' clocks need not agree.
-                    let fetched_at = Timestamp::now() - micros(text(&reply, 1));
-                    return Claimed::Copy(
-                        StoredCopy { fetched_at, body: body.clone().into(), ..details }.into(),
-                    );
+                    copy.fetched_at = Timestamp::now() - micros(text(&reply, 1));
+                    return Claimed::Copy(copy);
                 }
-                _ => return Claimed::Ours,
+                (_, None) => return Claimed::Ours(None),
             }
         }
     }

@@ -25,6 +25,8 @@ local UNSHARED = 60 * SECOND
 local SWEEP = 20
 -- How long the state outlives the last gate.
 local STATE_LIFE = 90 * DAY
+-- An expired copy tells a gate that is new to a site which rules to keep if the file has gone missing.
+local KEEP_EXPIRED = 2 * DAY
 local MAX_NEWS = 2000
 local MAX_COPY_BYTES = 256 * 2 ^ 20
 
@@ -397,7 +399,8 @@ local function room_for_copies()
   return math.max(room, 0), held
 end
 
--- Returns "copy", its age, its details and its body; or "yours" to fetch, and the room for it; or "busy".
+-- Returns "copy", its age, its details and its body; or "busy";
+-- or "yours" to fetch, the room for it, and the details and body of any expired copy.
 function operations.claim(url, agent, oldest, time_to_fetch)
   for _, name in ipairs({ url .. " ", url .. " " .. agent }) do
     local copy = redis.call("HMGET", copies_key, "at " .. name, "until " .. name, "details " .. name, "body " .. name)
@@ -415,15 +418,16 @@ function operations.claim(url, agent, oldest, time_to_fetch)
     redis.call("HSET", copies_key, "lock " .. url, whole(now + time_to_fetch) .. " " .. gate)
     keep_until(copies_key, now + time_to_fetch)
   end
-  return { "yours", whole(room) }
+  local last = redis.call("HMGET", copies_key, "details " .. url .. " ", "body " .. url .. " ")
+  return { "yours", whole(room), last[1] or "", last[2] or "" }
 end
 
 -- A host's key lives as long as its newest copy, which must not keep the others.
 local function drop_expired_copies()
   for _, field in ipairs(redis.call("HKEYS", copies_key)) do
     local name = string.match(field, "^until (.*)")
-    if name and tonumber(redis.call("HGET", copies_key, field)) <= now then
-      redis.call("HDEL", copies_key, field, "at " .. name, "details " .. name, "body " .. name)
+    if name and tonumber(redis.call("HGET", copies_key, field)) + KEEP_EXPIRED <= now then
+      redis.call("HDEL", copies_key, field, "at " .. name, "details " .. name, "body " .. name, "booked " .. name)
     end
   end
 end
@@ -437,10 +441,14 @@ function operations.publish(url, agent, good_for, size, details, body)
   drop_expired_copies()
   local room, held = room_for_copies()
   if details ~= "" and tonumber(size) <= room then
-    local name, hour = url .. " " .. agent, whole(math.ceil((now + good_for) / HOUR))
+    local name, hour = url .. " " .. agent, whole(math.ceil((now + good_for + KEEP_EXPIRED) / HOUR))
+    -- The copy that this replaces gives its room back.
+    local old_hour, old_size = unpack(split(redis.call("HGET", copies_key, "booked " .. name) or "0 0", "%S+"))
+    held[old_hour] = held[old_hour] and math.max(held[old_hour] - old_size, 0)
+    redis.call("HSET", copies_key, "booked " .. name, hour .. " " .. size)
     redis.call("HSET", copies_key, "at " .. name, whole(now), "until " .. name, whole(now + good_for))
     redis.call("HSET", copies_key, "details " .. name, details, "body " .. name, body)
-    keep_until(copies_key, now + good_for)
+    keep_until(copies_key, now + good_for + KEEP_EXPIRED)
     held[hour] = (held[hour] or 0) + size
     write("copies", held)
   elseif was_locked then

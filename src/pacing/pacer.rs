@@ -206,7 +206,7 @@ impl Pacer {
         state.members.extend((key != name).then(|| name.into()));
         let pause = &mut state.ledger.pause;
         pause.until = pause.until.max(Some(now + length));
-        host.publish_pause(&state);
+        host.publish_pause_of(name, &state);
         host.save(&mut state).detach();
         state.advance(|| now);
     }

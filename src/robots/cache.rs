@@ -235,7 +235,7 @@ impl RobotsCache {
         known: Option<Arc<RobotsCopy>>,
     ) {
         let url = self.document.at(&origin);
-        let fetched = self.fetch_once(&url, &asker, known.as_deref()).await;
+        let fetched = self.fetch_once(&url, &asker, known.clone()).await;
         match &fetched {
             // Stored before it is used, so that every file which the journal names is kept.
             Ok(copy) => {
@@ -277,28 +277,34 @@ impl RobotsCache {
         &self,
         url: &Target,
         asker: &Asker,
-        known: Option<&RobotsCopy>,
+        mut known: Option<Arc<RobotsCopy>>,
     ) -> Result<RobotsCopy, Unreachable> {
         let robots = &asker.settings.robots;
-        let in_force = async |answer| {
+        let in_force = async |answer, known: Option<Arc<RobotsCopy>>| {
             let new = parse(answer, asker.agent.clone()).await;
-            known.and_then(|known| kept(self.document, known, &new)).map_or(new, RobotsCopy::new)
+            known.and_then(|known| kept(self.document, &known, &new)).map_or(new, RobotsCopy::new)
         };
         if let Some(cluster) = &self.cluster {
             let agent = asker.requester().key();
             let time_to_fetch = robots.timeout.0
                 + if asker.paced.is_some() { asker.settings.pacing.max_wait.0 } else { GRACE };
-            if let Claimed::Copy(copy) =
-                cluster.claim_copy(url, &agent, prime(robots.ttl.0), time_to_fetch).await
-            {
-                return Ok(in_force(*copy).await);
+            match cluster.claim_copy(url, &agent, prime(robots.ttl.0), time_to_fetch).await {
+                Claimed::Copy(copy) => return Ok(in_force(*copy, known).await),
+                Claimed::Ours(Some(expired))
+                    if known
+                        .as_ref()
+                        .is_none_or(|own| own.answer.fetched_at < expired.fetched_at) =>
+                {
+                    known = Some(parse(*expired, None).await.into());
+                }
+                Claimed::Ours(_) => {}
             }
         }
-        let fetched = fetch(url.clone(), asker, known.map(|it| &it.answer)).await;
+        let fetched = fetch(url.clone(), asker, known.as_ref().map(|it| &it.answer)).await;
         self.fetches[fetched.as_ref().map_or(2, |copy| usize::from(copy.status >= 300))]
             .fetch_add(1, Ordering::Relaxed);
         let fetched = match fetched {
-            Ok(answer) => Ok(in_force(answer).await),
+            Ok(answer) => Ok(in_force(answer, known).await),
             Err(cause) => Err(cause),
         };
         if let Some(cluster) = &self.cluster {

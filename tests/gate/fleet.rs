@@ -293,3 +293,17 @@ fn a_groups_pause_binds_a_gate_without_the_group_and_ends_with_a_resume_of_any_m
     gates[0].home.run(&["resume", "other.test"]).success();
     assert_eq!(gates[0].get(&site.url("/")).status(), 200);
 }
+
+#[test]
+#[ignore = "needs Redis: tests/fleet"]
+fn a_gate_that_is_new_to_a_site_keeps_the_rules_that_another_was_given() {
+    let redis = Redis::start(&[]);
+    let gates = fleet::<2>(&format!("{}robots.ttl = '200ms'", redis.settings()));
+    let (site, answer_with) = crate::robots_answers::changing(ok(NO_CART));
+    for gate in &gates {
+        assert_eq!(gate.get(&site.url("/cart/1")).outcome(), "403 robots_disallow");
+        answer_with(respond("403 Forbidden", ""));
+        std::thread::sleep(Duration::from_millis(300));
+    }
+    assert_eq!(site.robots_fetches(), 2);
+}

@@ -23,7 +23,7 @@ pub const CHALLENGES: [(&str, &str, &str); 9] = [
 ];
 
 /// A site whose answer for robots.txt the test can change.
-fn changing(first: Vec<u8>) -> (Site, impl Fn(Vec<u8>)) {
+pub fn changing(first: Vec<u8>) -> (Site, impl Fn(Vec<u8>)) {
     let answer = Arc::new(Mutex::new(first));
     let current = answer.clone();
     let site = Site::answering("http", move |seen| match seen.path() {
