@@ -16,7 +16,6 @@ pub mod meters;
 pub mod pacing;
 pub mod policy;
 pub mod proxy;
-pub mod recent;
 pub mod refusal;
 pub mod review;
 pub mod robots;

@@ -25,7 +25,7 @@ pub use verdict::{Errand, Exception, Verdict};
 use crate::config::Settings;
 use crate::journal::Lane;
 use crate::pacing::Pacer;
-use crate::robots::{RecentCopies, RobotsCache};
+use crate::robots::RobotsCache;
 use crate::upstream::Network;
 
 /// One version of the settings, with all that it takes to apply them.
@@ -33,7 +33,6 @@ pub struct Policy {
     pub settings: Arc<Settings>,
     pub network: Arc<Network>,
     pub robots: Arc<RobotsCache>,
-    recent_copies: RecentCopies,
     pub tdm_reps: Arc<RobotsCache>,
     pub pacer: Arc<Pacer>,
     /// For the gate's own fetches that take a slot.
@@ -61,7 +60,6 @@ impl Policy {
             settings,
             network,
             robots,
-            recent_copies: RecentCopies::default(),
             tdm_reps,
             pacer,
             lane,

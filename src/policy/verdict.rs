@@ -182,8 +182,7 @@ impl<'a> Errand<'a> {
     pub async fn robots_txt(&self, hold: Duration, now: Timestamp) -> Result<Lookup, Refusal> {
         let (policy, origin) = (&self.caller.policy, &self.target.origin);
         let ttl = policy.settings.robots.ttl.0;
-        let look_up = || policy.robots.fresh(origin, self.requester(), ttl, now);
-        let lookup = match policy.recent_copies.fresh_or(origin, ttl, now, look_up) {
+        let lookup = match policy.robots.fresh(origin, self.requester(), ttl, now) {
             Some(copy) => Lookup::Copy(copy),
             None => Box::pin(policy.robots.obtain(origin, self.asker(), hold)).await,
         };

@@ -1,8 +1,6 @@
 //! A site's answer for robots.txt, parsed, and how long it counts.
 
 use std::any::Any;
-use std::cell::RefCell;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
 use std::time::Duration;
 
@@ -12,10 +10,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use super::{MAX_BYTES, Note, RobotsTxt};
-use crate::recent::Recent;
 use crate::store::{MAX_STALE, Stale, StoredCopy};
-use crate::target::Origin;
-use crate::upstream::unique_id;
 
 /// The most by which a refresh comes early.
 const REFRESH_AHEAD: Duration = Duration::from_mins(5);
@@ -25,8 +20,6 @@ pub struct RobotsCopy {
     pub answer: StoredCopy,
     pub file: Arc<RobotsTxt>,
     derived: OnceLock<Box<dyn Any + Send + Sync>>,
-    /// By a newer one. Requests in flight may still hold this.
-    pub(super) is_replaced: AtomicBool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -65,12 +58,7 @@ pub fn prime(life: Duration) -> Duration {
 
 impl RobotsCopy {
     pub fn new(answer: StoredCopy) -> Self {
-        Self {
-            file: parsed(&answer),
-            answer,
-            derived: OnceLock::new(),
-            is_replaced: AtomicBool::new(false),
-        }
+        Self { file: parsed(&answer), answer, derived: OnceLock::new() }
     }
 
     /// The body as another kind of document, read once. A copy is only ever of one kind.
@@ -139,40 +127,5 @@ impl RobotsCopy {
             }
             Some(_) => Freshness::Fresh,
         }
-    }
-}
-
-/// The copies that each thread has lately used under one policy, so that most requests need not
-/// look in the cache that all threads share. `resume` makes a new policy.
-pub struct RecentCopies(u32);
-
-impl Default for RecentCopies {
-    fn default() -> Self {
-        Self(unique_id())
-    }
-}
-
-impl RecentCopies {
-    pub fn fresh_or(
-        &self,
-        origin: &Origin,
-        ttl: Duration,
-        now: Timestamp,
-        look_up: impl FnOnce() -> Option<Arc<RobotsCopy>>,
-    ) -> Option<Arc<RobotsCopy>> {
-        thread_local!(static USED: RefCell<Recent<Origin, (u32, Weak<RobotsCopy>)>> = RefCell::default());
-        USED.with_borrow_mut(|used| {
-            let known = used.get(origin).filter(|(policy, _)| *policy == self.0);
-            let known = known.and_then(|(_, copy)| copy.upgrade());
-            match known.filter(|copy| !copy.is_replaced.load(Ordering::Relaxed)) {
-                Some(copy) if copy.freshness(ttl, now) == Freshness::Fresh => Some(copy),
-                _ => look_up().inspect(|copy| {
-                    // A 401 or 403 is for one agent, and yields as soon as anyone is given rules.
-                    if copy.answer.only_for.is_none() {
-                        used.note(origin.clone(), (self.0, Arc::downgrade(copy)));
-                    }
-                }),
-            }
-        })
     }
 }

@@ -1,7 +1,6 @@
 //! When one origin's robots.txt is used, fetched and retried. Pure.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -91,7 +90,7 @@ impl Schedule {
     pub fn succeed(&mut self, copy: Arc<RobotsCopy>) {
         self.outages.clear();
         if copy.answer.only_for.is_none() {
-            self.copy.replace(copy).inspect(|old| old.is_replaced.store(true, Relaxed));
+            self.copy = Some(copy);
             return;
         }
         self.refusals.retain(|old| old.answer.only_for != copy.answer.only_for);
@@ -156,9 +155,7 @@ impl Schedule {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::robots::RecentCopies;
     use crate::store::StoredCopy;
-    use crate::target::Target;
     use crate::upstream::{Failure, Fault};
 
     const DAY: Duration = Duration::from_hours(24);
@@ -184,19 +181,6 @@ mod tests {
             [Freshness::Fresh, Freshness::Fresh, Freshness::Expiring]
         );
         assert_eq!([at(1440), at(-1)], [Freshness::Expired, Freshness::Expired]);
-    }
-
-    #[test]
-    fn a_thread_stops_using_a_copy_that_is_replaced_while_a_request_holds_it() {
-        let (recent, mut schedule) = (RecentCopies::default(), Schedule::default());
-        let (origin, now) = (Target::parse("http://a.test").unwrap().origin, Timestamp::UNIX_EPOCH);
-        let mut in_flight = Vec::new();
-        for status in [404, 200] {
-            schedule.succeed(copy(status, None));
-            let look_up = || Some(schedule.copy_for(ANYONE, DAY, now)?.0.clone());
-            in_flight.extend(recent.fresh_or(&origin, DAY, now, look_up));
-            assert_eq!(recent.fresh_or(&origin, DAY, now, || None).unwrap().answer.status, status);
-        }
     }
 
     #[test]

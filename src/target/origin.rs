@@ -1,17 +1,14 @@
 //! Scheme, host and port.
 
-use std::cell::RefCell;
 use std::fmt;
-use std::hash::{BuildHasher, Hash, Hasher};
+use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 use std::str::FromStr;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use foldhash::fast::RandomState;
 use memchr::memrchr;
 
 use super::BadTarget;
-use crate::recent::Recent;
 use crate::scan::{any_byte, any_pair};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -161,12 +158,6 @@ struct Parts {
     scheme: Scheme,
     host: Host,
     port: u16,
-    digest: u64,
-}
-
-fn digest(scheme: Scheme, authority: &str) -> u64 {
-    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
-    HASHER.hash_one(authority) ^ scheme as u64
 }
 
 impl Origin {
@@ -177,25 +168,12 @@ impl Origin {
         } else {
             [scheme.prefix(), host.as_str(), ":", digits.format(port)].concat()
         };
-        let digest = digest(scheme, &text[scheme.prefix().len()..]);
-        Self(Arc::new(Parts { text, scheme, host, port, digest }))
+        Self(Arc::new(Parts { text, scheme, host, port }))
     }
 
     pub fn parse(scheme: Scheme, authority: &str) -> Result<Self, BadTarget> {
         let (host, port) = Host::with_port(authority)?;
         Ok(Self::new(scheme, host, port.unwrap_or(scheme.default_port())))
-    }
-
-    /// As `parse`, but for a canonical spelling a thread gets the very value that it got lately,
-    /// which compares by its address.
-    pub(super) fn parse_again(scheme: Scheme, authority: &str) -> Result<Self, BadTarget> {
-        thread_local!(static PARSED: RefCell<Recent<u64, Origin>> = RefCell::default());
-        PARSED.with_borrow_mut(|parsed| match parsed.get(&digest(scheme, authority)) {
-            Some(known) if known.scheme() == scheme && known.authority() == authority => {
-                Ok(known.clone())
-            }
-            _ => Self::parse(scheme, authority).inspect(|it| parsed.note(it.0.digest, it.clone())),
-        })
     }
 
     pub fn as_str(&self) -> &str {
@@ -222,7 +200,7 @@ impl Origin {
 
 impl PartialEq for Origin {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0) || self.as_str() == other.as_str()
+        self.as_str() == other.as_str()
     }
 }
 
@@ -230,7 +208,7 @@ impl Eq for Origin {}
 
 impl Hash for Origin {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.0.digest);
+        self.as_str().hash(state);
     }
 }
 

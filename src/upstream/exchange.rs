@@ -17,12 +17,13 @@ use hyper::header::{
 };
 use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response, Uri, Version};
+use hyper_util::rt::TokioIo;
 use tokio::task::coop::unconstrained;
 use tokio::time::Instant;
 
 use super::link::Wire;
 use super::upload::Activity;
-use super::{Download, Failure, Fault, Link, Pool, Stream, Upload, speaker};
+use super::{Download, Failure, Fault, Link, Pool, Stream, Upload};
 use crate::target::Target;
 use crate::text::{span, with_causes};
 
@@ -40,12 +41,16 @@ impl Link {
     ) -> Result<Response<Download>, Failure> {
         self.address_to(target, &mut request);
         let now = Instant::now();
-        let idle = self.has_been_idle(now).then(|| now - self.last_active);
-        (self.upload, self.last_active) = (request.body_mut().watch(), now);
+        let idle = (self.is_reused || self.has_been_idle(now)).then(|| now - self.last_active);
+        self.upload = request.body_mut().watch();
+        self.last_active = now;
         let mut response = pin!(unconstrained(match &mut self.wire {
-            Wire::Http1(_, speaker) =>
-                Either::Left(speaker.insert(pool.speaker()).sender.send_request(request)),
-            Wire::Http2(sender, ..) => Either::Right(sender.send_request(request)),
+            Wire::Http1(sender, _) => Either::Left(sender.send_request(request)),
+            Wire::Http2(connection) => {
+                let response = connection.sender.send_request(request);
+                connection.flush();
+                Either::Right(response)
+            }
         }));
         let mut written = Some(written);
         let answer = poll_fn(|cx| {
@@ -53,7 +58,7 @@ impl Link {
             if let Some(written) = written.take() {
                 written();
             }
-            // Over HTTP/1, only `drive` can bring the answer, and it need not wake the task that runs it.
+            // Over HTTP/1 only `drive` can bring the answer, so a second wake-up would be wasted.
             let waker = if self.is_shared() { cx.waker() } else { Waker::noop() };
             match response.as_mut().poll(&mut Context::from_waker(waker)) {
                 Poll::Ready(answer) => {
@@ -63,9 +68,6 @@ impl Link {
             }
         });
         let response = answer.await?;
-        if let Wire::Http1(_, Some(speaker)) = &mut self.wire {
-            speaker.is_downgraded = response.version() != Version::HTTP_11;
-        }
         self.stated_timeout = crate::headers::seconds_in(response.headers(), KEEP_ALIVE, "timeout");
         match self.forwarder().and_then(|proxy| proxy.own_answer(&response)) {
             Some(failure) => Err(failure),
@@ -78,34 +80,27 @@ impl Link {
         }
     }
 
-    pub(super) fn drive(&mut self, cx: &mut Context<'_>) {
-        if let Wire::Http1(stream, Some(speaker)) = &mut self.wire {
-            speaker.drive(stream, cx);
-        }
-    }
-
     /// The connection itself, after a 101.
     pub(super) async fn upgraded(mut self: Box<Self>, mut upgrade: OnUpgrade) -> Option<Stream> {
         let upgraded = poll_fn(|cx| {
             self.drive(cx);
             upgrade.poll_unpin(cx)
         });
-        let upgraded = upgraded.await.ok()?;
-        let Wire::Http1(stream, _) = self.wire else { return None };
-        speaker::switched(upgraded, stream?)
+        Some(Box::new(TokioIo::new(upgraded.await.ok()?)))
     }
 
     /// Ready when nothing has moved since `last_active` for the whole read timeout.
     pub(super) fn poll_silence(&mut self, cx: &mut Context<'_>) -> Poll<Failure> {
-        let moved =
-            self.upload.as_ref().map_or(self.last_active, |it| it.last().max(self.last_active));
-        let alarm = match &mut self.wire {
-            Wire::Http1(_, Some(speaker)) => &mut speaker.alarm,
-            Wire::Http2(.., alarm) => alarm,
-            Wire::Http1(_, None) => return Poll::Pending,
-        };
-        let read_timeout = self.network.settings.network.read_timeout.0;
-        ready!(alarm.poll_until(moved + read_timeout, cx));
+        let read_timeout = self.network.read_timeout();
+        loop {
+            ready!(self.read_timer.poll_unpin(cx));
+            let moved =
+                self.upload.as_ref().map_or(self.last_active, |it| it.last().max(self.last_active));
+            if moved + read_timeout <= Instant::now() {
+                break;
+            }
+            self.read_timer.as_mut().reset(moved + read_timeout);
+        }
         let message = format!(
             "nothing came from {} for {}{}",
             self.key.origin.authority(),

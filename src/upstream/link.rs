@@ -7,23 +7,23 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Waker};
 use std::time::Duration;
 
-use hyper::client::conn::http2;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::io::{AsyncRead, ReadBuf};
-use tokio::time::Instant;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
+use tokio::time::{Instant, Sleep, sleep};
 
-use super::alarm::Alarm;
 use super::dial::Opened;
+use super::http2::Http2;
 use super::pool::Key;
 use super::proxies::Proxy;
-use super::speaker::{MAX_RESPONSE_HEADER_BYTES, Speaker};
-use super::streams::Streams;
 use super::upload::Activity;
-use super::{Failure, Fault, Network, Route, Stream, Upload};
+use super::{Failure, Fault, Network, Route, Upload};
 use crate::target::Origin;
 use crate::text::with_causes;
 
-const HTTP2_PING: Duration = Duration::from_secs(30);
+const MAX_RESPONSE_HEADERS: usize = 1000;
+pub(super) const MAX_RESPONSE_HEADER_BYTES: u32 = 256 << 10;
 /// A connection is dialled shortly before its slot, and counts as new for this long.
 const MAX_AGE_WHEN_NEW: Duration = Duration::from_millis(500);
 
@@ -36,19 +36,39 @@ pub struct Link {
     /// Whether requests go to that proxy as whole URLs, and not through a tunnel.
     ends_at_proxy: bool,
     pub(super) is_reused: bool,
+    /// Whether other HTTP/2 requests were using it when it left the pool.
+    is_busy: bool,
     pub(super) last_active: Instant,
     /// The `timeout` in the last answer's `Keep-Alive` header.
     pub(super) stated_timeout: Option<Duration>,
+    /// Reset only when it fires early, so that most requests set no timer.
+    pub(super) read_timer: Pin<Box<Sleep>>,
     pub(super) network: Arc<Network>,
     pub(super) upload: Option<Activity>,
-    /// Over TLS.
+    /// Set if TLS ends with no `close_notify`.
     ended_abruptly: Option<Arc<AtomicBool>>,
 }
 
 pub(super) enum Wire {
-    /// It has a speaker for the length of an exchange, and its stream until that is found unfit.
-    Http1(Option<Stream>, Option<Box<Speaker>>),
-    Http2(http2::SendRequest<Upload>, Streams, Alarm),
+    /// The connection has no task: the request that holds it polls it. `None` once it has ended.
+    Http1(http1::SendRequest<Upload>, Option<BoxFuture<'static, hyper::Result<()>>>),
+    Http2(Http2),
+}
+
+/// As lenient as real sites need.
+pub(super) fn http1() -> http1::Builder {
+    let mut builder = http1::Builder::new();
+    builder
+        // A request is mostly its head alone, for which a plain write is quicker.
+        .writev(false)
+        .preserve_header_case(true)
+        .title_case_headers(true)
+        .allow_spaces_after_header_name_in_responses(true)
+        .allow_obsolete_multiline_headers_in_responses(true)
+        .ignore_invalid_headers_in_responses(true)
+        .max_headers(MAX_RESPONSE_HEADERS)
+        .max_header_size(MAX_RESPONSE_HEADER_BYTES as usize);
+    builder
 }
 
 impl Link {
@@ -57,17 +77,13 @@ impl Link {
         origin: &Origin,
         opened: Opened,
     ) -> Result<Self, Failure> {
+        let failed = |error| Failure::new(Fault::Other, with_causes(&error));
         let wire = if opened.http2 {
-            let (sender, connection) = http2::Builder::new(TokioExecutor::new())
-                .timer(TokioTimer::new())
-                .keep_alive_interval(HTTP2_PING)
-                .max_header_list_size(MAX_RESPONSE_HEADER_BYTES)
-                .handshake(TokioIo::new(opened.stream))
-                .await
-                .map_err(|error| Failure::new(Fault::Other, with_causes(&error)))?;
-            Wire::Http2(sender, Streams::run(connection), Alarm::default())
+            Wire::Http2(Http2::handshake(opened.stream).await.map_err(failed)?)
         } else {
-            Wire::Http1(Some(opened.stream), None)
+            let (sender, connection) =
+                http1().handshake(TokioIo::new(opened.stream)).await.map_err(failed)?;
+            Wire::Http1(sender, Some(connection.with_upgrades().boxed()))
         };
         Ok(Self {
             key: Key::new(route, origin, opened.proxy.as_deref()),
@@ -76,25 +92,33 @@ impl Link {
             proxy: opened.proxy,
             ends_at_proxy: opened.ends_at_proxy,
             is_reused: false,
+            is_busy: false,
             last_active: Instant::now(),
             stated_timeout: None,
+            read_timer: Box::pin(sleep(route.network.read_timeout())),
             network: route.network.clone(),
             upload: None,
             ended_abruptly: opened.ended_abruptly,
         })
     }
 
-    /// Another handle on the same connection, if it can carry several requests at once.
-    pub(super) fn share(&self) -> Option<Self> {
-        let Wire::Http2(sender, streams, _) = &self.wire else { return None };
-        Some(Self {
-            key: self.key.clone(),
-            wire: Wire::Http2(sender.clone(), streams.clone(), Alarm::default()),
-            proxy: self.proxy.clone(),
-            network: self.network.clone(),
-            upload: None,
-            ended_abruptly: None,
-            ..*self
+    /// Another handle on the same connection, if it can carry one more request.
+    pub(super) fn share(&self) -> Option<Box<Self>> {
+        let Wire::Http2(connection) = &self.wire else { return None };
+        let is_busy = self.is_reused && connection.streams_in_use() > 0;
+        (!self.is_reused || connection.has_free_stream()).then(|| {
+            Box::new(Self {
+                key: self.key.clone(),
+                wire: Wire::Http2(connection.clone()),
+                proxy: self.proxy.clone(),
+                is_busy,
+                last_active: if is_busy { Instant::now() } else { self.last_active },
+                read_timer: Box::pin(sleep(self.network.read_timeout())),
+                network: self.network.clone(),
+                upload: None,
+                ended_abruptly: None,
+                ..*self
+            })
         })
     }
 
@@ -103,11 +127,7 @@ impl Link {
     }
 
     pub(super) fn is_shared(&self) -> bool {
-        matches!(self.wire, Wire::Http2(..))
-    }
-
-    pub(super) fn has_free_stream(&self) -> bool {
-        matches!(&self.wire, Wire::Http2(_, streams, _) if streams.has_one_free())
+        matches!(self.wire, Wire::Http2(_))
     }
 
     pub(super) fn has_ended_abruptly(&self) -> bool {
@@ -120,10 +140,10 @@ impl Link {
 
     /// Whether the site may close it at any moment, before it sees the next request.
     pub(super) fn has_been_idle(&self, now: Instant) -> bool {
-        self.is_reused || now > self.last_active + MAX_AGE_WHEN_NEW
+        self.is_reused && !self.is_busy || now > self.last_active + MAX_AGE_WHEN_NEW
     }
 
-    /// Whether it can take a request now. One that cannot be repeated needs a new connection.
+    /// Whether it can take a request now. One that cannot be repeated never takes that risk.
     pub fn can_take(&mut self, can_repeat: bool) -> bool {
         let now = Instant::now();
         if self.has_been_idle(now) {
@@ -136,17 +156,21 @@ impl Link {
         self.is_open()
     }
 
-    /// Not if the site has closed it, or has spoken unasked.
+    /// Not if the site has closed it, or has sent bytes that nobody asked for.
     pub(super) fn is_open(&mut self) -> bool {
-        match &mut self.wire {
-            Wire::Http1(stream, _) => {
-                let cx = &mut Context::from_waker(Waker::noop());
-                stream.take_if(|it| {
-                    Pin::new(it).poll_read(cx, &mut ReadBuf::new(&mut [0])).is_ready()
-                });
-                stream.is_some()
-            }
-            Wire::Http2(sender, ..) => sender.is_ready(),
+        self.drive(&mut Context::from_waker(Waker::noop()));
+        match &self.wire {
+            Wire::Http1(sender, connection) => connection.is_some() && sender.is_ready(),
+            Wire::Http2(connection) => connection.sender.is_ready(),
+        }
+    }
+
+    /// Polls an HTTP/1 connection. Its error reaches the request or the body that it concerns.
+    pub(super) fn drive(&mut self, cx: &mut Context<'_>) {
+        if let Wire::Http1(_, connection) = &mut self.wire
+            && connection.as_mut().is_some_and(|it| it.poll_unpin(cx).is_ready())
+        {
+            *connection = None;
         }
     }
 }

@@ -1,6 +1,5 @@
 //! The way out: from a target to a guarded, pooled connection, and one exchange on it.
 
-mod alarm;
 mod challenge;
 mod decode;
 mod dial;
@@ -9,14 +8,13 @@ mod download;
 mod exchange;
 mod failure;
 mod guard;
+mod http2;
 mod keep_alive;
 mod link;
 mod pool;
 mod proxies;
 mod route;
-mod speaker;
 mod stream;
-mod streams;
 mod upload;
 
 pub use challenge::challenger;
@@ -27,6 +25,6 @@ pub use guard::OwnAddresses;
 pub use link::Link;
 pub use pool::Pool;
 pub use proxies::{Proxies, Proxy};
-pub use route::{Network, Route, RouteKey, unique_id};
+pub use route::{Network, Route, RouteKey};
 pub use stream::Stream;
 pub use upload::Upload;

@@ -7,9 +7,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::link::Wire;
 use super::proxies::Proxy;
-use super::speaker::Speaker;
 use super::{Failure, Link, Route, RouteKey};
 use crate::target::Origin;
 
@@ -46,8 +44,6 @@ struct Idle {
     links: HashMap<Key, Vec<Box<Link>>>,
     count: usize,
     room: usize,
-    #[expect(clippy::vec_box, reason = "so does a speaker")]
-    speakers: Vec<Box<Speaker>>,
 }
 
 impl Idle {
@@ -79,70 +75,59 @@ impl Pool {
         pool
     }
 
-    /// An idle connection if there is one and `reuse` allows it, else a new one.
+    /// An idle connection that is fit for the request, or else a new one.
     pub async fn link(
         &self,
         route: &Route,
         origin: &Origin,
-        reuse: bool,
+        can_repeat: bool,
     ) -> Result<Box<Link>, Failure> {
         let proxy = route.pick_proxy();
-        let key = Key::new(route, origin, proxy.map(Arc::as_ref));
-        if !reuse {
-            // The new one takes its place, or a run of POSTs would leave a connection each.
-            self.close_oldest(&key);
-        } else if let Some(link) = self.take(&key) {
+        if let Some(link) = self.take(&Key::new(route, origin, proxy.map(Arc::as_ref)), can_repeat)
+        {
             return Ok(link);
         }
         // Boxed, so that every request's future does not carry a handshake's worth of state.
         let link = Box::new(Box::pin(route.dial(origin, proxy)).await?);
         if let Some(shared) = link.share() {
-            self.0.lock().keep(shared.into());
+            self.0.lock().keep(shared);
         }
         Ok(link)
     }
 
-    fn close_oldest(&self, key: &Key) {
-        let Idle { links, count, .. } = &mut *self.0.lock();
-        if let Some(links) = links.get_mut(key).filter(|links| !links.is_empty()) {
-            *count -= 1;
-            links.remove(0);
-        }
-    }
-
-    fn take(&self, key: &Key) -> Option<Box<Link>> {
+    fn take(&self, key: &Key, can_repeat: bool) -> Option<Box<Link>> {
         let Idle { links, count, .. } = &mut *self.0.lock();
         let links = links.get_mut(key)?;
         for at in (0..links.len()).rev() {
-            let link = &mut links[at];
-            if !link.can_take(true) {
+            let is_shared = links[at].is_shared();
+            let mut link = if is_shared {
+                let Some(shared) = links[at].share() else { continue };
+                links[at].last_active = Instant::now();
+                shared
+            } else {
+                *count -= 1;
+                links.remove(at)
+            };
+            if link.can_take(can_repeat) {
+                return Some(link);
+            }
+            if is_shared {
                 *count -= 1;
                 links.remove(at);
-            } else if !link.is_shared() {
-                *count -= 1;
-                return Some(links.remove(at));
-            } else if link.has_free_stream() {
-                let shared = link.share().map(Box::new);
-                link.last_active = Instant::now();
-                return shared;
+            }
+            // The new connection replaces one, so that a run of POSTs neither fills nor empties the pool.
+            if !can_repeat {
+                break;
             }
         }
         None
     }
 
-    pub(super) fn speaker(&self) -> Box<Speaker> {
-        let spare = self.0.lock().speakers.pop();
-        spare.unwrap_or_else(Speaker::new)
-    }
-
-    /// Takes back a link whose exchange has ended, or never began.
+    /// Takes back a connection whose exchange has ended, or never began.
     pub fn put_back(&self, mut link: Box<Link>) {
-        let Wire::Http1(_, speaker) = &mut link.wire else { return };
-        let mut speaker = speaker.take();
-        if speaker.as_mut().is_none_or(|it| it.has_ended_cleanly()) {
-            let idle = &mut *self.0.lock();
-            idle.speakers.extend(speaker.filter(|it| !it.is_downgraded));
-            idle.keep(link);
+        // After an early answer, part of an upload may still be unsent.
+        if !link.is_shared() && (link.upload.is_none() || link.is_open()) {
+            self.0.lock().keep(link);
         }
     }
 
@@ -150,7 +135,6 @@ impl Pool {
         let idle = &mut *self.0.lock();
         let limit = if idle.count > idle.room * 3 / 4 { IDLE_TIME_WHEN_CROWDED } else { IDLE_TIME };
         let now = Instant::now();
-        idle.speakers.clear();
         idle.links.retain(|_, links| {
             links.retain_mut(|link| link.last_active + limit > now && link.is_open());
             !links.is_empty()

@@ -167,7 +167,7 @@ impl Proxy {
         let request =
             request.body(Upload::empty()).map_err(|error| Failure::new(Fault::Other, error))?;
         let broke = |error: hyper::Error| self.down(with_causes(&error));
-        let handshake = super::speaker::http1().handshake(TokioIo::new(stream));
+        let handshake = super::link::http1().handshake(TokioIo::new(stream));
         let (mut sender, connection) = handshake.await.map_err(broke)?;
         let tunnel = async move {
             let response = sender.send_request(request).await.map_err(broke)?;

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use foldhash::HashMap;
 
@@ -14,7 +15,7 @@ use crate::target::{Host, Origin};
 use crate::tls::OriginTls;
 
 /// A number above zero that nothing else in this process has.
-pub fn unique_id() -> u32 {
+pub(super) fn unique_id() -> u32 {
     static NEXT: AtomicU32 = AtomicU32::new(1);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
@@ -41,6 +42,10 @@ impl Network {
             proxies: pools.map(|it| (it.name.clone(), Arc::new(Proxies::new(&it.urls)))).collect(),
             settings,
         })
+    }
+
+    pub(super) fn read_timeout(&self) -> Duration {
+        self.settings.network.read_timeout.0
     }
 
     pub fn proxies(&self, name: &str) -> Option<&Arc<Proxies>> {
