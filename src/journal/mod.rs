@@ -3,7 +3,6 @@
 mod counts;
 mod files;
 mod filter;
-mod json;
 mod reader;
 mod record;
 mod retention;

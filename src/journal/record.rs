@@ -8,7 +8,6 @@ use jiff::Timestamp;
 use jiff::fmt::temporal::DateTimePrinter;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::json::Field;
 use crate::refusal::Reason;
 
 #[derive(
@@ -31,69 +30,72 @@ impl Decision {
     }
 }
 
-/// Declares the fields once, for serde and for the quicker `write_line`.
-macro_rules! record {
-    ($($(#[$attribute:meta])* $name:ident: $type:ty,)*) => {
-        /// Text that is empty, like a number that is `None`, does not apply and is left out.
-        #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-        pub struct Record<'a> {
-            /// When the request ended. It comes first, so that lines sort by it.
-            pub time: Time,
-            $(
-                $(#[$attribute])*
-                #[serde(skip_serializing_if = "Field::is_absent")]
-                pub $name: $type,
-            )*
-        }
-
-        impl Record<'_> {
-            pub fn write_line(&self, out: &mut Vec<u8>) {
-                out.extend_from_slice(br#"{"time":"#);
-                self.time.write(out);
-                $(if !self.$name.is_absent() {
-                    out.extend_from_slice(concat!(",\"", stringify!($name), "\":").as_bytes());
-                    self.$name.write(out);
-                })*
-                out.extend_from_slice(b"}\n");
-            }
-        }
-    };
-}
-
-record! {
-    id: Id,
-    #[serde(borrow, default)] crawler: Cow<'a, str>,
-    #[serde(borrow, default)] client: Cow<'a, str>,
-    #[serde(borrow, default)] agent: Cow<'a, str>,
-    #[serde(borrow, default)] method: Cow<'a, str>,
-    #[serde(borrow, default)] url: Cow<'a, str>,
-    decision: Decision,
-    reason: Option<Reason>,
-    #[serde(borrow, default)] rule: Cow<'a, str>,
-    line: Option<u32>,
-    #[serde(borrow, default)] group: Cow<'a, str>,
-    #[serde(borrow, default)] robots_sha256: Cow<'a, str>,
-    status: Option<u16>,
-    waited_ms: Option<u64>,
-    sent_at: Option<Time>,
+/// Text that is empty, like a number that is `None`, does not apply and is left out.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Record<'a> {
+    /// When the request ended. It comes first, so that lines sort by it.
+    pub time: Time,
+    pub id: Id,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub crawler: Cow<'a, str>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub client: Cow<'a, str>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub agent: Cow<'a, str>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub method: Cow<'a, str>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub url: Cow<'a, str>,
+    pub decision: Decision,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub rule: Cow<'a, str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub line: Option<u32>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub group: Cow<'a, str>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub robots_sha256: Cow<'a, str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waited_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sent_at: Option<Time>,
     /// How many times it was sent, if more than once. `sent_at` is the last.
-    attempts: Option<u32>,
-    delay_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attempts: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delay_ms: Option<u64>,
     /// What the site itself asked for.
-    crawl_delay_ms: Option<u64>,
-    duration_ms: Option<u64>,
-    bytes: Option<u64>,
-    #[serde(borrow, default)] cache: Cow<'a, str>,
-    #[serde(borrow, default)] signals: Vec<Cow<'a, str>>,
-    #[serde(borrow, default)] exception: Cow<'a, str>,
-    #[serde(borrow, default)] detail: Cow<'a, str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub crawl_delay_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub duration_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes: Option<u64>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub cache: Cow<'a, str>,
+    #[serde(borrow, default, skip_serializing_if = "Vec::is_empty")]
+    pub signals: Vec<Cow<'a, str>>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub exception: Cow<'a, str>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub detail: Cow<'a, str>,
     /// In a fleet.
-    #[serde(borrow, default)] gate: Cow<'a, str>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub gate: Cow<'a, str>,
 }
 
 impl<'a> Record<'a> {
     pub fn parse(line: &'a [u8]) -> Option<Self> {
         serde_json::from_str(str::from_utf8(line).ok()?).ok()
+    }
+
+    pub fn write_line(&self, out: &mut Vec<u8>) {
+        serde_json::to_writer(&mut *out, self).expect("a Vec takes any write");
+        out.push(b'\n');
     }
 
     /// For something that the operator did, such as `RESUME`.
@@ -174,10 +176,6 @@ impl Id {
         Self((microsecond as u64) << 8 | u64::from(lane))
     }
 
-    pub(super) fn digits(self) -> [u8; 15] {
-        std::array::from_fn(|at| b"0123456789abcdef"[(self.0 >> (56 - 4 * at) & 15) as usize])
-    }
-
     pub fn time(self) -> Timestamp {
         Timestamp::from_microsecond((self.0 >> 8) as i64).unwrap_or(Timestamp::MAX)
     }
@@ -185,7 +183,7 @@ impl Id {
 
 impl fmt::Display for Id {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&String::from_utf8_lossy(&self.digits()))
+        write!(f, "{:015x}", self.0)
     }
 }
 
