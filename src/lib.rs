@@ -19,7 +19,6 @@ pub mod proxy;
 pub mod refusal;
 pub mod review;
 pub mod robots;
-pub mod scan;
 pub mod signals;
 pub mod store;
 pub mod survey;

@@ -3,14 +3,11 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
-use crate::scan::any_byte;
-
 /// Escapes whatever could move a terminal's cursor, start a new line or reorder one.
 pub fn printable(text: &str) -> Cow<'_, str> {
     let is_unsafe =
         |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if !any_byte(text.as_bytes(), |byte| !matches!(byte, b' '..=b'~')) || !text.contains(is_unsafe)
-    {
+    if !text.contains(is_unsafe) {
         return text.into();
     }
     let mut escaped = String::with_capacity(text.len());

@@ -7,7 +7,6 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use crate::scan::any_byte;
 use crate::target::{Spelling, Subject, spell_pattern};
 
 /// Up to this, looking at all of them at once beats a search, whose every step waits for the last.
@@ -105,9 +104,7 @@ impl Index {
             let (rule, from) = (&rules[position as usize], patterns.len());
             spell_pattern(part(text, &rule.value), &mut patterns);
             let pattern = &patterns[from..];
-            let operator = any_byte(pattern, is_operator)
-                .then(|| pattern.iter().position(|&it| is_operator(it)));
-            let literal = &pattern[..operator.flatten().unwrap_or(pattern.len())];
+            let literal = &pattern[..memchr::memchr2(b'*', b'$', pattern).unwrap_or(pattern.len())];
             order.push(u128::from_be_bytes(start(literal)) >> 32 << 32 | unsorted.len() as u128);
             unsorted.push(Candidate {
                 pattern: from as u32..patterns.len() as u32,

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use crate::config::is_name_byte;
-use crate::scan::any_byte;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Key {
@@ -82,8 +81,7 @@ pub fn split(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 /// The lines that say something we know.
 pub fn read(text: &[u8]) -> impl Iterator<Item = Line<'_>> {
     split(text).zip(1..).filter_map(|(line, number)| {
-        let comment = any_byte(line, |byte| byte == b'#').then(|| memchr::memchr(b'#', line));
-        let text = line[..comment.flatten().unwrap_or(line.len())].trim_ascii();
+        let text = line[..memchr::memchr(b'#', line).unwrap_or(line.len())].trim_ascii();
         let misspelt = || with_colon(text, MISSPELLINGS).or_else(|| as_two_words(text));
         let ((key, value), is_misspelt) = match with_colon(text, SPELLINGS) {
             Some(pair) => (pair, false),

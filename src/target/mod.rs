@@ -13,8 +13,6 @@ use hyper::header::HeaderValue;
 use hyper::http::uri::PathAndQuery;
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode, utf8_percent_encode};
 
-use crate::scan::any_pair;
-
 pub use origin::{Host, Origin, Scheme};
 pub use pattern::{Pattern, Spelling, Subject, spell_pattern};
 
@@ -124,7 +122,7 @@ fn without_dot_segments(path: &str) -> Cow<'_, str> {
             _ => 0,
         }
     };
-    if !any_pair(path.as_bytes(), |first, next| (first == b'/') & matches!(next, b'.' | b'%')) {
+    if !path.contains("/.") && !path.contains("/%") {
         return path.into();
     }
     let mut kept = Vec::new();

@@ -9,7 +9,6 @@ use std::sync::Arc;
 use memchr::memrchr;
 
 use super::BadTarget;
-use crate::scan::{any_byte, any_pair};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Scheme {
@@ -109,23 +108,10 @@ fn is_label(label: &[u8]) -> bool {
         && label.iter().all(|b| b.is_ascii_alphanumeric() || matches!(b, b'-' | b'_'))
 }
 
-/// True of nearly every host, which then needs none of the slow rules for IDNA and numbers.
-fn is_surely_canonical(name: &[u8]) -> bool {
-    let mut labels = name.rsplit(|&byte| byte == b'.');
-    name.len() <= LONGEST_LABEL
-        && labels.next().and_then(<[u8]>::first).is_some_and(u8::is_ascii_lowercase)
-        && name[0] != b'.'
-        && !any_byte(name, |byte| !matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
-        && !any_pair(name, |first, next| (first == next) & matches!(next, b'-' | b'.'))
-}
-
 impl FromStr for Host {
     type Err = BadTarget;
 
     fn from_str(text: &str) -> Result<Self, BadTarget> {
-        if is_surely_canonical(text.as_bytes()) {
-            return Ok(Self { text: text.into(), address: None });
-        }
         let mut name = match url::Host::parse(text) {
             Ok(url::Host::Domain(name)) => name,
             Ok(url::Host::Ipv4(address)) => return Ok(IpAddr::from(address).into()),

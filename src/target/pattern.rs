@@ -8,7 +8,6 @@ use std::borrow::Cow;
 use memchr::{memchr, memmem};
 
 use super::search::Places;
-use crate::scan::{any_byte, any_pair};
 
 fn is_unreserved(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'.' | b'_' | b'~')
@@ -65,7 +64,7 @@ fn spell(text: &[u8], input: Input, out: &mut Vec<u8>) {
 /// Appends the common spelling of a pattern to `out`.
 pub fn spell_pattern(written: &[u8], out: &mut Vec<u8>) {
     let body = written.strip_suffix(b"$").unwrap_or(written);
-    if any_byte(body, |byte| !is_literal(byte) & (byte != b'*')) {
+    if body.iter().any(|&byte| !is_literal(byte) && byte != b'*') {
         spell(written, Input::Pattern, out);
     } else {
         out.extend_from_slice(written);
@@ -83,8 +82,12 @@ pub struct Spelling<'a> {
 
 impl<'a> Spelling<'a> {
     pub fn of(path_and_query: &'a [u8]) -> Self {
-        let is_unusual = |first, next| !is_literal(next) | (first == b'/') & (next == b'/');
-        if path_and_query.starts_with(b"/") && !any_pair(path_and_query, is_unusual) {
+        let is_unusual =
+            |&[first, next]: &[u8; 2]| !is_literal(next) | (first == b'/') & (next == b'/');
+        // With no early exit, this compiles to vector instructions.
+        let has_unusual =
+            path_and_query.array_windows().fold(false, |any, pair| any | is_unusual(pair));
+        if path_and_query.starts_with(b"/") && !has_unusual {
             return Self { exact: path_and_query.into(), loose: None, is_unusual: false };
         }
         let [exact, loose] = [Input::Path, Input::LoosePath].map(|input| {
