@@ -23,9 +23,7 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 
 /// One word for a POSIX shell, whatever it holds.
 pub fn shell_word(text: &str) -> String {
-    let quoted: Cow<str> =
-        if text.contains('\'') { text.replace('\'', r"'\''").into() } else { text.into() };
-    ["'", &quoted, "'"].concat()
+    format!("'{}'", text.replace('\'', r"'\''"))
 }
 
 /// A duration to the precision a person wants: `250 ms`, `1.5 s`, `3 h`.
@@ -38,11 +36,7 @@ pub fn span(duration: Duration) -> String {
         7200..172_800 => (seconds / 3600.0, "h"),
         _ => (seconds / 86_400.0, "days"),
     };
-    // Joined, as `format!` is slower, and refusals come in floods.
-    let (tenths, mut digits) = ((amount * 10.0).round() as u64, [itoa::Buffer::new(); 2]);
-    let [whole, tenth] = &mut digits;
-    let [point, tenth] = if tenths % 10 == 0 { [""; 2] } else { [".", tenth.format(tenths % 10)] };
-    [whole.format(tenths / 10), point, tenth, " ", unit].concat()
+    format!("{} {unit}", (amount * 10.0).round() / 10.0)
 }
 
 /// `1,234,567`.

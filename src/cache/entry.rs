@@ -1,7 +1,7 @@
 //! One stored response.
 
 use std::net::IpAddr;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -48,7 +48,7 @@ impl Url {
 
     /// What the disk holds in its place, since a URL can carry a credential.
     pub fn sha256(&self) -> String {
-        crate::tls::sha256_hex([self.origin.as_str(), &self.path].concat().as_bytes())
+        crate::tls::sha256_hex(format!("{}{}", self.origin, self.path).as_bytes())
     }
 }
 
@@ -75,8 +75,6 @@ pub struct Head {
     pub fields: HeaderMap,
     pub vary: Vec<HeaderName>,
     pub freshness: Freshness,
-    /// `fields` with places for the two that each answer adds, so that its copy need not grow.
-    with_places: OnceLock<HeaderMap>,
 }
 
 #[derive(Debug, Clone)]
@@ -112,27 +110,14 @@ impl Head {
             freshness: Freshness::new(status, &fields, provenance.requested, provenance.received),
             provenance,
             fields,
-            with_places: OnceLock::new(),
         })
     }
 
     /// The fields as a client gets them.
     pub fn served(&self, now: SystemTime, cache_status: HeaderValue) -> HeaderMap {
-        let with_places = || {
-            let mut fields = self.fields.clone();
-            fields.insert(header::AGE, HeaderValue::from_static(""));
-            fields.append(CACHE_STATUS, HeaderValue::from_static(""));
-            fields
-        };
-        let mut fields = self.with_places.get_or_init(with_places).clone();
-        let age = self.freshness.age(now).unwrap_or_default().as_secs().into();
-        for (name, value) in [(header::AGE, age), (CACHE_STATUS, cache_status)] {
-            if let header::Entry::Occupied(mut lines) = fields.entry(name)
-                && let Some(place) = lines.iter_mut().next_back()
-            {
-                *place = value;
-            }
-        }
+        let mut fields = self.fields.clone();
+        fields.insert(header::AGE, self.freshness.age(now).unwrap_or_default().as_secs().into());
+        fields.append(CACHE_STATUS, cache_status);
         fields
     }
 

@@ -43,6 +43,6 @@ impl Forward {
     }
 
     pub fn status_with(self, parameter: &str) -> HeaderValue {
-        [self.status(), "; ", parameter].concat().try_into().expect("both parts are ASCII")
+        format!("{}; {parameter}", self.status()).try_into().expect("both parts are ASCII")
     }
 }

@@ -21,35 +21,24 @@ pub fn disallowed(
 ) -> Refusal {
     let agent = caller.agent.as_deref();
     let (line, rule) = verdict.citation.as_ref().map_or((0, ""), |it| (it.line, &it.rule));
-    // Joined, as `format!` would grow its text again and again, and refusals come in floods.
-    let cause = [
-        target.origin.as_str(),
-        "/robots.txt, line ",
-        itoa::Buffer::new().format(line),
-        ", in the group for ",
-        verdict.group.as_deref().unwrap_or_default(),
-        ":\n      ",
-        &printable(rule),
-    ]
-    .concat();
-    let [flag, name, gap] = match agent {
+    let (origin, group) = (&target.origin, verdict.group.as_deref().unwrap_or_default());
+    let cause = format!(
+        "{origin}/robots.txt, line {line}, in the group for {group}:\n      {}",
+        printable(rule)
+    );
+    let private_flag = if caller.allow_private { "--allow-private " } else { "" };
+    let agent_flag = match agent {
         // `=` keeps a name that starts with a dash from being read as a flag.
-        Some(name) => [if name.starts_with('-') { "--agent=" } else { "--agent " }, name, " "],
-        None => [""; 3],
+        Some(name) if name.starts_with('-') => format!("--agent={name} "),
+        Some(name) => format!("--agent {name} "),
+        None => String::new(),
     };
-    let advice = [
-        "Judged as ",
+    Refusal::new(Reason::RobotsDisallow, cause).advise(format!(
+        "Judged as {}, with a copy fetched {} ago. To see more:\n  crawlgate check {private_flag}{agent_flag}{}",
         agent.unwrap_or("an agent with no name"),
-        ", with a copy fetched ",
-        &span(now.duration_since(copy.last_served()).try_into().unwrap_or_default()),
-        " ago. To see more:\n  crawlgate check ",
-        if caller.allow_private { "--allow-private " } else { "" },
-        flag,
-        name,
-        gap,
-        &shell_word(&printable(&target.masked())),
-    ];
-    Refusal::new(Reason::RobotsDisallow, cause).advise(advice.concat())
+        span(now.duration_since(copy.last_served()).try_into().unwrap_or_default()),
+        shell_word(&printable(&target.masked())),
+    ))
 }
 
 pub fn unreachable(file: &Target, cause: &Unreachable, retry_in: Duration) -> Refusal {

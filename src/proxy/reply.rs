@@ -207,8 +207,7 @@ pub fn refusal(refusal: &Refusal, record: &Record, request: &HeaderMap) -> Respo
         };
         let gap = if advice.is_empty() { "" } else { "\n\n" };
         let (method, url) = (&*record.method, &*printable(&record.url));
-        let text = ["crawlgate ", verb, " ", method, " ", url, "\n\n  ", cause, gap, advice, "\n"];
-        (TEXT, text.concat())
+        (TEXT, format!("crawlgate {verb} {method} {url}\n\n  {cause}{gap}{advice}\n"))
     };
 
     let (mut response, (phrase, name, proxy_status)) =

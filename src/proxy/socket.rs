@@ -1,6 +1,5 @@
 //! A client's socket, which gives up on a client that has stopped reading.
 
-use std::cell::RefCell;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -12,11 +11,6 @@ use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::Sleep;
-
-/// Up to this, joining the pieces costs less than the kernel's longer way for a vectored write.
-const SMALL_WRITE: usize = 4096;
-
-thread_local!(static JOINED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
 
 /// What a connection's requests tell its socket.
 #[derive(Default)]
@@ -89,19 +83,8 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         pieces: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let length: usize = pieces.iter().map(|piece| piece.len()).sum();
-        match pieces {
-            [only] => self.poll_write(cx, only),
-            _ if length <= SMALL_WRITE => JOINED.with_borrow_mut(|joined| {
-                joined.clear();
-                pieces.iter().for_each(|piece| joined.extend_from_slice(piece));
-                self.poll_write(cx, joined)
-            }),
-            _ => {
-                let written = Pin::new(&mut self.stream).poll_write_vectored(cx, pieces);
-                self.watch(cx, written)
-            }
-        }
+        let written = Pin::new(&mut self.stream).poll_write_vectored(cx, pieces);
+        self.watch(cx, written)
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -129,16 +129,12 @@ impl Gathering {
             self.hours.entry(start).or_insert(Hour { start: time(start), ..Hour::default() });
         (hour.requests, hour.bytes) = (hour.requests + 1, hour.bytes.saturating_add(bytes));
 
-        let mut digits = itoa::Buffer::new();
         if let Some(status @ (429 | 503)) =
             record.status.filter(|_| record.reason != Some(Reason::Overloaded))
         {
             let new =
                 |[_, crawler]: [String; 2]| Pushback { status, crawler, tally: Tally::default() };
-            self.pushback
-                .row([digits.format(status), &record.crawler], new)
-                .tally
-                .add_sample(record);
+            self.pushback.row([&status.to_string(), &record.crawler], new).tally.add_sample(record);
         }
 
         let (clock, asked_ms) = (
@@ -153,7 +149,11 @@ impl Gathering {
             ..Gaps::default()
         };
         let row = self.gaps.position(
-            [&record.group, &record.exception, asked_ms.map_or("", |it| digits.format(it))],
+            [
+                &record.group,
+                &record.exception,
+                &asked_ms.map(|it| it.to_string()).unwrap_or_default(),
+            ],
             new,
         );
         self.unsorted.push(Reverse((sent_at.0.as_microsecond(), row)));

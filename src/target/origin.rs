@@ -1,6 +1,6 @@
 //! Scheme, host and port.
 
-use std::fmt;
+use std::fmt::{self, Write};
 use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -148,12 +148,10 @@ struct Parts {
 
 impl Origin {
     pub fn new(scheme: Scheme, host: Host, port: u16) -> Self {
-        let mut digits = itoa::Buffer::new();
-        let text = if port == scheme.default_port() {
-            [scheme.prefix(), host.as_str()].concat()
-        } else {
-            [scheme.prefix(), host.as_str(), ":", digits.format(port)].concat()
-        };
+        let mut text = format!("{}{host}", scheme.prefix());
+        if port != scheme.default_port() {
+            _ = write!(text, ":{port}");
+        }
         Self(Arc::new(Parts { text, scheme, host, port }))
     }
 

@@ -198,10 +198,7 @@ impl RobotsTxt {
 
     fn cite(&self, rule: &Rule) -> Citation {
         let key = if rule.allow { "Allow: " } else { "Disallow: " };
-        Citation {
-            rule: [key, &String::from_utf8_lossy(part(&self.text, &rule.value))].concat(),
-            line: rule.line,
-        }
+        Citation { rule: format!("{key}{}", self.quote(&rule.value)), line: rule.line }
     }
 
     pub fn has_statements(&self) -> bool {
