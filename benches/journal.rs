@@ -8,8 +8,8 @@ use std::io::{BufWriter, Write};
 use std::process::Command;
 use std::time::Duration;
 
+use crawlgate::http::refusal::Reason;
 use crawlgate::journal::{Decision, Journal, Record, Retention, Time};
-use crawlgate::refusal::Reason;
 use jiff::Timestamp;
 use support::{Home, timed};
 

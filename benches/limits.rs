@@ -11,7 +11,7 @@ use support::{
 };
 
 fn main() {
-    crawlgate::descriptors::raise_limit();
+    crawlgate::util::descriptors::raise_limit();
     let parts: [(&str, fn()); 5] = [
         ("wildcards", wildcards),
         ("held", || held(9000)),

@@ -74,7 +74,8 @@ async fn start_site() -> Result<(SocketAddr, SiteLog)> {
     let (listener, log) = (TcpListener::bind("127.0.0.1:0").await?, SiteLog::default());
     let started = (listener.local_addr()?, log.clone());
     let site = hyper::service::service_fn(move |request: Request<Incoming>| {
-        let agent = crawlgate::headers::text(request.headers(), "user-agent").unwrap_or_default();
+        let agent =
+            crawlgate::http::headers::text(request.headers(), "user-agent").unwrap_or_default();
         let path = request.uri().path();
         log.lock().expect("no thread panicked").push((Instant::now(), agent.into(), path.into()));
         let body = if path == "/robots.txt" { ROBOTS_TXT } else { "A fine product." };

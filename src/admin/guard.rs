@@ -4,7 +4,7 @@ use hyper::header::{AUTHORIZATION, HOST, HeaderMap, ORIGIN};
 use hyper::{Method, StatusCode};
 
 use crate::config;
-use crate::headers::{self, basic_credentials};
+use crate::http::headers::{self, basic_credentials};
 use crate::target::Host;
 
 /// Probes cannot always send a token, and these tell nothing.

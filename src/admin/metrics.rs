@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Admin;
 use crate::cache::Outcome;
-use crate::meters::{BUCKET_MILLIS, Histogram};
-use crate::text::printable;
+use crate::metrics::{BUCKET_MILLIS, Histogram};
+use crate::util::text::printable;
 
 #[derive(Default)]
 struct Exposition {
@@ -72,11 +72,11 @@ pub fn render(admin: &Admin) -> String {
             );
         }
     }
-    out.histogram("wait_seconds", "How long requests waited for a slot.", &gate.meters.wait);
+    out.histogram("wait_seconds", "How long requests waited for a slot.", &gate.metrics.wait);
     out.histogram(
         "origin_latency_seconds",
         "From sending a request to the head of its answer.",
-        &gate.meters.origin_latency,
+        &gate.metrics.origin_latency,
     );
 
     let load = policy.pacer.load();
@@ -95,20 +95,20 @@ pub fn render(admin: &Admin) -> String {
         "cache_requests_total",
         "Requests by what the response cache did for them.",
     );
-    for (outcome, count) in Outcome::ALL.iter().zip(&gate.meters.cache) {
+    for (outcome, count) in Outcome::ALL.iter().zip(&gate.metrics.cache) {
         out.sample("", &[("outcome", outcome.name())], count.load(Relaxed));
     }
     out.family("counter", "cache_spared_bytes_total", "Bodies served from the cache.").sample(
         "",
         &[],
-        gate.meters.spared_bytes.load(Relaxed),
+        gate.metrics.spared_bytes.load(Relaxed),
     );
     out.family("gauge", "cache_size_bytes", "What the response cache holds.");
     for (tier, bytes) in ["memory", "disk"].into_iter().zip(gate.cache.sizes()) {
         out.sample("", &[("tier", tier)], bytes);
     }
 
-    let cluster = policy.pacer.cluster.as_deref();
+    let fleet = policy.pacer.fleet.as_deref();
     out.gauge(
         "cluster_up",
         "Whether the cluster's server can be used. 1 with no cluster.",
@@ -117,14 +117,14 @@ pub fn render(admin: &Admin) -> String {
     out.gauge(
         "cluster_ca_mismatch",
         "Whether another gate has a different CA.",
-        u8::from(cluster.is_some_and(|it| it.has_other_ca.load(Relaxed))),
+        u8::from(fleet.is_some_and(|it| it.has_other_ca.load(Relaxed))),
     );
     out.family(
         "counter",
         "cluster_round_trips_total",
         "Calls to the cluster's server, but for heartbeats.",
     )
-    .sample("", &[], cluster.map_or(0, |it| it.round_trips.load(Relaxed)));
+    .sample("", &[], fleet.map_or(0, |it| it.round_trips.load(Relaxed)));
 
     let health = &gate.journal.health;
     out.gauge(
@@ -146,7 +146,7 @@ pub fn render(admin: &Admin) -> String {
     out.gauge(
         "settings_loaded",
         "Whether the last reload succeeded.",
-        u8::from(gate.settings_mistake.lock().is_none()),
+        u8::from(gate.settings_error.lock().is_none()),
     );
     out.gauge(
         "ready",

@@ -13,18 +13,18 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
-use crate::proxy::{Entrance, Gate};
+use crate::proxy::{Gate, Listener};
 use crate::store::StateDir;
 use crate::upstream::Pool;
 
-const MOST_CONNECTIONS: usize = 256;
+const MAX_CONNECTIONS: usize = 256;
 const IDLE_TIME: Duration = Duration::from_secs(75);
 
 pub struct Admin {
     pub gate: Arc<Gate>,
     pub state: StateDir,
     /// The proxy's port.
-    pub entrance: Arc<Entrance>,
+    pub listener: Arc<Listener>,
     pub pool: Arc<Pool>,
 }
 
@@ -32,7 +32,7 @@ impl Admin {
     pub async fn serve(self, listener: TcpListener) {
         let (service, room) = (
             TowerToHyperService::new(routes::router(self.into())),
-            Arc::new(Semaphore::new(MOST_CONNECTIONS)),
+            Arc::new(Semaphore::new(MAX_CONNECTIONS)),
         );
         while let Ok(seat) = room.clone().acquire_owned().await {
             let Ok((stream, _)) = listener.accept().await else {
@@ -53,7 +53,7 @@ impl Admin {
         let (cut_off, is_full) =
             (self.gate.policy().pacer.cut_off(), self.gate.journal.health.is_full());
         let obstacles = [
-            self.entrance.is_closing().then(|| "The gate is stopping.".into()),
+            self.listener.is_closing().then(|| "The gate is stopping.".into()),
             cut_off.map(|cause| format!("No request is sent, because {cause}.")),
             is_full.then(|| "The journal cannot be written, so requests are refused.".into()),
         ];

@@ -150,7 +150,7 @@ async fn resume(State(admin): Shared, uri: Uri, request: Request) -> Response {
 async fn ca(State(admin): Shared) -> impl IntoResponse {
     (
         [(header::CONTENT_TYPE, "application/x-pem-file")],
-        ClientFiles::pem(&admin.gate.leaves.authority.chain[..1]),
+        ClientFiles::pem(&admin.gate.certificates.authority.chain[..1]),
     )
 }
 

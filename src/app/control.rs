@@ -20,12 +20,14 @@ use super::{App, Channel, Role};
 use crate::cache::{Purge, Usage};
 use crate::config::{ProxyUrl, Source};
 use crate::journal::Record;
-use crate::policy::{Caller, Checked, Facts, Grant, Policy, Sifted, sift};
-use crate::proxy::{Entrance, Gate};
+use crate::policy::{
+    BriefVerdict, Caller, CheckResult, Policy, RunOptions, SiteSummary, check_brief,
+};
+use crate::proxy::{Gate, Listener};
 use crate::store::Traffic;
 use crate::target::Target;
-use crate::text::counted;
 use crate::upstream::Proxies;
+use crate::util::text::counted;
 
 /// The run has ended, so only its stragglers can still be using the port.
 const CLOSING_TIME: Duration = Duration::from_secs(3);
@@ -34,11 +36,11 @@ const CHECKS_AT_ONCE: usize = 64;
 struct Session {
     app: Arc<App>,
     is_attached: bool,
-    port: Option<Arc<Entrance>>,
+    port: Option<Arc<Listener>>,
     /// The journal's count of lost records when the session began.
     unrecorded_before: usize,
     /// Made once, as a new one would be a new route with none of the old one's connections.
-    check_grant: Option<Grant>,
+    check_options: Option<RunOptions>,
     files_noted: Mutex<HashSet<String>>,
 }
 
@@ -49,7 +51,7 @@ pub async fn serve(app: Arc<App>, stream: UnixStream) {
         is_attached: false,
         port: None,
         unrecorded_before: app.gate.journal.health.unrecorded.load(Relaxed),
-        check_grant: None,
+        check_options: None,
         files_noted: Mutex::default(),
     };
     while let Some(Ok(request)) = app.stop.run_until_cancelled(channel.receive()).await {
@@ -79,9 +81,11 @@ impl Session {
             Request::OpenPort(options) => channel.reply(ready(self.open_port(options))).await,
             Request::ClosePort => channel.reply(self.close_port().map(Ok)).await,
             Request::Check { options, urls } => channel.reply(self.check(options, urls)).await,
-            Request::Sift { options, urls } => channel.reply(self.sift(options, urls)).await,
-            Request::Facts { options, origin, is_audit } => {
-                channel.reply(self.facts(options, &origin, is_audit)).await
+            Request::CheckBrief { options, urls } => {
+                channel.reply(self.check_brief(options, urls)).await
+            }
+            Request::SiteSummary { options, origin, is_audit } => {
+                channel.reply(self.summary(options, &origin, is_audit)).await
             }
             Request::CacheStatus => channel.reply(cache_status(&app.gate)).await,
             Request::Purge { what } => channel.reply(purge(&app.gate, what)).await,
@@ -112,18 +116,18 @@ impl Session {
         Ok(Attached::Yes)
     }
 
-    fn open_port(&mut self, options: Grant) -> Result<SocketAddr> {
+    fn open_port(&mut self, options: RunOptions) -> Result<SocketAddr> {
         let policy = self.app.gate.policy();
         let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-        let grant = grant(&self.app, &policy, options)?;
-        if let Err(refusal) = policy.caller_for(&grant) {
+        let run_options = run_options(&self.app, &policy, options)?;
+        if let Err(refusal) = policy.caller_for(&run_options) {
             let names: Vec<_> = policy.settings.crawlers().map(|it| it.name.as_str()).collect();
-            match grant.crawler {
+            match run_options.crawler {
                 Some(_) => bail!(refusal.cause),
                 None => bail!("say which crawler this is with --crawler: {}", names.join(", ")),
             }
         }
-        let port = Entrance::open(&self.app.gate, &self.app.workers, any_port, Some(grant))
+        let port = Listener::open(&self.app.gate, &self.app.workers, any_port, Some(run_options))
             .context("cannot open a port")?;
         self.app.ports.lock().insert(port.address, Arc::downgrade(&port));
         Ok(self.port.insert(port).address)
@@ -145,48 +149,57 @@ impl Session {
         PortClosed { summary: port.counts.summary(), hints: port.hints(), journal_problem }
     }
 
-    fn caller(&mut self, options: Grant) -> Result<Caller> {
+    fn caller(&mut self, options: RunOptions) -> Result<Caller> {
         let policy = self.app.gate.policy();
-        let grant = match &mut self.check_grant {
-            Some(grant) => grant,
-            none => none.insert(grant(&self.app, &policy, options)?),
+        let run_options = match &mut self.check_options {
+            Some(run_options) => run_options,
+            none => none.insert(run_options(&self.app, &policy, options)?),
         };
-        policy.caller_for(grant).map_err(|refusal| anyhow!(refusal.cause))
+        policy.caller_for(run_options).map_err(|refusal| anyhow!(refusal.cause))
     }
 
-    async fn facts(&mut self, options: Grant, origin: &str, is_audit: bool) -> Result<Facts> {
+    async fn summary(
+        &mut self,
+        options: RunOptions,
+        origin: &str,
+        is_audit: bool,
+    ) -> Result<SiteSummary> {
         let (caller, root) = (self.caller(options)?, Target::parse(origin)?);
-        let facts = Facts::gather(&caller, &root, &self.app.pool, is_audit).await;
+        let summary = SiteSummary::gather(&caller, &root, &self.app.pool, is_audit).await;
         if is_audit {
             self.app.gate.note(Record {
                 crawler: (*caller.crawler).into(),
                 ..Record::of_action("AUDIT", origin, String::new())
             });
         }
-        facts.map_err(|refusal| anyhow!("{}. {}", refusal.cause, refusal.advice))
+        summary.map_err(|refusal| anyhow!("{}. {}", refusal.cause, refusal.advice))
     }
 
-    async fn sift(&mut self, options: Grant, urls: Vec<String>) -> Result<Vec<Sifted>> {
+    async fn check_brief(
+        &mut self,
+        options: RunOptions,
+        urls: Vec<String>,
+    ) -> Result<Vec<BriefVerdict>> {
         let (caller, mut verdicts) = (self.caller(options)?, Vec::with_capacity(urls.len()));
         for url in urls {
-            verdicts.push(sift(url, &caller, &self.app.pool).await);
+            verdicts.push(check_brief(url, &caller, &self.app.pool).await);
             // A long list must leave room for heartbeats.
             consume_budget().await;
         }
         Ok(verdicts)
     }
 
-    async fn check(&mut self, options: Grant, urls: Vec<String>) -> Result<Vec<Checked>> {
+    async fn check(&mut self, options: RunOptions, urls: Vec<String>) -> Result<Vec<CheckResult>> {
         let caller = self.caller(options)?;
         let is_new = |sha256: &str| self.files_noted.lock().insert(sha256.into());
         let checks = futures_util::stream::iter(urls)
-            .map(|url| Checked::by_gate(url, &caller, &self.app.pool, is_new));
+            .map(|url| CheckResult::by_gate(url, &caller, &self.app.pool, is_new));
         Ok(checks.buffered(CHECKS_AT_ONCE).collect().await)
     }
 }
 
 /// Traffic that used to leave through a proxy goes on doing so, whatever its scheme.
-fn grant(app: &App, policy: &Policy, options: Grant) -> Result<Grant> {
+fn run_options(app: &App, policy: &Policy, options: RunOptions) -> Result<RunOptions> {
     ensure!(
         options.replay.is_none() || policy.settings.cache.enabled,
         "--replay needs the cache, and cache.enabled is false"
@@ -205,18 +218,15 @@ fn grant(app: &App, policy: &Policy, options: Grant) -> Result<Grant> {
         };
         anyhow::Ok(match address.map(|address| (address, url.port).into()).filter(is_ours) {
             // Inside another run, its way out still holds.
-            Some(ours) => app
-                .ports
-                .lock()
-                .get(&ours)
-                .and_then(Weak::upgrade)
-                .and_then(|port| Some(port.grant.as_ref()?.proxies.as_ref()?[scheme].clone())),
+            Some(ours) => app.ports.lock().get(&ours).and_then(Weak::upgrade).and_then(|port| {
+                Some(port.run_options.as_ref()?.proxies.as_ref()?[scheme].clone())
+            }),
             None => Some(Arc::new(Proxies::new(&[url]))),
         })
     });
     let (http, https) = (http?, https?);
     let proxies = http.clone().or(https.clone()).zip(https.or(http)).map(Into::into);
-    Ok(Grant { proxies, ..options })
+    Ok(RunOptions { proxies, ..options })
 }
 
 async fn status(app: &App) -> Status {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Source;
 use crate::journal::Summary;
-use crate::policy::Grant;
+use crate::policy::RunOptions;
 
 /// Raised with any change here, since a gate can outlive the binary that started it.
 pub const VERSION: u32 = 2;
@@ -25,15 +25,15 @@ pub enum Request {
     /// Answered with `Attached`.
     Attach(Box<Source>),
     /// Answered with the port's address.
-    OpenPort(Grant),
+    OpenPort(RunOptions),
     /// Answered with `PortClosed`.
     ClosePort,
-    /// Answered with a `Checked` for each URL.
-    Check { options: Grant, urls: Vec<String> },
-    /// Answered with a `Sifted` for each URL.
-    Sift { options: Grant, urls: Vec<String> },
-    /// Answered with `Facts`. An audit is journalled.
-    Facts { options: Grant, origin: String, is_audit: bool },
+    /// Answered with a `CheckResult` for each URL.
+    Check { options: RunOptions, urls: Vec<String> },
+    /// Answered with a `BriefVerdict` for each URL.
+    CheckBrief { options: RunOptions, urls: Vec<String> },
+    /// Answered with `SiteSummary`. An audit is journalled.
+    SiteSummary { options: RunOptions, origin: String, is_audit: bool },
     /// Answered with how much of a pause was left, if any.
     Resume { host: String },
     /// Answered with `CacheStatus`.

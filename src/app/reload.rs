@@ -68,8 +68,7 @@ impl App {
         let mut watch = self.watch.lock();
         watch.loaded = watch.marks();
         let applied = self.apply_settings();
-        *self.gate.settings_mistake.lock() =
-            applied.as_ref().err().map(|error| format!("{error:#}"));
+        *self.gate.settings_error.lock() = applied.as_ref().err().map(|error| format!("{error:#}"));
         match applied {
             Ok(settings) => {
                 let renewed = Watch::new(&self.source, &settings);
@@ -97,7 +96,7 @@ impl App {
         let settings = Arc::new(settings);
         let network = Arc::new(Network::new(settings.clone(), old.network.own.clone())?);
         ClientFiles::in_folder(self.state.path())
-            .write(&self.gate.leaves.authority.chain, &settings.tls.extra_roots)?;
+            .write(&self.gate.certificates.authority.chain, &settings.tls.extra_roots)?;
         old.pacer.regroup(&settings);
         self.gate.journal.set_retention((&settings.journal).into());
         self.gate.replace_policy(|old| old.with(settings.clone(), network.clone()));

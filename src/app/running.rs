@@ -17,15 +17,15 @@ use super::upkeep::Upkeep;
 use super::{control, socket};
 use crate::admin::Admin;
 use crate::cache::Cache;
-use crate::cluster::Cluster;
 use crate::config::{self, Listen, Settings, Source};
+use crate::fleet::Fleet;
 use crate::journal::Journal;
 use crate::pacing::Pacer;
 use crate::policy::Policy;
-use crate::proxy::{Entrance, Gate, Workers};
+use crate::proxy::{Gate, Listener, Workers};
 use crate::robots::{Document, RobotsCache};
 use crate::store::{StateDir, Store};
-use crate::tls::{Authority, ClientFiles, Leaves, fingerprint};
+use crate::tls::{Authority, CertCache, ClientFiles, fingerprint};
 use crate::upstream::{Network, Pool};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -50,14 +50,14 @@ pub struct App {
     pub state: StateDir,
     pub(super) gate: Arc<Gate>,
     pub(super) workers: Workers,
-    main: Option<Arc<Entrance>>,
+    main: Option<Arc<Listener>>,
     pub admin_address: Option<SocketAddr>,
     /// For what commands ask of the gate itself.
     pub(super) pool: Arc<Pool>,
     pub(super) watch: Mutex<Watch>,
     pub(super) users: Mutex<Users>,
     /// Those of runs.
-    pub(super) ports: Mutex<HashMap<SocketAddr, Weak<Entrance>>>,
+    pub(super) ports: Mutex<HashMap<SocketAddr, Weak<Listener>>>,
     pub stop: CancellationToken,
     /// `run` takes it.
     control: Mutex<Option<UnixListener>>,
@@ -77,7 +77,7 @@ impl App {
         role: Role,
         lock: File,
     ) -> Result<Arc<Self>> {
-        crate::descriptors::raise_limit();
+        crate::util::descriptors::raise_limit();
         let (state, settings) = (StateDir::new(&settings.state_dir), Arc::new(settings));
         let network = Arc::new(Network::new(settings.clone(), Arc::default())?);
         let authority = Authority::open(&settings.tls, state.path())?;
@@ -90,37 +90,37 @@ impl App {
         .with_context(|| format!("cannot use {}", state.journal().display()))?;
         let store = Store::open(&state.database())
             .with_context(|| format!("cannot open {}", state.database().display()))?;
-        let (news, mut hearing) = tokio::sync::mpsc::unbounded_channel();
-        let cluster = Cluster::start(
+        let (event, mut received) = tokio::sync::mpsc::unbounded_channel();
+        let fleet = Fleet::start(
             &settings.cluster,
             &fingerprint(&authority.chain[0]),
             state.cluster_epoch(),
-            news,
+            event,
         )?;
         let pacer = Arc::new(
-            Pacer::restore(store.clone(), cluster.clone(), &settings)
+            Pacer::restore(store.clone(), fleet.clone(), &settings)
                 .await
                 .context("cannot read the state database")?,
         );
 
         let documents = [Document::RobotsTxt, Document::TdmRep]
-            .map(|it| Arc::new(RobotsCache::new(it, store.clone(), cluster.clone())));
-        let policy = Policy::new(settings.clone(), network, documents, pacer, journal.lane());
+            .map(|it| Arc::new(RobotsCache::new(it, store.clone(), fleet.clone())));
+        let policy = Policy::new(settings.clone(), network, documents, pacer, journal.buffer());
         let cache = Cache::open(&state.cache(), &settings.cache)
             .await
             .with_context(|| format!("cannot use {}", state.cache().display()))?;
         let gate =
-            Arc::new(Gate::new(policy, Leaves::new(authority)?, journal.clone(), store, cache));
-        if let Some(cluster) = cluster {
+            Arc::new(Gate::new(policy, CertCache::new(authority)?, journal.clone(), store, cache));
+        if let Some(fleet) = fleet {
             let gate = gate.clone();
             tokio::spawn(async move {
-                while let Some(news) = hearing.recv().await {
-                    gate.hear(news).await;
+                while let Some(event) = received.recv().await {
+                    gate.on_fleet_event(event).await;
                 }
             });
             // It starts either way, but its first requests should not be refused for want of a moment.
             let gives_up = Instant::now() + JOIN_TIME;
-            while !cluster.is_up() && Instant::now() < gives_up {
+            while !fleet.is_up() && Instant::now() < gives_up {
                 tokio::time::sleep(Duration::from_millis(5)).await;
             }
         }
@@ -128,18 +128,18 @@ impl App {
         let control = socket::listen(&state)?;
         let listen = settings.listen.0;
         let main = (role == Role::Serving)
-            .then(|| Entrance::open(&gate, &workers, listen, None))
+            .then(|| Listener::open(&gate, &workers, listen, None))
             .transpose();
         let main = main.with_context(|| {
             format!("cannot listen on {listen} (another address can be given with --listen)")
         })?;
         let (pool, mut admin_address) = (Pool::start(), None);
-        if let Some(entrance) = main.clone().filter(|_| settings.admin.enabled) {
-            let listener = admin_listener(settings.admin.listen).await?;
-            gate.policy().network.own.add(*admin_address.insert(listener.local_addr()?));
+        if let Some(listener) = main.clone().filter(|_| settings.admin.enabled) {
+            let incoming = admin_listener(settings.admin.listen).await?;
+            gate.policy().network.own.add(*admin_address.insert(incoming.local_addr()?));
             tokio::spawn(
-                Admin { gate: gate.clone(), state: state.clone(), entrance, pool: pool.clone() }
-                    .serve(listener),
+                Admin { gate: gate.clone(), state: state.clone(), listener, pool: pool.clone() }
+                    .serve(incoming),
             );
         }
         Ok(Arc::new(Self {
@@ -161,18 +161,18 @@ impl App {
     }
 
     pub fn address(&self) -> Option<SocketAddr> {
-        self.main.as_ref().map(|entrance| entrance.address)
+        self.main.as_ref().map(|listener| listener.address)
     }
 
     /// Runs until `stop` is cancelled, and then stops.
     pub async fn run(self: &Arc<Self>) -> Result<()> {
-        let listener = self.control.lock().take().context("a gate runs only once")?;
+        let incoming = self.control.lock().take().context("a gate runs only once")?;
         let mut sessions = JoinSet::new();
         let (mut tick, upkeep) = (tokio::time::interval(TICK), Upkeep::start(self.gate.clone())?);
         loop {
             tokio::select! {
                 () = self.stop.cancelled() => break,
-                Ok((stream, _)) = listener.accept() => drop(sessions.spawn(control::serve(self.clone(), stream))),
+                Ok((stream, _)) = incoming.accept() => drop(sessions.spawn(control::serve(self.clone(), stream))),
                 Some(_) = sessions.join_next() => {}
                 _ = tick.tick() => {
                     self.reload_if_settled();
@@ -184,15 +184,15 @@ impl App {
 
         _ = std::fs::remove_file(self.state.socket());
         // A command that has only just connected must not wait out the drain.
-        drop(listener);
+        drop(incoming);
         if let Some(main) = &self.main {
             main.close(DRAIN_TIME).await;
         }
         sessions.join_all().await;
         self.workers.stop();
         upkeep.stop();
-        if let Some(cluster) = &self.gate.policy().pacer.cluster {
-            cluster.leave().await;
+        if let Some(fleet) = &self.gate.policy().pacer.fleet {
+            fleet.leave().await;
         }
         self.gate.store_traffic();
         self.gate.refusal_log.end_second();

@@ -18,7 +18,7 @@ use super::protocol::{Answer, Request};
 use crate::store::StateDir;
 
 /// A socket's address holds about this much of a path.
-const LONGEST_PATH: usize = 100;
+const MAX_PATH: usize = 100;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Counted, not timed, so that a command which was itself suspended does not blame the gate.
 const MAX_MISSED_HEARTBEATS: u32 = 5;
@@ -26,7 +26,7 @@ const MAX_MISSED_HEARTBEATS: u32 = 5;
 /// A path to the socket that fits, and the open directory that it may go through.
 fn address(state: &StateDir) -> io::Result<(PathBuf, Option<File>)> {
     let path = state.socket();
-    if path.as_os_str().len() <= LONGEST_PATH || !cfg!(target_os = "linux") {
+    if path.as_os_str().len() <= MAX_PATH || !cfg!(target_os = "linux") {
         return Ok((path, None));
     }
     let folder = File::open(state.path())?;

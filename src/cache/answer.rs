@@ -5,7 +5,7 @@ use std::ops::Range;
 use hyper::header::{self, HeaderMap, HeaderName};
 use hyper::{Method, StatusCode};
 
-use crate::headers;
+use crate::http::headers;
 
 pub const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 /// What a 304 repeats of the response that it stands for (RFC 9110 15.4.5), and our own.

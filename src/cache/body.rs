@@ -16,7 +16,7 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::entry::Content;
-use crate::upstream::{Failure, Fault};
+use crate::upstream::{ErrorKind, UpstreamError};
 
 const READ_SIZE: u64 = 256 << 10;
 
@@ -90,12 +90,12 @@ impl Stored {
 
 impl Body for FileBody {
     type Data = Bytes;
-    type Error = Failure;
+    type Error = UpstreamError;
 
     fn poll_frame(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, UpstreamError>>> {
         let Self { file, left, reading } = self.get_mut();
         if left.is_empty() {
             return Poll::Ready(None);
@@ -112,7 +112,7 @@ impl Body for FileBody {
         *reading = None;
         left.start += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
         Poll::Ready(Some(chunk.map(Frame::data).map_err(|error| {
-            Failure::new(Fault::Other, format!("cannot read the cache: {error}"))
+            UpstreamError::new(ErrorKind::Other, format!("cannot read the cache: {error}"))
         })))
     }
 

@@ -15,10 +15,10 @@ use rusqlite::{Connection, OpenFlags, Params};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::bloom::BloomFilter;
 use super::body::BodyFile;
 use super::entry::{Content, Entry, Head, Url};
-use super::presence::Presence;
-use super::tiers::MOST_VARIANTS;
+use super::tiers::MAX_VARIANTS;
 use crate::store::{Pending, Store, WhenDamaged};
 
 const SCHEMA: &str = "
@@ -49,7 +49,7 @@ const SCHEMA: &str = "
 /// What a row and its indexes take beyond its content.
 const ROW_OVERHEAD: u64 = 300;
 /// With more than this waiting to be written, new entries stay in memory alone.
-const MOST_QUEUED_BYTES: u64 = 32 << 20;
+const MAX_QUEUED_BYTES: u64 = 32 << 20;
 /// The cache stops short of a full disk by this much or a twentieth, which is left for the journal.
 const KEEP_FREE: u64 = 1 << 30;
 /// Writing a row again for every hit would cost more than the order of eviction gains.
@@ -65,7 +65,7 @@ pub struct Disk {
     store: Store,
     bodies: PathBuf,
     pub limit: u64,
-    pub presence: ArcSwap<Presence>,
+    pub bloom: ArcSwap<BloomFilter>,
     used: AtomicU64,
     queued: AtomicU64,
     /// In body files that are still being written.
@@ -110,7 +110,7 @@ impl Disk {
             store: Store::with_schema(&folder.join("index.db"), SCHEMA, WhenDamaged::Discard)?,
             bodies: folder.join("bodies"),
             limit,
-            presence: ArcSwap::from_pointee(Presence::unknown()),
+            bloom: ArcSwap::from_pointee(BloomFilter::unknown()),
             used: AtomicU64::new(0),
             queued: AtomicU64::new(0),
             reserved: AtomicU64::new(0),
@@ -144,9 +144,9 @@ impl Disk {
         let mut select = database.prepare("SELECT url, size FROM entries INDEXED BY by_url")?;
         let rows: Vec<(i64, i64)> =
             select.query_map((), |row| row.try_into())?.collect::<Result<_, _>>()?;
-        let presence = Presence::for_about(rows.len());
-        rows.iter().for_each(|&(url, _)| presence.add(url as u64));
-        self.presence.store(presence.into());
+        let bloom = BloomFilter::for_about(rows.len());
+        rows.iter().for_each(|&(url, _)| bloom.add(url as u64));
+        self.bloom.store(bloom.into());
         self.used.store(rows.iter().map(|&(_, size)| size as u64).sum(), Relaxed);
         self.evict(database)
     }
@@ -190,7 +190,7 @@ impl Disk {
 
     pub fn save(self: &Arc<Self>, entry: Arc<Entry>) {
         let weight = entry.weight() as u64;
-        if self.queued.load(Relaxed) > MOST_QUEUED_BYTES
+        if self.queued.load(Relaxed) > MAX_QUEUED_BYTES
             && matches!(entry.content, Content::Memory(_))
         {
             // What it replaces must still go.
@@ -217,8 +217,8 @@ impl Disk {
             }
         };
         let replaced = "url = ?1 AND (slot = ?2 OR rowid NOT IN (SELECT rowid FROM entries WHERE url = ?1 AND slot != ?2 ORDER BY rowid DESC LIMIT ?3))";
-        self.delete(database, replaced, (url, slot, MOST_VARIANTS as i64 - 1), file)?;
-        self.presence.load().add(head.url.hash);
+        self.delete(database, replaced, (url, slot, MAX_VARIANTS as i64 - 1), file)?;
+        self.bloom.load().add(head.url.hash);
         if file.is_none() && self.check_space().is_err() {
             return Ok(());
         }
@@ -246,7 +246,7 @@ impl Disk {
             .prepare_cached("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?
             .execute(row)?;
         self.used.fetch_add(size, Relaxed);
-        if self.presence.load().is_crowded() { self.survey(database) } else { self.evict(database) }
+        if self.bloom.load().is_crowded() { self.survey(database) } else { self.evict(database) }
     }
 
     fn evict(&self, database: &Connection) -> rusqlite::Result<()> {

@@ -15,13 +15,13 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::body::BodyFile;
 use super::entry::{Content, Entry, Head};
-use super::flights::{Landing, Lead};
+use super::lock::{LockStatus, WritePermit};
 use super::tiers::{Cache, Epoch};
-use crate::headers::is_html;
-use crate::upstream::{Download, Failure, challenger, decode_start};
+use crate::http::headers::is_html;
+use crate::upstream::{Download, UpstreamError, challenger, decode_start};
 
 /// A larger body goes to a file of its own, in pieces of this size.
-const LARGEST_IN_MEMORY: usize = 512 << 10;
+const MAX_SIZE_IN_MEMORY: usize = 512 << 10;
 
 /// A challenge is a small page, so a larger one is not decompressed to look for it.
 const MAX_ENCODED_CHALLENGE: usize = 16 << 10;
@@ -35,7 +35,7 @@ pub(super) struct Fill {
     cache: Arc<Cache>,
     head: Head,
     epoch: Epoch,
-    lead: Option<Lead>,
+    write_permit: Option<WritePermit>,
     buffer: Vec<u8>,
     /// One write at a time, so that a slow disk slows this transfer and fills no memory.
     writing: Option<JoinHandle<io::Result<Spill>>>,
@@ -80,8 +80,13 @@ impl Drop for Spill {
 }
 
 impl Fill {
-    pub fn new(cache: Arc<Cache>, head: Head, epoch: Epoch, lead: Option<Lead>) -> Self {
-        Self { cache, head, epoch, lead, buffer: Vec::new(), writing: None, spill: None }
+    pub fn new(
+        cache: Arc<Cache>,
+        head: Head,
+        epoch: Epoch,
+        write_permit: Option<WritePermit>,
+    ) -> Self {
+        Self { cache, head, epoch, write_permit, buffer: Vec::new(), writing: None, spill: None }
     }
 
     fn write_buffer(&mut self) -> JoinHandle<io::Result<Spill>> {
@@ -92,7 +97,9 @@ impl Fill {
 
     fn commit(self, content: Content) {
         self.cache.put(Entry { head: self.head, content }, self.epoch);
-        self.lead.into_iter().for_each(|lead| lead.land(Landing::Stored));
+        self.write_permit
+            .into_iter()
+            .for_each(|write_permit| write_permit.release(LockStatus::Stored));
     }
 
     /// Some challenges show only in their page.
@@ -102,16 +109,19 @@ impl Fill {
         match fields.contains_key(CONTENT_ENCODING) {
             _ if !is_html(fields) => false,
             true if self.buffer.len() > MAX_ENCODED_CHALLENGE => false,
-            true => shows(&decode_start(fields, &self.buffer, LARGEST_IN_MEMORY)),
+            true => shows(&decode_start(fields, &self.buffer, MAX_SIZE_IN_MEMORY)),
             false => shows(&self.buffer),
         }
     }
 
     fn finish(mut self) {
         if self.is_challenge() {
-            return self.lead.into_iter().for_each(|lead| lead.land(Landing::NotStorable));
+            return self
+                .write_permit
+                .into_iter()
+                .for_each(|write_permit| write_permit.release(LockStatus::NotStorable));
         }
-        if self.spill.is_none() && self.buffer.len() <= LARGEST_IN_MEMORY {
+        if self.spill.is_none() && self.buffer.len() <= MAX_SIZE_IN_MEMORY {
             let body = std::mem::take(&mut self.buffer).into_boxed_slice();
             return self.commit(Content::Memory(body.into()));
         }
@@ -126,7 +136,7 @@ impl Fill {
 
 impl Filling {
     pub(super) fn new(body: Download, fill: Fill) -> Self {
-        fill.lead.iter().for_each(Lead::progress);
+        fill.write_permit.iter().for_each(WritePermit::progress);
         let mut filling = Self { body, fill: Some(fill.into()) };
         // An empty body is never asked for.
         if let Some(fill) = filling.fill.take_if(|_| filling.body.is_end_stream()) {
@@ -138,12 +148,12 @@ impl Filling {
 
 impl Body for Filling {
     type Data = Bytes;
-    type Error = Failure;
+    type Error = UpstreamError;
 
     fn poll_frame(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, UpstreamError>>> {
         let this = self.get_mut();
         if let Some(fill) = &mut this.fill
             && let Some(writing) = &mut fill.writing
@@ -151,10 +161,10 @@ impl Body for Filling {
             fill.spill = ready!(Pin::new(writing).poll(cx)).ok().and_then(Result::ok);
             fill.writing = None;
             // A full disk stops the caching, and not the transfer.
-            if let Some(lead) =
-                this.fill.take_if(|fill| fill.spill.is_none()).and_then(|fill| fill.lead)
+            if let Some(write_permit) =
+                this.fill.take_if(|fill| fill.spill.is_none()).and_then(|fill| fill.write_permit)
             {
-                lead.land(Landing::NotStorable);
+                write_permit.release(LockStatus::NotStorable);
             }
         }
         let next = ready!(Pin::new(&mut this.body).poll_frame(cx));
@@ -165,12 +175,12 @@ impl Body for Filling {
             (Some(fill), None) => fill.finish(),
             (Some(mut fill), Some(Some(data))) => {
                 fill.buffer.extend_from_slice(data);
-                fill.lead.iter().for_each(Lead::progress);
+                fill.write_permit.iter().for_each(WritePermit::progress);
                 if this.body.is_end_stream() {
                     fill.finish();
                 } else {
                     fill.writing =
-                        (fill.buffer.len() > LARGEST_IN_MEMORY).then(|| fill.write_buffer());
+                        (fill.buffer.len() > MAX_SIZE_IN_MEMORY).then(|| fill.write_buffer());
                     this.fill = Some(fill);
                 }
             }

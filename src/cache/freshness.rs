@@ -6,11 +6,11 @@ use hyper::StatusCode;
 use hyper::header::{self, HeaderMap};
 
 use super::sessions::sets_cookies;
-use crate::headers;
+use crate::http::headers;
 
-const LONGEST_GUESS: Duration = Duration::from_hours(24);
+const MAX_HEURISTIC_LIFETIME: Duration = Duration::from_hours(24);
 /// RFC 9111 1.2.2.
-const LONGEST_DELTA: u64 = 1 << 31;
+const MAX_DELTA: u64 = 1 << 31;
 /// RFC 9110 15.1, less 501.
 const CACHEABLE_BY_DEFAULT: [u16; 10] = [200, 203, 204, 300, 301, 308, 404, 405, 410, 414];
 /// Parts, answers to one request's conditions, and refusals that a retry may get past.
@@ -26,7 +26,7 @@ pub fn directives(fields: &HeaderMap) -> impl Iterator<Item = (&str, Option<&str
 pub fn delta_seconds(text: &str) -> Option<Duration> {
     let digits = text.strip_prefix('"').and_then(|it| it.strip_suffix('"')).unwrap_or(text);
     let is_number = !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
-    is_number.then(|| Duration::from_secs(digits.parse().unwrap_or(u64::MAX).min(LONGEST_DELTA)))
+    is_number.then(|| Duration::from_secs(digits.parse().unwrap_or(u64::MAX).min(MAX_DELTA)))
 }
 
 fn has(fields: &HeaderMap, names: &[&str]) -> bool {
@@ -43,7 +43,7 @@ fn has_explicit_lifetime(fields: &HeaderMap) -> bool {
     has(fields, &["max-age", "s-maxage"]) || fields.contains_key(header::EXPIRES)
 }
 
-fn may_guess(status: StatusCode, fields: &HeaderMap) -> bool {
+fn heuristic_freshness(status: StatusCode, fields: &HeaderMap) -> bool {
     CACHEABLE_BY_DEFAULT.contains(&status.as_u16()) || has(fields, &["public"])
 }
 
@@ -60,7 +60,8 @@ pub fn may_share(status: StatusCode, fields: &HeaderMap) -> bool {
         && (200..500).contains(&status.as_u16())
         && !headers::list_has(fields, header::VARY, "*")
         && (status.canonical_reason().is_some() || !has(fields, &["must-understand"]))
-        && (has_explicit_lifetime(fields) || may_guess(status, fields) && has_validator(fields))
+        && (has_explicit_lifetime(fields)
+            || heuristic_freshness(status, fields) && has_validator(fields))
 }
 
 /// Whether a crawler that replays keeps it: pages, and the redirects that lead to them.
@@ -99,8 +100,8 @@ impl Freshness {
         };
         // The first member counts, and an invalid one is ignored (RFC 9111 5.1).
         let age = headers::list(fields, header::AGE).next().and_then(delta_seconds);
-        let modified =
-            headers::date(fields, header::LAST_MODIFIED).filter(|_| may_guess(status, fields));
+        let modified = headers::date(fields, header::LAST_MODIFIED)
+            .filter(|_| heuristic_freshness(status, fields));
         // Date is rounded down to the second, which alone must not age a response.
         let apparent_age = Duration::from_secs(between(date, received).as_secs());
         Self {
@@ -111,7 +112,7 @@ impl Freshness {
                 .or_else(|| seconds(fields, "max-age"))
                 .or_else(expires),
             guess: modified.map_or(Duration::ZERO, |modified| {
-                (between(modified, date) / 10).min(LONGEST_GUESS)
+                (between(modified, date) / 10).min(MAX_HEURISTIC_LIFETIME)
             }),
             always_revalidate: has(fields, &["no-cache"]),
             never_stale: has(fields, &["must-revalidate", "proxy-revalidate", "s-maxage"]),
@@ -127,7 +128,7 @@ impl Freshness {
         Some(self.age_when_received + self.time_held(now)?)
     }
 
-    pub fn lifetime(&self, may_guess: bool) -> Duration {
-        self.lifetime.unwrap_or(if may_guess { self.guess } else { Duration::ZERO })
+    pub fn lifetime(&self, heuristic_freshness: bool) -> Duration {
+        self.lifetime.unwrap_or(if heuristic_freshness { self.guess } else { Duration::ZERO })
     }
 }

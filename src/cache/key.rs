@@ -7,7 +7,7 @@ use hyper::header::{self, HeaderMap, HeaderName};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::config::FieldName;
-use crate::headers;
+use crate::http::headers;
 
 /// Changed with the meaning of a key, so that no entry with an older key is ever matched.
 const VERSION: u64 = 2;

@@ -1,36 +1,36 @@
 //! A shared response cache (RFC 9111), in memory over disk.
 //!
-//! `freshness`, `wishes`, `key` and `answer` are the rules, and are pure. `consult` is one
+//! `freshness`, `directives`, `key` and `answer` are the rules, and are pure. `transaction` is one
 //! request's dealings with the cache, and the place to start reading.
 
 mod answer;
+mod bloom;
 mod body;
-mod consult;
+mod directives;
 mod disk;
 mod entry;
 mod fill;
-mod flights;
 mod freshness;
 mod key;
+mod lock;
 mod outcome;
-mod presence;
 mod sessions;
 mod tiers;
-mod wishes;
+mod transaction;
 
 pub use body::Stored;
-pub use consult::{Concluded, Consult, Viewer};
 pub use disk::Usage;
 pub use fill::Filling;
 pub use outcome::Outcome;
-pub use sessions::{Holder, Replay};
+pub use sessions::{Replay, SessionOwner};
 pub use tiers::{Cache, Purge};
+pub use transaction::{CacheScope, CacheTransaction, ResponseAction};
 
 /// The pure rules, for the fuzzer.
 pub mod rules {
     pub use super::answer::{Selection, select};
+    pub use super::directives::{Fit, RequestDirectives};
     pub use super::freshness::{Freshness, may_share};
-    pub use super::wishes::{Fit, Wishes};
 }
 
 #[cfg(test)]

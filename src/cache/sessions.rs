@@ -15,8 +15,8 @@ use hyper::http::request::Parts;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::directives::is_credential;
 use super::entry::Head;
-use super::wishes::is_credential;
 use crate::target::Target;
 
 /// Path segments that are part of a login when a token or a query follows them.
@@ -29,7 +29,7 @@ const NAVIGATION_WORDS: [&str; 6] = ["page", "next", "cursor", "continu", "redir
 const MIN_TOKEN_LENGTH: usize = 8;
 
 /// Lives for as long as a client may use the cookies that it was given.
-pub type Holder = Weak<dyn Send + Sync>;
+pub type SessionOwner = Weak<dyn Send + Sync>;
 
 /// One request of a crawler that replays.
 #[derive(Clone)]
@@ -37,16 +37,16 @@ pub struct Replay {
     pub(super) min_ttl: Duration,
     /// A digest of the crawler and the site.
     site: u64,
-    holder: Holder,
+    owner: SessionOwner,
 }
 
 impl Replay {
-    pub fn new(min_ttl: Duration, crawler: &str, target: &Target, holder: Holder) -> Self {
+    pub fn new(min_ttl: Duration, crawler: &str, target: &Target, owner: SessionOwner) -> Self {
         // Cookies can span a domain. Its last two labels cover it, and sometimes more.
         let host = target.origin.host().as_str();
         let domain = host.rmatch_indices('.').nth(1).map_or(host, |(at, _)| &host[at + 1..]);
         let site = xxh3_64_with_seed(domain.as_bytes(), xxh3_64(crawler.as_bytes()));
-        Self { min_ttl, site, holder }
+        Self { min_ttl, site, owner }
     }
 
     /// The key of the logins that affect requests with credentials of their own, or those without.
@@ -96,7 +96,7 @@ pub fn sets_cookies(response: &HeaderMap) -> bool {
 pub(super) struct Sessions {
     last_logins: Mutex<HashMap<u64, SystemTime>>,
     /// Who has the cookies of each stored response.
-    holders: Mutex<HashMap<u64, Holder>>,
+    holders: Mutex<HashMap<u64, SessionOwner>>,
 }
 
 impl Sessions {
@@ -134,14 +134,14 @@ impl Sessions {
     pub fn hold(&self, replay: &Replay, stored: &Head) -> bool {
         let mut holders = self.holders.lock();
         if holders.len() == holders.capacity() {
-            holders.retain(|_, holder| holder.strong_count() > 0);
+            holders.retain(|_, owner| owner.strong_count() > 0);
             let room = holders.len();
             holders.reserve(room);
         }
         let key = stored.url.hash ^ stored.slot();
-        let is_free = holders.get(&key).is_none_or(|holder| holder.strong_count() == 0);
+        let is_free = holders.get(&key).is_none_or(|owner| owner.strong_count() == 0);
         if is_free {
-            holders.insert(key, replay.holder.clone());
+            holders.insert(key, replay.owner.clone());
         }
         is_free
     }

@@ -4,10 +4,10 @@ use hyper::header::{HeaderMap, HeaderName};
 use hyper::{Method, StatusCode};
 
 use super::answer::{Selection, freshened, select};
+use super::bloom::BloomFilter;
+use super::directives::{Fit, RequestDirectives};
 use super::freshness::{Freshness, may_share};
 use super::key;
-use super::presence::Presence;
-use super::wishes::{Fit, Wishes};
 
 /// `|` separates the fields. `@n` is the date n seconds after the response came.
 fn fields(text: &str) -> HeaderMap {
@@ -54,7 +54,7 @@ fn what_may_be_shared() {
 
 #[test]
 fn how_long_a_response_serves_a_request() {
-    for (response, request, may_guess, seconds) in [
+    for (response, request, heuristic_freshness, seconds) in [
         ("cache-control: max-age=60", "", false, 60),
         ("cache-control: max-age=60, s-maxage=10|expires: @90", "", false, 10),
         ("cache-control: max-age=60, max-age=20", "", false, 20),
@@ -77,12 +77,12 @@ fn how_long_a_response_serves_a_request() {
         ("cache-control: max-age=60", "cache-control: no-cache", false, 0),
         ("cache-control: max-age=60", "pragma: no-cache", false, 0),
     ] {
-        let (stored, wishes) = (
+        let (stored, directives) = (
             Freshness::new(StatusCode::OK, &fields(response), at(0), at(0)),
-            Wishes::of(&fields(request), &[]),
+            RequestDirectives::of(&fields(request), &[]),
         );
         let usable: Vec<_> = (-5..200)
-            .filter(|&now| wishes.fit(&stored, may_guess, at(now)) == Fit::Usable)
+            .filter(|&now| directives.fit(&stored, heuristic_freshness, at(now)) == Fit::Usable)
             .collect();
         assert_eq!(usable, (0..seconds).collect::<Vec<_>>(), "{response} for {request}");
     }
@@ -90,7 +90,7 @@ fn how_long_a_response_serves_a_request() {
 
 #[test]
 fn credentials_are_known_by_their_names() {
-    let has = |name| Wishes::of(&fields(&format!("{name}: x")), &[]).has_credentials;
+    let has = |name| RequestDirectives::of(&fields(&format!("{name}: x")), &[]).has_credentials;
     assert!(
         ["Cookie", "Authorization", "X-Api-Key", "apikey", "X-Auth-Token", "X-Session-Id"]
             .into_iter()
@@ -168,12 +168,12 @@ fn a_304_updates_fields_but_not_those_of_the_bytes_and_only_for_its_own_version(
 
 #[test]
 fn the_filter_forgets_nothing_and_seldom_cries_wolf() {
-    let (presence, hash) = (Presence::for_about(100_000), |number: u64| {
+    let (bloom, hash) = (BloomFilter::for_about(100_000), |number: u64| {
         xxhash_rust::xxh3::xxh3_64(&number.to_le_bytes())
     });
-    (0..200_000).for_each(|number| presence.add(hash(number)));
-    assert!((0..200_000).all(|number| presence.may_hold(hash(number))));
-    assert!((200_000..300_000).filter(|&number| presence.may_hold(hash(number))).count() < 1000);
+    (0..200_000).for_each(|number| bloom.add(hash(number)));
+    assert!((0..200_000).all(|number| bloom.may_hold(hash(number))));
+    assert!((200_000..300_000).filter(|&number| bloom.may_hold(hash(number))).count() < 1000);
 }
 
 #[test]

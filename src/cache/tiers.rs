@@ -10,14 +10,14 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::disk::{Disk, Usage};
 use super::entry::{Content, Entry, Url};
-use super::flights::Flights;
+use super::lock::CacheLock;
 use super::sessions::Sessions;
 use crate::config;
 use crate::store::StoreError;
 use crate::target::{Host, Target};
 
 /// For one URL, over all User-Agents and routes. The oldest makes way.
-pub(super) const MOST_VARIANTS: usize = 64;
+pub(super) const MAX_VARIANTS: usize = 64;
 const STRIPES: usize = 64;
 /// A fetch that has seen more invalidations than this is not stored, to be safe.
 const REMEMBERED: u64 = 4096;
@@ -28,7 +28,7 @@ pub(super) type Variants = Arc<[Arc<Entry>]>;
 pub struct Cache {
     memory: moka::sync::Cache<u64, Variants, foldhash::fast::RandomState>,
     pub(super) disk: Arc<Disk>,
-    pub(super) flights: Flights,
+    pub(super) lock: CacheLock,
     pub(super) sessions: Sessions,
     /// Each counts the changes to some URLs, and its lock puts them in one order, so that a slow
     /// read of the disk cannot bring back what was replaced meanwhile.
@@ -62,7 +62,7 @@ impl Cache {
             memory,
             disk,
             sessions: Sessions::new(last_logins),
-            flights: Flights::default(),
+            lock: CacheLock::default(),
             stripes: std::array::from_fn(|_| Mutex::default()),
             invalidated: Mutex::new([None; _]),
             invalidations: AtomicU64::new(0),
@@ -102,7 +102,7 @@ impl Cache {
     }
 
     pub(super) fn may_hold(&self, hash: u64) -> bool {
-        self.disk.presence.load().may_hold(hash)
+        self.disk.bloom.load().may_hold(hash)
     }
 
     pub(super) fn in_memory(&self, hash: u64) -> Option<Variants> {
@@ -124,7 +124,7 @@ impl Cache {
                 .cloned()
                 .collect();
             all.splice(..0, new);
-            self.memory.insert(hash, all[all.len().saturating_sub(MOST_VARIANTS)..].into());
+            self.memory.insert(hash, all[all.len().saturating_sub(MAX_VARIANTS)..].into());
         }
         variants
     }
@@ -140,8 +140,8 @@ impl Cache {
         }
         let mut variants = self.others_in_memory(&entry);
         variants.push(entry.clone());
-        self.memory.insert(hash, variants[variants.len().saturating_sub(MOST_VARIANTS)..].into());
-        self.disk.presence.load().add(hash);
+        self.memory.insert(hash, variants[variants.len().saturating_sub(MAX_VARIANTS)..].into());
+        self.disk.bloom.load().add(hash);
         self.disk.save(entry);
     }
 

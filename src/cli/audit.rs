@@ -4,15 +4,15 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::asking::{Asker, Spinner};
-use super::{FAILED, Place, output};
+use super::identity_args::{IdentityArgs, Spinner};
+use super::{FAILED, GlobalArgs, output};
 use crate::survey::Audit;
-use crate::text::printable;
+use crate::util::text::printable;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    asker: Asker,
+    identity: IdentityArgs,
     /// Print one JSON object for each site
     #[arg(long)]
     json: bool,
@@ -24,11 +24,11 @@ pub struct Args {
     sites: Vec<String>,
 }
 
-pub async fn execute(args: Args, place: &Place) -> Result<ExitCode> {
-    let (mut scout, mut code) = (args.asker.scout(place, true).await?, 0);
+pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
+    let (mut client, mut code) = (args.identity.client(global, true).await?, 0);
     for site in &args.sites {
         let spinner = Spinner::start();
-        let audit = Audit::of(&mut scout, site, args.max_sitemaps, |progress| {
+        let audit = Audit::of(&mut client, site, args.max_sitemaps, |progress| {
             spinner.show(&progress);
             Ok(())
         });
@@ -43,5 +43,5 @@ pub async fn execute(args: Args, place: &Place) -> Result<ExitCode> {
             }
         }
     }
-    scout.finish().await.map(|()| code.into())
+    client.finish().await.map(|()| code.into())
 }

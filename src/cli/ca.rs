@@ -3,11 +3,11 @@
 use anyhow::Result;
 
 use super::remote::{GATE_VARIABLE, Remote};
-use super::{Place, local, output};
+use super::{GlobalArgs, local, output};
 use crate::config::{ProxyKind, ProxyUrl};
 use crate::target::{BadTarget, Host};
-use crate::text::shell_word;
 use crate::tls::{ClientFiles, fingerprint, read_certificates};
+use crate::util::text::shell_word;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,8 +26,8 @@ fn address(text: &str) -> Result<(Host, Option<u16>), BadTarget> {
     Host::with_port(text.trim_start_matches("http://").trim_end_matches('/'))
 }
 
-pub async fn execute(args: Args, place: &Place) -> Result<()> {
-    let settings = place.source()?.load()?;
+pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
+    let settings = global.source()?.load()?;
     let (files, status) = local::client_files(&settings).await?;
     let chain = read_certificates(&files.ca)?;
     let text = if args.pem {

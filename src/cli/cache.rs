@@ -3,9 +3,9 @@
 use anyhow::Result;
 
 use super::local::attach;
-use super::{Place, output};
+use super::{GlobalArgs, output};
 use crate::app::protocol::{CacheStatus, Request};
-use crate::text::{counted, grouped, size};
+use crate::util::text::{counted, grouped, size};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -30,8 +30,8 @@ enum Action {
     },
 }
 
-pub async fn execute(args: Args, place: &Place) -> Result<()> {
-    let mut gate = attach(place).await?;
+pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
+    let mut gate = attach(global).await?;
     if let Some(Action::Purge { what, .. }) = args.action {
         let purged: u64 = gate.ask(&Request::Purge { what }).await?;
         return Ok(output::print(format_args!("Purged {}.", counted(purged, "response")))?);

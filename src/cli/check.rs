@@ -8,17 +8,17 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::asking::Asker;
+use super::identity_args::IdentityArgs;
 use super::local::attach;
 use super::output::{Colour, paint};
-use super::{FAILED, Place};
+use super::{FAILED, GlobalArgs};
 use crate::app::Channel;
 use crate::app::protocol::Request;
 use crate::config::Purposes;
-use crate::policy::{Checked, agent_names};
-use crate::refusal::Reason;
+use crate::http::refusal::Reason;
+use crate::policy::{CheckResult, agent_names};
 use crate::robots::{MAX_BYTES, Note, RobotsTxt};
-use crate::text::printable;
+use crate::util::text::printable;
 
 const BATCH: usize = 1024;
 
@@ -26,7 +26,7 @@ const BATCH: usize = 1024;
 #[command(after_help = "Exit code: 0 if all are allowed, 1 if some are denied, 2 on an error.")]
 pub struct Args {
     #[command(flatten)]
-    asker: Asker,
+    identity: IdentityArgs,
     /// Judge by this file alone, with no gate and no network
     #[arg(long, value_name = "FILE", conflicts_with = "crawler")]
     robots: Option<PathBuf>,
@@ -50,7 +50,7 @@ struct Checker<'a> {
     code: u8,
 }
 
-pub async fn execute(args: Args, place: &Place) -> Result<ExitCode> {
+pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
     let judge = match &args.robots {
         Some(path) => {
             let file =
@@ -58,7 +58,7 @@ pub async fn execute(args: Args, place: &Place) -> Result<ExitCode> {
             let notes = file.notes();
             Judge::File(file, notes)
         }
-        None => Judge::Gate(attach(place).await?),
+        None => Judge::Gate(attach(global).await?),
     };
     let mut checker = Checker {
         args: &args,
@@ -112,21 +112,21 @@ impl Checker<'_> {
 
     async fn check(&mut self, urls: Vec<String>) -> Result<()> {
         let args = self.args;
-        let verdicts: Vec<Checked> = match &mut self.judge {
+        let verdicts: Vec<CheckResult> = match &mut self.judge {
             Judge::File(file, notes) => {
-                let given = args.asker.agent.as_deref().unwrap_or_default();
+                let given = args.identity.agent.as_deref().unwrap_or_default();
                 let names: Vec<_> =
-                    Checked::agent_in(given).into_iter().chain(agent_names(given)).collect();
-                let purposes = Purposes::declared(args.asker.crawling.purpose.iter().copied());
+                    CheckResult::agent_in(given).into_iter().chain(agent_names(given)).collect();
+                let purposes = Purposes::declared(args.identity.crawling.purpose.iter().copied());
                 urls.into_iter()
-                    .map(|url| Checked {
+                    .map(|url| CheckResult {
                         notes: std::mem::take(notes),
-                        ..Checked::by_file(url, file, &names, purposes)
+                        ..CheckResult::by_file(url, file, &names, purposes)
                     })
                     .collect()
             }
             Judge::Gate(gate) => {
-                gate.ask(&Request::Check { options: args.asker.options(), urls }).await?
+                gate.ask(&Request::Check { options: args.identity.options(), urls }).await?
             }
         };
         for verdict in verdicts {
@@ -146,7 +146,7 @@ impl Checker<'_> {
     }
 }
 
-fn describe(out: &mut impl Write, verdict: &Checked) -> io::Result<()> {
+fn describe(out: &mut impl Write, verdict: &CheckResult) -> io::Result<()> {
     let word = match verdict.reason {
         None => paint(Colour::Green, "allowed"),
         Some(Reason::BadRequest | Reason::WaitExceeded) => paint(Colour::Yellow, "error  "),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::{Place, output};
+use super::{GlobalArgs, output};
 use crate::tls::{Authority, OriginTls};
 
 #[derive(clap::Args)]
@@ -14,8 +14,8 @@ pub struct Args {
     check: bool,
 }
 
-pub fn execute(args: Args, place: &Place) -> Result<()> {
-    let source = place.source()?;
+pub fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
+    let source = global.source()?;
     let settings = Arc::new(source.load()?);
     // The files that the settings name must be good too.
     OriginTls::new(settings.clone())?;

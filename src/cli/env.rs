@@ -3,9 +3,9 @@
 use anyhow::Result;
 
 use super::remote::{GATE_VARIABLE, Remote};
-use super::{Place, local, output, variables};
+use super::{GlobalArgs, local, output, variables};
 use crate::config::ProxyUrl;
-use crate::text::{printable, shell_word};
+use crate::util::text::{printable, shell_word};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,7 +17,7 @@ pub struct Args {
     crawler: Option<String>,
 }
 
-pub async fn execute(args: Args, place: &Place) -> Result<()> {
+pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
     let (url, files) = match args.gate {
         Some(url) => {
             let remote = Remote::parse(&url)?;
@@ -29,7 +29,7 @@ pub async fn execute(args: Args, place: &Place) -> Result<()> {
                 .iter()
                 .for_each(|it| output::tell(printable(it)));
             // Not an error: `eval` would hide that, and leave the shell with no gate at all.
-            match remote.local_purposes(place) {
+            match remote.local_purposes(global) {
                 Ok(purposes) if purposes.is_empty() => {}
                 Ok(purposes) => output::tell(format_args!(
                     "this machine's purposes ({purposes}) will NOT apply, since variables cannot carry them to the team's gate. \
@@ -42,7 +42,7 @@ pub async fn execute(args: Args, place: &Place) -> Result<()> {
             (remote.url, files)
         }
         None => {
-            let settings = place.source()?.load()?;
+            let settings = global.source()?.load()?;
             let (files, status) = local::client_files(&settings).await?;
             let listen = status.and_then(|status| status.listen).unwrap_or_else(|| {
                 output::tell(format_args!(

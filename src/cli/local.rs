@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
-use super::{Place, output};
+use super::{GlobalArgs, output};
 use crate::app::protocol::{Attached, Request, Status, VERSION};
 use crate::app::{Channel, connect};
 use crate::config::{Settings, Source};
@@ -82,10 +82,10 @@ pub async fn poll(state: &StateDir) -> Result<Option<String>> {
 
 /// For work that fetches through a port, where a long wait for a slot looks just like a hang.
 pub async fn unless_gate_hangs<T>(
-    place: &Place,
+    global: &GlobalArgs,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    let state = StateDir::new(&place.source()?.state_dir()?);
+    let state = StateDir::new(&global.source()?.state_dir()?);
     let hang = async {
         loop {
             poll(&state).await?;
@@ -99,13 +99,13 @@ pub async fn unless_gate_hangs<T>(
 
 /// Becomes a user of a gate with these settings, for as long as the channel stays open.
 /// Only the gate reads the secrets that they name.
-pub async fn attach(place: &Place) -> Result<Channel> {
-    attach_in(&StateDir::new(&place.source()?.state_dir()?), place).await
+pub async fn attach(global: &GlobalArgs) -> Result<Channel> {
+    attach_in(&StateDir::new(&global.source()?.state_dir()?), global).await
 }
 
 /// For a caller that has read the settings for their state directory already.
-pub async fn attach_in(state: &StateDir, place: &Place) -> Result<Channel> {
-    let source = Source { state_dir: Some(state.path().into()), ..place.source()? };
+pub async fn attach_in(state: &StateDir, global: &GlobalArgs) -> Result<Channel> {
+    let source = Source { state_dir: Some(state.path().into()), ..global.source()? };
     let mut attempts = Attempts::new(state);
     let mut may_start = true;
     loop {

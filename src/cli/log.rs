@@ -9,14 +9,14 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime};
 
-use super::Place;
+use super::GlobalArgs;
 use super::output::{Colour, paint, print, tell};
 use crate::config::HostName;
+use crate::http::refusal::Reason;
 use crate::journal::{Decision, Filter, Id, Reader, Record, parse_time};
-use crate::refusal::Reason;
-use crate::review::Explained;
+use crate::review::RecordDetail;
 use crate::store::StateDir;
-use crate::text::{counted, printable};
+use crate::util::text::{counted, printable};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(100);
 
@@ -71,8 +71,8 @@ fn reason() -> impl TypedValueParser<Value = Reason> {
 }
 
 impl Scope {
-    pub fn states(&self, place: &Place) -> Result<Vec<StateDir>> {
-        let mut states = vec![place.state_to_read()?];
+    pub fn states(&self, global: &GlobalArgs) -> Result<Vec<StateDir>> {
+        let mut states = vec![global.state_to_read()?];
         for state in self.merge.iter().map(|path| StateDir::new(path)) {
             ensure!(
                 state.journal().is_dir(),
@@ -102,11 +102,11 @@ impl Scope {
     }
 }
 
-pub fn execute(args: Args, place: &Place) -> Result<()> {
-    let states = args.scope.states(place)?;
+pub fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
+    let states = args.scope.states(global)?;
     let state = &states[0];
     if let Some(id) = args.id {
-        let found = Explained::find(&states, id)?.with_context(|| {
+        let found = RecordDetail::find(&states, id)?.with_context(|| {
             format!("no record in {} has the id {id}", state.journal().display())
         })?;
         return Ok(print(if args.json {

@@ -1,6 +1,5 @@
 //! The command line: one file for each command, beside the parts that they share.
 
-mod asking;
 mod audit;
 mod ca;
 mod cache;
@@ -8,6 +7,7 @@ mod check;
 mod completions;
 mod config;
 mod env;
+mod identity_args;
 mod local;
 mod log;
 mod output;
@@ -29,7 +29,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::config::Source;
 use crate::store::StateDir;
-use crate::text::{printable, shell_word};
+use crate::util::text::{printable, shell_word};
 
 /// The exit code for a mistake or a failure. `check` keeps 1 for a denial.
 const FAILED: u8 = 2;
@@ -43,7 +43,7 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    place: Place,
+    global: GlobalArgs,
 }
 
 #[derive(Subcommand)]
@@ -83,7 +83,7 @@ enum Command {
 
 #[derive(Args)]
 #[command(next_help_heading = "Options for every command")]
-struct Place {
+struct GlobalArgs {
     /// The settings file [default: ~/.config/crawlgate/config.toml, if it exists]
     #[arg(
         long,
@@ -98,7 +98,7 @@ struct Place {
     state_dir: Option<PathBuf>,
 }
 
-impl Place {
+impl GlobalArgs {
     fn state_to_read(&self) -> Result<StateDir> {
         let state = StateDir::new(&self.source()?.state_dir()?);
         state.check_format().map(|()| state)
@@ -123,13 +123,13 @@ impl Place {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { command, place } = Cli::parse();
+    let Cli { command, global } = Cli::parse();
     if matches!(command, Command::OnDemand) {
         // It outlives its starter, whose locks and pipes it would otherwise keep open.
-        crate::descriptors::close_inherited();
+        crate::util::descriptors::close_inherited();
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(command.execute(&place)))
+    match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(command.execute(&global)))
     {
         Ok(code) => code,
         // Whoever was reading has seen enough.
@@ -142,27 +142,27 @@ pub fn main() -> ExitCode {
 }
 
 impl Command {
-    async fn execute(self, place: &Place) -> Result<ExitCode> {
+    async fn execute(self, global: &GlobalArgs) -> Result<ExitCode> {
         match self {
-            Self::Run(args) => return run::execute(args, place).await,
-            Self::Check(args) => return check::execute(args, place).await,
+            Self::Run(args) => return run::execute(args, global).await,
+            Self::Check(args) => return check::execute(args, global).await,
             Self::Audit(args) => {
-                return local::unless_gate_hangs(place, audit::execute(args, place)).await;
+                return local::unless_gate_hangs(global, audit::execute(args, global)).await;
             }
             Self::Sitemap(args) => {
-                return local::unless_gate_hangs(place, sitemap::execute(args, place)).await;
+                return local::unless_gate_hangs(global, sitemap::execute(args, global)).await;
             }
-            Self::Status => return status::execute(place).await,
-            Self::Serve(args) => serve::execute(args, place).await,
+            Self::Status => return status::execute(global).await,
+            Self::Serve(args) => serve::execute(args, global).await,
             Self::OnDemand => serve::on_demand().await,
-            Self::Env(args) => env::execute(args, place).await,
-            Self::Log(args) => log::execute(args, place),
-            Self::Report(args) => report::execute(args, place),
-            Self::Resume(args) => resume::execute(args, place).await,
-            Self::Cache(args) => cache::execute(args, place).await,
-            Self::Ca(args) => ca::execute(args, place).await,
+            Self::Env(args) => env::execute(args, global).await,
+            Self::Log(args) => log::execute(args, global),
+            Self::Report(args) => report::execute(args, global),
+            Self::Resume(args) => resume::execute(args, global).await,
+            Self::Cache(args) => cache::execute(args, global).await,
+            Self::Ca(args) => ca::execute(args, global).await,
             Self::Completions(args) => completions::execute(args),
-            Self::Config(args) => config::execute(args, place),
+            Self::Config(args) => config::execute(args, global),
         }
         .map(|()| ExitCode::SUCCESS)
     }

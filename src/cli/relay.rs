@@ -13,7 +13,7 @@ use tokio::net::{TcpSocket, TcpStream};
 use super::remote::Remote;
 use super::{output, variables};
 use crate::config::ProxyUrl;
-use crate::proxy::RunOptions;
+use crate::proxy::RemoteRunOptions;
 
 const MAX_BACKLOG: u32 = 4096;
 const BUFFER: usize = 32 << 10;
@@ -22,12 +22,12 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 struct Relay {
     gate: Remote,
-    options: RunOptions,
+    options: RemoteRunOptions,
     complaint: Once,
 }
 
 /// Returns the same gate at the port's address. The port stays open until the process ends.
-pub async fn start(gate: &Remote, options: RunOptions) -> Result<Remote> {
+pub async fn start(gate: &Remote, options: RemoteRunOptions) -> Result<Remote> {
     // A gate that cannot take the options says so before the command starts.
     gate.connect_with(&options).await?;
     let listen = || {
@@ -73,6 +73,6 @@ impl Relay {
     }
 
     fn complain(&self, message: &str) {
-        self.complaint.call_once(|| output::tell(crate::text::printable(message)));
+        self.complaint.call_once(|| output::tell(crate::util::text::printable(message)));
     }
 }

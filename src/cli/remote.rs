@@ -16,18 +16,18 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use tokio::net::TcpStream;
 
-use super::Place;
+use super::GlobalArgs;
 use crate::config::{ProxyKind, ProxyUrl, Purposes};
-use crate::headers;
+use crate::http::headers;
 use crate::journal::Summary;
 use crate::proxy::{
     CA_PATH, COUNTS_PATH, FINGERPRINT_MARK, JOURNAL_PROBLEM_HEADER, RUN_HEADER, RUN_PATH,
-    RUN_PROTOCOL, RunOptions,
+    RUN_PROTOCOL, RemoteRunOptions,
 };
 use crate::tls::{ClientFiles, fingerprint};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-const LONGEST_ANSWER: usize = 1 << 20;
+const MAX_ANSWER: usize = 1 << 20;
 
 /// Unlike a flag, a variable does not show the URL's password in `ps`.
 pub const GATE_VARIABLE: &str = "CRAWLGATE_GATE";
@@ -91,13 +91,13 @@ impl Remote {
     }
 
     /// What this machine's settings declare for the URL's crawler.
-    pub fn local_purposes(&self, place: &Place) -> Result<Purposes> {
+    pub fn local_purposes(&self, global: &GlobalArgs) -> Result<Purposes> {
         let crawler = self.url.credentials.as_ref().map(|(name, _)| name.as_str());
-        Ok(place.source()?.purposes(crawler)?)
+        Ok(global.source()?.purposes(crawler)?)
     }
 
     /// A connection for proxy requests, all of which the gate will hold to these options.
-    pub async fn connect_with(&self, options: &RunOptions) -> Result<TokioIo<Upgraded>> {
+    pub async fn connect_with(&self, options: &RemoteRunOptions) -> Result<TokioIo<Upgraded>> {
         self.in_time(async {
             let request = Request::get(RUN_PATH)
                 .header(CONNECTION, "upgrade")
@@ -152,7 +152,7 @@ impl Remote {
 }
 
 async fn read(body: Incoming) -> Result<Bytes> {
-    let whole = Limited::new(body, LONGEST_ANSWER).collect().await;
+    let whole = Limited::new(body, MAX_ANSWER).collect().await;
     Ok(whole.map_err(|error| anyhow!(error))?.to_bytes())
 }
 

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::Place;
+use super::GlobalArgs;
 use super::log::{Scope, tell_of_damage};
 use crate::journal::Reader;
 use crate::review::{Format, Report, render};
@@ -27,8 +27,8 @@ pub struct Args {
     json: bool,
 }
 
-pub fn execute(args: Args, place: &Place) -> Result<()> {
-    let (states, filter) = (args.scope.states(place)?, args.scope.filter()?);
+pub fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
+    let (states, filter) = (args.scope.states(global)?, args.scope.filter()?);
     let mut reader = Reader::new(states.iter().map(StateDir::journal), filter.clone());
     // It draws only on a terminal.
     let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template(

@@ -5,10 +5,10 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::local::attach;
-use super::{Place, output};
+use super::{GlobalArgs, output};
 use crate::app::protocol::Request;
 use crate::config::HostName;
-use crate::text::span;
+use crate::util::text::format_duration;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,10 +17,11 @@ pub struct Args {
     host: HostName,
 }
 
-pub async fn execute(Args { host }: Args, place: &Place) -> Result<()> {
-    let mut gate = attach(place).await?;
+pub async fn execute(Args { host }: Args, global: &GlobalArgs) -> Result<()> {
+    let mut gate = attach(global).await?;
     let left: Option<Duration> = gate.ask(&Request::Resume { host: host.to_string() }).await?;
-    let pause =
-        left.map_or("was not paused".into(), |left| format!("is resumed, {} early", span(left)));
+    let pause = left.map_or("was not paused".into(), |left| {
+        format!("is resumed, {} early", format_duration(left))
+    });
     Ok(output::print(format_args!("{host} {pause}. Its robots.txt will be fetched afresh."))?)
 }

@@ -12,17 +12,17 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::asking::Crawling;
+use super::identity_args::Crawling;
 use super::remote::{GATE_VARIABLE, Remote};
-use super::{FAILED, Place, local, output, relay, variables};
+use super::{FAILED, GlobalArgs, local, output, relay, variables};
 use crate::app::protocol::{PortClosed, Request};
-use crate::config::Span;
+use crate::config::ConfigDuration;
 use crate::journal::{Decision, Summary};
-use crate::policy::Grant;
-use crate::proxy::RunOptions;
+use crate::policy::RunOptions;
+use crate::proxy::RemoteRunOptions;
 use crate::store::StateDir;
-use crate::text::{counted, printable};
 use crate::tls::ClientFiles;
+use crate::util::text::{counted, printable};
 
 const PASSED_ON: [Signal; 6] =
     [Signal::INT, Signal::QUIT, Signal::TERM, Signal::HUP, Signal::USR1, Signal::USR2];
@@ -36,7 +36,7 @@ pub struct Args {
     crawling: Crawling,
     /// Keep this crawler's pages for this long, such as 12h, whatever the site says, and serve them again. Not with --gate
     #[arg(long, value_name = "DURATION", conflicts_with = "gate")]
-    replay: Option<Span>,
+    replay: Option<ConfigDuration>,
     /// Use the team's gate on another machine, as `crawlgate ca --join` prints it. The variable keeps its password out of `ps`
     #[arg(
         long,
@@ -51,10 +51,10 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub async fn execute(args: Args, place: &Place) -> Result<ExitCode> {
+pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
     let Outcome { ended, accounted } = match &args.gate {
-        Some(url) => through_remote(&args, place, &Remote::parse(url)?).await?,
-        None => through_local(&args, place).await?,
+        Some(url) => through_remote(&args, global, &Remote::parse(url)?).await?,
+        None => through_local(&args, global).await?,
     };
     // The codes that a shell gives.
     let code = match ended {
@@ -84,10 +84,10 @@ struct Outcome {
     accounted: Result<()>,
 }
 
-async fn through_local(args: &Args, place: &Place) -> Result<Outcome> {
-    let state = StateDir::new(&place.source()?.state_dir()?);
-    let mut gate = local::attach_in(&state, place).await?;
-    let options = Grant { replay: args.replay.map(|it| it.0), ..args.crawling.options() };
+async fn through_local(args: &Args, global: &GlobalArgs) -> Result<Outcome> {
+    let state = StateDir::new(&global.source()?.state_dir()?);
+    let mut gate = local::attach_in(&state, global).await?;
+    let options = RunOptions { replay: args.replay.map(|it| it.0), ..args.crawling.options() };
     let port = variables::local_url(gate.ask(&Request::OpenPort(options)).await?);
     let variables = variables::for_gate(&port, &ClientFiles::in_folder(state.path()))?;
 
@@ -105,7 +105,7 @@ async fn through_local(args: &Args, place: &Place) -> Result<Outcome> {
     let accounted = closed.and_then(|closed| {
         if ended.is_ok() {
             closed.hints.iter().for_each(output::tell);
-            sum_up(&closed.summary, "", &place.flags());
+            sum_up(&closed.summary, "", &global.flags());
         }
         let journal = state.journal();
         closed
@@ -126,7 +126,7 @@ async fn report_trouble(state: &StateDir) -> Infallible {
     }
 }
 
-async fn through_remote(args: &Args, place: &Place, remote: &Remote) -> Result<Outcome> {
+async fn through_remote(args: &Args, global: &GlobalArgs, remote: &Remote) -> Result<Outcome> {
     ensure!(
         !args.crawling.allow_private,
         "--allow-private has no say at another machine's gate: that is for its network.allow_private"
@@ -136,8 +136,8 @@ async fn through_remote(args: &Args, place: &Place, remote: &Remote) -> Result<O
         "the environment names another proxy, which the team's gate would not use. Unset it, or make it an [[upstream]] there"
     );
     let declared =
-        remote.local_purposes(place)?.iter().chain(args.crawling.purpose.iter().copied());
-    let options = RunOptions { purposes: declared.collect() };
+        remote.local_purposes(global)?.iter().chain(args.crawling.purpose.iter().copied());
+    let options = RemoteRunOptions { purposes: declared.collect() };
     let files = remote.client_files().await?;
     let before = remote.counts().await?;
     before.journal_problem.iter().for_each(|it| output::tell(printable(it)));
@@ -180,7 +180,7 @@ async fn supervise(command: &[OsString], variables: Vec<(&str, String)>) -> io::
         .collect::<io::Result<Vec<_>>>()?;
     let mut child = Command::new(&command[0]).args(&command[1..]).envs(variables).spawn()?;
     // For the relay's sockets, and only now so that the command keeps its own limit.
-    crate::descriptors::raise_limit();
+    crate::util::descriptors::raise_limit();
     loop {
         let received = tokio::select! {
             ended = child.wait() => return ended,
@@ -203,8 +203,8 @@ fn is_in_foreground() -> bool {
     foreground == Some(rustix::process::getpgrp())
 }
 
-/// `place` follows the command that shows the records.
-fn sum_up(summary: &Summary, scope: &str, place: &str) {
+/// `global` follows the command that shows the records.
+fn sum_up(summary: &Summary, scope: &str, global: &str) {
     if summary.0.is_empty() {
         return output::tell(
             "nothing came through the gate. If the command fetched anything, it ignored the proxy variables and went direct: \
@@ -236,6 +236,6 @@ fn sum_up(summary: &Summary, scope: &str, place: &str) {
         (0, _) => " To see why: crawlgate log",
         _ => " To see why: crawlgate log --denied",
     };
-    let place = if more.is_empty() { "" } else { place };
-    output::tell(format_args!("{}{scope}.{more}{place}", parts.join(", ")));
+    let global = if more.is_empty() { "" } else { global };
+    output::tell(format_args!("{}{scope}.{more}{global}", parts.join(", ")));
 }

@@ -9,7 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
 use super::local::{Attempts, ask_to_leave};
-use super::{Place, output};
+use super::{GlobalArgs, output};
 use crate::app::protocol::{Request, Status};
 use crate::app::{App, Role, connect, logging};
 use crate::config::{Listen, Source};
@@ -25,9 +25,9 @@ pub struct Args {
     allow_private: bool,
 }
 
-pub async fn execute(args: Args, place: &Place) -> Result<()> {
+pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
     let source =
-        Source { listen: args.listen, allow_private: args.allow_private, ..place.source()? };
+        Source { listen: args.listen, allow_private: args.allow_private, ..global.source()? };
     let settings = source.load()?;
     let is_stdout_for_records = settings.journal.stdout;
     let crawler = if settings.has_passwords() { " --crawler NAME" } else { "" };
@@ -44,7 +44,7 @@ pub async fn execute(args: Args, place: &Place) -> Result<()> {
             .map(|address| format!("Its admin page is at http://{address}\n"))
             .unwrap_or_default(),
         app.state.path().display(),
-        place.flags(),
+        global.flags(),
     );
     // Nobody reading this is no reason to stop.
     _ = if is_stdout_for_records {

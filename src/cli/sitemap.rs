@@ -5,11 +5,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::Place;
-use super::asking::{Asker, Spinner};
+use super::GlobalArgs;
+use super::identity_args::{IdentityArgs, Spinner};
 use super::output::tell;
 use crate::survey::{Progress, Walk};
-use crate::text::{counted, grouped, printable};
+use crate::util::text::{counted, grouped, printable};
 
 #[derive(clap::Args)]
 #[command(
@@ -17,7 +17,7 @@ use crate::text::{counted, grouped, printable};
 )]
 pub struct Args {
     #[command(flatten)]
-    asker: Asker,
+    identity: IdentityArgs,
     /// Read no more sitemaps than this. Each takes a slot
     #[arg(long, value_name = "N", default_value_t = 50_000)]
     max_sitemaps: usize,
@@ -25,15 +25,15 @@ pub struct Args {
     site: String,
 }
 
-pub async fn execute(args: Args, place: &Place) -> Result<ExitCode> {
-    let (mut scout, spinner) = (args.asker.scout(place, false).await?, Spinner::start());
+pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
+    let (mut client, spinner) = (args.identity.client(global, false).await?, Spinner::start());
     if io::stdout().is_terminal() {
         // The URLs themselves show that it is at work.
         spinner.0.set_draw_target(indicatif::ProgressDrawTarget::hidden());
     }
-    let (site, facts) = scout.find(&args.site, false).await?;
+    let (site, summary) = client.find(&args.site, false).await?;
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
-    let walk = Walk::of(&mut scout, &site, &facts, args.max_sitemaps, |progress| {
+    let walk = Walk::of(&mut client, &site, &summary, args.max_sitemaps, |progress| {
         spinner.show(&progress);
         match progress {
             Progress::Allowed(url) => writeln!(out, "{}", printable(url))?,
@@ -68,6 +68,6 @@ pub async fn execute(args: Args, place: &Place) -> Result<ExitCode> {
             counted(walk.urls, "URL")
         )),
     }
-    scout.finish().await?;
+    client.finish().await?;
     Ok(u8::from(walk.files.iter().all(|file| file.problem.is_some() && file.urls == 0)).into())
 }

@@ -4,11 +4,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::{Place, local, output};
+use super::{GlobalArgs, local, output};
 use crate::journal::spilled;
 
-pub async fn execute(place: &Place) -> Result<ExitCode> {
-    let state = place.state_to_read()?;
+pub async fn execute(global: &GlobalArgs) -> Result<ExitCode> {
+    let state = global.state_to_read()?;
     let status = local::running(&state).await?.map(|(_, status)| status);
     output::print(match &status {
         None => format!("No gate runs in {}.", state.path().display()),

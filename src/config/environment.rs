@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::de::DeserializeOwned;
 use toml::Value;
 
-use super::{Mistake, Settings};
+use super::{ConfigError, Settings};
 
 type Setter = fn(&mut Settings, &str) -> Result<(), toml::de::Error>;
 
@@ -56,7 +56,7 @@ fn read<T: DeserializeOwned>(text: &str) -> Result<T, toml::de::Error> {
 /// the rest are left alone, as they may be a `password_env` or come from an orchestrator.
 pub fn select(
     variables: impl Iterator<Item = (String, String)>,
-) -> Result<BTreeMap<String, String>, Mistake> {
+) -> Result<BTreeMap<String, String>, ConfigError> {
     let mut selected = BTreeMap::new();
     for (name, value) in
         variables.filter(|(name, value)| name.starts_with("CRAWLGATE_") && !value.is_empty())
@@ -68,7 +68,7 @@ pub fn select(
             Some((0, _)) => drop(selected.insert(name, value)),
             Some((distance, known)) if distance <= known.len() / 12 => {
                 let advice = format!("unknown variable: did you mean {}?", known.to_uppercase());
-                return Err(Mistake::at(&name, advice));
+                return Err(ConfigError::at(&name, advice));
             }
             _ => {}
         }
@@ -76,11 +76,14 @@ pub fn select(
     Ok(selected)
 }
 
-pub fn apply(variables: &BTreeMap<String, String>, settings: &mut Settings) -> Result<(), Mistake> {
+pub fn apply(
+    variables: &BTreeMap<String, String>,
+    settings: &mut Settings,
+) -> Result<(), ConfigError> {
     for (known, set) in SETTABLE {
         let name = known.to_uppercase();
         if let Some(text) = variables.get(&name) {
-            set(settings, text).map_err(|error| Mistake::at(&name, error.message()))?;
+            set(settings, text).map_err(|error| ConfigError::at(&name, error.message()))?;
         }
     }
     Ok(())

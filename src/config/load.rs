@@ -8,16 +8,16 @@ use std::str::FromStr;
 use etcetera::BaseStrategy;
 use serde::{Deserialize, Serialize};
 
-use super::validate::{self, Place, Problem};
+use super::validate::{self, Location, Problem};
 use super::{Listen, Purposes, Settings, environment};
-use crate::text::{nearest, printable};
+use crate::util::text::{nearest, printable};
 
 /// Where a setting is wrong, and the likely fix. It never quotes the line, which may hold a secret.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Mistake(String);
+pub struct ConfigError(String);
 
-impl Mistake {
+impl ConfigError {
     pub(super) fn at(place: impl Display, message: impl Display) -> Self {
         Self(printable(&format!("{place}: {message}")).into_owned())
     }
@@ -38,7 +38,7 @@ pub struct Source {
 
 impl Source {
     /// This process's variables, and the file named or else the platform's, if that exists.
-    pub fn discover(file: Option<PathBuf>) -> Result<Self, Mistake> {
+    pub fn discover(file: Option<PathBuf>) -> Result<Self, ConfigError> {
         let usual = || Some(platform().ok()?.config_dir().join("crawlgate/config.toml"));
         let file = file.or_else(|| usual().filter(|path| path.exists()));
         let variables = std::env::vars_os().filter_map(|(name, value)| {
@@ -68,11 +68,11 @@ impl Source {
             .filter(move |(name, _)| !places.iter().any(|place| name.starts_with(place)))
     }
 
-    pub fn load(&self) -> Result<Settings, Mistake> {
+    pub fn load(&self) -> Result<Settings, ConfigError> {
         self.load_text(&self.text()?)
     }
 
-    pub(crate) fn load_text(&self, text: &str) -> Result<Settings, Mistake> {
+    pub(crate) fn load_text(&self, text: &str) -> Result<Settings, ConfigError> {
         let mut settings = self.layered(text)?;
         let locate = |problem| self.locate(text, problem);
         read_secrets(&mut settings).map_err(locate)?;
@@ -81,30 +81,30 @@ impl Source {
     }
 
     /// For commands that only read what a gate wrote, and so need none of its secrets.
-    pub fn state_dir(&self) -> Result<PathBuf, Mistake> {
+    pub fn state_dir(&self) -> Result<PathBuf, ConfigError> {
         self.state_dir.clone().map_or_else(|| Ok(self.layered(&self.text()?)?.state_dir), Ok)
     }
 
     /// Those of `[identity]`, and of the crawler with this name. It reads no secrets either.
-    pub fn purposes(&self, crawler: Option<&str>) -> Result<Purposes, Mistake> {
+    pub fn purposes(&self, crawler: Option<&str>) -> Result<Purposes, ConfigError> {
         let settings = self.layered(&self.text()?)?;
         let named = settings.crawlers().filter(|it| Some(it.name.as_str()) == crawler);
         let own = named.flat_map(|it| it.purposes.iter().flatten());
         Ok(own.chain(&settings.identity.purposes).copied().collect())
     }
 
-    fn text(&self) -> Result<String, Mistake> {
+    fn text(&self) -> Result<String, ConfigError> {
         let text = self.file.as_deref().map_or(Ok(String::new()), read_text);
-        text.map_err(|error| Mistake::at("cannot read the settings", error))
+        text.map_err(|error| ConfigError::at("cannot read the settings", error))
     }
 
-    fn layered(&self, text: &str) -> Result<Settings, Mistake> {
+    fn layered(&self, text: &str) -> Result<Settings, ConfigError> {
         let mut settings: Settings = toml::from_str(text).map_err(|error| {
             let offset = error.span().unwrap_or_default().start;
             let is_of = |key| offset_of(text, key) == Some(offset);
             self.locate(
                 text,
-                Problem(Place::Offset(offset), with_likely_fix(error.message(), is_of)),
+                Problem(Location::Offset(offset), with_likely_fix(error.message(), is_of)),
             )
         })?;
         let folder = self.file.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
@@ -123,16 +123,16 @@ impl Source {
         Ok(settings)
     }
 
-    fn locate(&self, text: &str, Problem(place, message): Problem) -> Mistake {
+    fn locate(&self, text: &str, Problem(place, message): Problem) -> ConfigError {
         let offset = match place {
-            Place::Offset(offset) => Some(offset),
-            Place::Key("listen") if self.listen.is_some() => {
-                return Mistake::at("--listen", message);
+            Location::Offset(offset) => Some(offset),
+            Location::Key("listen") if self.listen.is_some() => {
+                return ConfigError::at("--listen", message);
             }
-            Place::Key(key) => {
+            Location::Key(key) => {
                 let variable = format!("CRAWLGATE_{}", key.replace('.', "_").to_uppercase());
                 if self.variables.contains_key(&variable) {
-                    return Mistake::at(variable, message);
+                    return ConfigError::at(variable, message);
                 }
                 offset_of(text, key)
             }
@@ -140,9 +140,9 @@ impl Source {
         let file = self.file.as_deref().unwrap_or(Path::new("settings")).display();
         match offset.and_then(|offset| text.get(..offset)) {
             Some(before) => {
-                Mistake::at(format!("{file}, line {}", before.split('\n').count()), message)
+                ConfigError::at(format!("{file}, line {}", before.split('\n').count()), message)
             }
-            None => Mistake::at(file, message),
+            None => ConfigError::at(file, message),
         }
     }
 }
@@ -163,9 +163,10 @@ impl Display for Source {
     }
 }
 
-fn platform() -> Result<impl BaseStrategy, Mistake> {
-    etcetera::choose_base_strategy()
-        .map_err(|_| Mistake::at("no home directory", "name a state directory with --state-dir"))
+fn platform() -> Result<impl BaseStrategy, ConfigError> {
+    etcetera::choose_base_strategy().map_err(|_| {
+        ConfigError::at("no home directory", "name a state directory with --state-dir")
+    })
 }
 
 fn read_text(path: &Path) -> Result<String, String> {
@@ -212,10 +213,10 @@ fn read_secrets(settings: &mut Settings) -> Result<(), Problem> {
             &cluster.sentinel_password_file,
             &cluster.sentinel_password_env,
         ))
-        .map_err(|it| Problem(Place::Key("cluster"), it))?;
+        .map_err(|it| Problem(Location::Key("cluster"), it))?;
     let admin = &mut settings.admin;
     read_password("token", &mut admin.token, &admin.token_file, &admin.token_env)
-        .map_err(|it| Problem(Place::Key("admin"), it))?;
+        .map_err(|it| Problem(Location::Key("admin"), it))?;
     for entry in &mut settings.crawlers {
         let problem = Problem::of(entry);
         let crawler = entry.get_mut();

@@ -13,12 +13,12 @@ mod values;
 
 pub use cluster_url::ClusterUrl;
 pub use hours::Hours;
-pub use load::{Mistake, Source};
+pub use load::{ConfigError, Source};
 pub use proxy_url::{ProxyKind, ProxyUrl};
 pub use purposes::{Purpose, Purposes};
 pub use schema::*;
 pub use sites::{Permission, Review, Site};
-pub use values::{FieldName, Range, Secret, Span, UserAgent, is_name_byte};
+pub use values::{ConfigDuration, FieldName, Range, Secret, UserAgent, is_name_byte};
 
 #[cfg(test)]
 mod tests;

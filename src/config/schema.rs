@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use super::sites::{Site, SiteIndex};
-use super::values::{Address, AgentName, FieldName, Range, Secret, Size, Span, UserAgent};
+use super::values::{
+    Address, AgentName, ConfigDuration, FieldName, Range, Secret, Size, UserAgent,
+};
 pub use super::values::{HostName, Listen};
 use super::{ClusterUrl, ProxyUrl, Purpose};
 
@@ -73,10 +75,10 @@ table!(Clients {
 });
 
 table!(Robots {
-    ttl: Span = Span::seconds(24 * 3600),
-    timeout: Span = Span::seconds(15),
-    retry: Span = Span::seconds(1),
-    hold: Span = Span::seconds(4),
+    ttl: ConfigDuration = ConfigDuration::seconds(24 * 3600),
+    timeout: ConfigDuration = ConfigDuration::seconds(15),
+    retry: ConfigDuration = ConfigDuration::seconds(1),
+    hold: ConfigDuration = ConfigDuration::seconds(4),
     when_unreachable: WhenUnreachable = WhenUnreachable::Deny,
 });
 
@@ -104,16 +106,16 @@ impl Robots {
 }
 
 table!(Pacing {
-    default_delay: Span = Span::seconds(1),
+    default_delay: ConfigDuration = ConfigDuration::seconds(1),
     max_in_flight: NonZeroU32 = NonZeroU32::new(2).expect("not zero"),
-    max_wait: Span = Span::seconds(120),
-    backoff: Span = Span::seconds(10),
+    max_wait: ConfigDuration = ConfigDuration::seconds(120),
+    backoff: ConfigDuration = ConfigDuration::seconds(10),
 });
 
 table!(Network {
     allow_private: Vec<Range> = Vec::new(),
-    connect_timeout: Span = Span::seconds(10),
-    read_timeout: Span = Span::seconds(60),
+    connect_timeout: ConfigDuration = ConfigDuration::seconds(10),
+    read_timeout: ConfigDuration = ConfigDuration::seconds(60),
     via: bool = false,
     nameservers: Vec<Listen> = Vec::new(),
     resolve: BTreeMap<HostName, Address> = BTreeMap::new(),
@@ -134,7 +136,7 @@ table!(Cache {
 });
 
 table!(Journal {
-    max_age: Span = Span::seconds(90 * 24 * 3600),
+    max_age: ConfigDuration = ConfigDuration::seconds(90 * 24 * 3600),
     max_size: Size = Size(10 << 30),
     stdout: bool = false,
 });
@@ -206,8 +208,8 @@ pub struct Crawler {
     pub agent: Option<AgentName>,
     pub purposes: Option<Vec<Purpose>>,
     pub mode: Option<Mode>,
-    pub max_wait: Option<Span>,
-    pub cache_min_ttl: Option<Span>,
+    pub max_wait: Option<ConfigDuration>,
+    pub cache_min_ttl: Option<ConfigDuration>,
     pub upstream: Option<String>,
     #[serde(default)]
     pub subresources: Subresources,

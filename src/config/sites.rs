@@ -9,13 +9,13 @@ use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
 use super::Hours;
-use super::values::{Day, HostPattern, PathPattern, Span};
+use super::values::{ConfigDuration, Day, HostPattern, PathPattern};
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a [[site]] entry")]
 pub struct Site {
     pub hosts: Vec<HostPattern>,
-    pub delay: Option<Span>,
+    pub delay: Option<ConfigDuration>,
     pub max_in_flight: Option<NonZeroU32>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub shared_pace: bool,
@@ -48,7 +48,7 @@ pub struct Review {
 )]
 pub struct Permission {
     pub paths: Vec<PathPattern>,
-    pub delay: Option<Span>,
+    pub delay: Option<ConfigDuration>,
     pub by: String,
     pub reason: String,
     pub until: Day,

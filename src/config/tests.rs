@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use super::*;
 
-fn source(variables: &[(&str, &str)]) -> Result<Source, Mistake> {
+fn source(variables: &[(&str, &str)]) -> Result<Source, ConfigError> {
     let variables = variables.iter().map(|&(name, value)| (name.into(), value.into()));
     Ok(Source {
         file: Some("/team/gate.toml".into()),
@@ -13,7 +13,7 @@ fn source(variables: &[(&str, &str)]) -> Result<Source, Mistake> {
     })
 }
 
-fn load(text: &str) -> Result<Settings, Mistake> {
+fn load(text: &str) -> Result<Settings, ConfigError> {
     source(&[])?.load_text(text)
 }
 

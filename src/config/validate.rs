@@ -7,20 +7,20 @@ use ipnet::IpNet;
 use toml::Spanned;
 
 use super::{Range, Settings, Site};
-use crate::text::nearest;
+use crate::util::text::nearest;
 
-pub enum Place {
+pub enum Location {
     Offset(usize),
     Key(&'static str),
 }
 
-pub struct Problem(pub Place, pub String);
+pub struct Problem(pub Location, pub String);
 
 impl Problem {
     /// Makes problems that point at an entry.
     pub fn of<T>(entry: &Spanned<T>) -> impl Fn(String) -> Self + use<T> {
         let offset = entry.span().start;
-        move |message| Self(Place::Offset(offset), message)
+        move |message| Self(Location::Offset(offset), message)
     }
 }
 
@@ -56,7 +56,7 @@ fn ensure(holds: bool, otherwise: &str) -> Result<(), String> {
 
 fn check_limits(settings: &Settings) -> Result<(), Problem> {
     let Settings { robots, network, tls, .. } = settings;
-    let wrong = |key, message: &str| Err(Problem(Place::Key(key), format!("{key} {message}")));
+    let wrong = |key, message: &str| Err(Problem(Location::Key(key), format!("{key} {message}")));
     for (key, span) in [
         ("robots.ttl", robots.ttl),
         ("robots.timeout", robots.timeout),
@@ -86,7 +86,7 @@ pub fn check_not_open(settings: &Settings) -> Result<(), Problem> {
     let admin = &settings.admin;
     if admin.enabled && admin.token.is_none() && !admin.listen.0.ip().to_canonical().is_loopback() {
         return Err(Problem(
-            Place::Key("admin.listen"),
+            Location::Key("admin.listen"),
             format!("the admin page on {} needs admin.token", admin.listen),
         ));
     }
@@ -111,7 +111,7 @@ pub fn check_not_open(settings: &Settings) -> Result<(), Problem> {
         "listening on {listen} would make an open proxy: list your own networks in clients.allow, \
          or give each [[crawler]] a password"
     );
-    ensure(!open, &message).map_err(|message| Problem(Place::Key("listen"), message))
+    ensure(!open, &message).map_err(|message| Problem(Location::Key("listen"), message))
 }
 
 fn check_name<'a>(name: &'a str, taken: &mut HashSet<&'a str>) -> Result<(), String> {

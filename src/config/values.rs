@@ -65,7 +65,7 @@ impl<'de, T: FromStr<Err: fmt::Display>> Visitor<'de> for Parsed<T> {
     }
 }
 
-written_as_text!(Span, Listen, Range, Address, HostName, HostPattern, PathPattern);
+written_as_text!(ConfigDuration, Listen, Range, Address, HostName, HostPattern, PathPattern);
 written_as_text!(Size, Day, UserAgent, AgentName, FieldName, Secret);
 
 /// Prints a wrapper as its first field.
@@ -93,15 +93,15 @@ shown_as_inner!(
 );
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Span(pub Duration);
+pub struct ConfigDuration(pub Duration);
 
-impl Span {
+impl ConfigDuration {
     pub const fn seconds(seconds: u64) -> Self {
         Self(Duration::from_secs(seconds))
     }
 }
 
-impl FromStr for Span {
+impl FromStr for ConfigDuration {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -126,7 +126,7 @@ impl FromStr for Span {
     }
 }
 
-impl fmt::Display for Span {
+impl fmt::Display for ConfigDuration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.0.as_secs() > 86_400 && self.0.as_nanos().is_multiple_of(86_400_000_000_000) {
             return write!(f, "{}d", self.0.as_secs() / 86_400);

@@ -8,10 +8,10 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
 use super::Decision;
-use crate::refusal::Reason;
+use crate::http::refusal::Reason;
 
 /// Clients can make up crawler names, so those past this many are counted together.
-const MOST_CRAWLERS: usize = 200;
+const MAX_CRAWLERS: usize = 200;
 const OTHERS: &str = "(other)";
 
 /// By decision, and then by reason, with the last place for none.
@@ -68,7 +68,7 @@ impl CrawlerCounts {
             return counts.clone();
         }
         let mut all = self.0.write();
-        let name = if is_configured || all.len() < MOST_CRAWLERS { crawler } else { OTHERS };
+        let name = if is_configured || all.len() < MAX_CRAWLERS { crawler } else { OTHERS };
         all.entry(name.into()).or_default().clone()
     }
 }

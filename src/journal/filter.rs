@@ -4,8 +4,8 @@ use jiff::civil::{DateTime, Time};
 use jiff::{Timestamp, ZonedDateTime};
 
 use super::{Decision, Id, Record};
-use crate::config::Span;
-use crate::refusal::Reason;
+use crate::config::ConfigDuration;
+use crate::http::refusal::Reason;
 use crate::target::Host;
 
 #[derive(Debug, Clone, Default)]
@@ -64,7 +64,7 @@ pub fn parse_time(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> 
             })
             .or_else(|| {
                 now.timestamp()
-                    .checked_sub(lower.trim_end_matches("ago").parse::<Span>().ok()?.0)
+                    .checked_sub(lower.trim_end_matches("ago").parse::<ConfigDuration>().ok()?.0)
                     .ok()
             }),
     };

@@ -16,7 +16,7 @@ pub use reader::{Reader, latest_refusals};
 pub use record::{Decision, Id, Record, Time};
 pub use retention::Retention;
 pub use spill::spilled;
-pub use writer::{Journal, Lane};
+pub use writer::{Journal, JournalBuffer};
 
 #[cfg(test)]
 mod tests;

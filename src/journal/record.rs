@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use jiff::fmt::temporal::DateTimePrinter;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::refusal::Reason;
+use crate::http::refusal::Reason;
 
 #[derive(
     Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
@@ -172,8 +172,8 @@ impl Serialize for Time {
 pub struct Id(u64);
 
 impl Id {
-    pub(super) fn new(microsecond: i64, lane: u8) -> Self {
-        Self((microsecond as u64) << 8 | u64::from(lane))
+    pub(super) fn new(microsecond: i64, buffer: u8) -> Self {
+        Self((microsecond as u64) << 8 | u64::from(buffer))
     }
 
     pub fn time(self) -> Timestamp {

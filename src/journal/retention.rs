@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::files::{Segment, Stream};
 use crate::config;
 
-const LARGEST_FILE: u64 = 64 << 20;
+const MAX_FILE_SIZE: u64 = 64 << 20;
 /// zstd's quickest ordinary level, since this shares the CPU with requests.
 const COMPRESSION_LEVEL: i32 = 1;
 
@@ -37,7 +37,7 @@ pub(super) struct Kept {
 impl Retention {
     /// Files go whole, so they are kept small beside the limits.
     pub(super) fn file_size(&self) -> u64 {
-        (self.max_size / 8).min(LARGEST_FILE)
+        (self.max_size / 8).min(MAX_FILE_SIZE)
     }
 
     pub(super) fn file_age(&self) -> Duration {

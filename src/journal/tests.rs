@@ -12,10 +12,10 @@ fn start(folder: &Path) -> std::sync::Arc<Journal> {
     Journal::start(folder.into(), KEEP, false).unwrap()
 }
 
-fn append(lane: &Lane, number: usize, decision: Decision) -> Record<'static> {
+fn append(buffer: &JournalBuffer, number: usize, decision: Decision) -> Record<'static> {
     let mut record =
         Record { url: format!("http://a.test/{number}").into(), decision, ..Record::default() };
-    lane.append(&mut record);
+    buffer.append(&mut record);
     record
 }
 
@@ -37,9 +37,9 @@ fn all(folder: &Path, filter: Filter) -> Vec<usize> {
 fn lanes_and_streams_are_read_as_one_in_order_of_time() {
     let folder = tempfile::tempdir().unwrap();
     let journal = start(folder.path());
-    let lanes = [journal.lane(), journal.lane()];
+    let buffers = [journal.buffer(), journal.buffer()];
     let decision = |number| if number % 7 == 0 { Decision::Deny } else { Decision::Allow };
-    let records: Vec<_> = (0..9000).map(|it| append(&lanes[it % 2], it, decision(it))).collect();
+    let records: Vec<_> = (0..9000).map(|it| append(&buffers[it % 2], it, decision(it))).collect();
     journal.flush().unwrap();
 
     let read = all(folder.path(), Filter::default());
@@ -62,9 +62,9 @@ fn a_torn_line_harms_nothing_and_a_follower_carries_on_into_the_next_file() {
     let folder = tempfile::tempdir().unwrap();
     let mut follower = Reader::new([folder.path()], Filter::default());
     let journal = start(folder.path());
-    let lane = journal.lane();
+    let buffer = journal.buffer();
     for number in 0..2 {
-        append(&lane, number, Decision::Allow);
+        append(&buffer, number, Decision::Allow);
         journal.flush().unwrap();
         assert_eq!(numbers(&mut follower), [number]);
     }
@@ -77,7 +77,7 @@ fn a_torn_line_harms_nothing_and_a_follower_carries_on_into_the_next_file() {
         .unwrap();
 
     let restarted = start(folder.path());
-    append(&restarted.lane(), 2, Decision::Allow);
+    append(&restarted.buffer(), 2, Decision::Allow);
     restarted.flush().unwrap();
     assert_eq!(numbers(&mut follower), [2]);
     assert_eq!(all(folder.path(), Filter::default()), [0, 1, 2]);
@@ -88,12 +88,12 @@ fn records_wait_while_the_journal_cannot_be_written() {
     let root = tempfile::tempdir().unwrap();
     let folder = root.path().join("journal");
     let journal = start(&folder);
-    let lane = journal.lane();
+    let buffer = journal.buffer();
     std::fs::remove_dir(&folder).unwrap();
     std::fs::write(&folder, "in the way").unwrap();
     let mut count = 0;
-    while !lane.is_full() {
-        lane.append(&mut Record {
+    while !buffer.is_full() {
+        buffer.append(&mut Record {
             url: format!("/{}/{count}", "a".repeat(1 << 20)).into(),
             ..Record::default()
         });
@@ -102,7 +102,7 @@ fn records_wait_while_the_journal_cannot_be_written() {
     }
     std::fs::remove_file(&folder).unwrap();
     journal.flush().unwrap();
-    assert!(!lane.is_full());
+    assert!(!buffer.is_full());
     assert_eq!(all(&folder, Filter::default()), (0..count).collect::<Vec<_>>());
 }
 
@@ -128,10 +128,10 @@ fn sealing_changes_nothing_that_a_reader_or_a_follower_sees() {
     let folder = tempfile::tempdir().unwrap();
     let journal = start(folder.path());
     journal.set_retention(Retention { max_size: 1 << 20, ..KEEP });
-    let (lane, mut follower, mut followed) =
-        (journal.lane(), Reader::new([folder.path()], Filter::default()), Vec::new());
+    let (buffer, mut follower, mut followed) =
+        (journal.buffer(), Reader::new([folder.path()], Filter::default()), Vec::new());
     for batch in 0..20 {
-        (0..500).for_each(|number| drop(append(&lane, batch * 500 + number, Decision::Deny)));
+        (0..500).for_each(|number| drop(append(&buffer, batch * 500 + number, Decision::Deny)));
         journal.flush().unwrap();
         journal.tidy(|| false).unwrap();
         if batch % 7 == 0 {
@@ -185,7 +185,7 @@ proptest::proptest! {
     fn a_line_is_just_what_serde_would_write(url in ".*|[\\x00-\\x22\\\\]*", micros in 0..4_000_000_000_000_000i64, bytes: Option<u64>) {
         let id = Id::new(micros, 7);
         let (time, sent_at) = (Time(id.time()), Some(Time(Id::new(micros - micros % 1000, 0).time())));
-        let record = Record { time, id, url: url.into(), sent_at, bytes, reason: Some(crate::refusal::Reason::DailyLimit), ..Record::default() };
+        let record = Record { time, id, url: url.into(), sent_at, bytes, reason: Some(crate::http::refusal::Reason::DailyLimit), ..Record::default() };
         let mut line = Vec::new();
         record.write_line(&mut line);
         proptest::prop_assert_eq!(String::from_utf8(line.clone()).unwrap(), serde_json::to_string(&record).unwrap() + "\n");

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::files::{Segment, Stream, lines, time_text};
 use super::sink::Sink;
 use super::{Id, Record, Retention, Time, spill};
-use crate::text::counted;
+use crate::util::text::counted;
 
 const FLUSH_EVERY: Duration = Duration::from_millis(50);
 /// How long a command waits for a flush.
@@ -23,13 +23,13 @@ const FULL: usize = 32 << 20;
 /// With this much, even the records of those refusals are only counted.
 const OVERFLOWING: usize = 4 * FULL;
 /// Records of one microsecond are told apart by moving them on, but never further than this.
-const MOST_NUDGED_MICROS: i64 = 1000;
+const MAX_NUDGED_MICROS: i64 = 1000;
 /// How many flushes stdout may fall behind by.
 const STDOUT_BATCHES: usize = 200;
 
 pub struct Journal {
     folder: PathBuf,
-    lanes: Mutex<Vec<Arc<Lane>>>,
+    buffers: Mutex<Vec<Arc<JournalBuffer>>>,
     output: Mutex<Output>,
     pub health: Arc<Health>,
 }
@@ -56,39 +56,39 @@ impl Health {
     }
 }
 
-pub struct Lane {
+pub struct JournalBuffer {
     number: u8,
-    buffers: Mutex<Buffers>,
+    pending: Mutex<Pending>,
     health: Arc<Health>,
 }
 
 #[derive(Default)]
-struct Buffers {
+struct Pending {
     lines: [Vec<u8>; 2],
     last_microsecond: i64,
     /// Whether the wall clock went back while these were filled.
     is_unordered: bool,
 }
 
-impl Lane {
+impl JournalBuffer {
     /// Gives the record its time and id, and queues it.
     pub fn append(&self, record: &mut Record) {
         // The time is read under the lock, so that no later batch holds an earlier record.
-        let mut buffers = self.buffers.lock();
+        let mut pending = self.pending.lock();
         let mut microsecond = Timestamp::now().as_microsecond();
-        match buffers.last_microsecond - microsecond {
-            0..MOST_NUDGED_MICROS => microsecond = buffers.last_microsecond + 1,
-            MOST_NUDGED_MICROS.. => buffers.is_unordered = true,
+        match pending.last_microsecond - microsecond {
+            0..MAX_NUDGED_MICROS => microsecond = pending.last_microsecond + 1,
+            MAX_NUDGED_MICROS.. => pending.is_unordered = true,
             _ => {}
         }
-        buffers.last_microsecond = microsecond;
+        pending.last_microsecond = microsecond;
         record.id = Id::new(microsecond, self.number);
         record.time = Time(record.id.time());
         if self.health.backlog_bytes.load(Relaxed) >= OVERFLOWING {
             self.health.unrecorded.fetch_add(1, Relaxed);
             return;
         }
-        record.write_line(&mut buffers.lines[Stream::of(record.decision) as usize]);
+        record.write_line(&mut pending.lines[Stream::of(record.decision) as usize]);
     }
 
     pub fn is_full(&self) -> bool {
@@ -109,7 +109,7 @@ impl Journal {
         };
         let journal = Arc::new(Self {
             folder,
-            lanes: Mutex::default(),
+            buffers: Mutex::default(),
             output: Mutex::new(output),
             health: Arc::default(),
         });
@@ -120,23 +120,23 @@ impl Journal {
         Ok(journal)
     }
 
-    pub fn lane(&self) -> Arc<Lane> {
-        let mut lanes = self.lanes.lock();
-        let lane = Arc::new(Lane {
-            number: lanes.len() as u8,
-            buffers: Mutex::default(),
+    pub fn buffer(&self) -> Arc<JournalBuffer> {
+        let mut buffers = self.buffers.lock();
+        let buffer = Arc::new(JournalBuffer {
+            number: buffers.len() as u8,
+            pending: Mutex::default(),
             health: self.health.clone(),
         });
-        lanes.push(lane.clone());
-        lane
+        buffers.push(buffer.clone());
+        buffer
     }
 
     /// Writes all that is queued. What cannot be written is kept for the next try.
     pub fn flush(&self) -> io::Result<()> {
         let output = &mut *self.output.lock();
-        let lanes = self.lanes.lock().clone();
+        let buffers = self.buffers.lock().clone();
         // All at once, so that the batch ends at one instant in every lane.
-        let mut locked: Vec<_> = lanes.iter().map(|lane| lane.buffers.lock()).collect();
+        let mut locked: Vec<_> = buffers.iter().map(|buffer| buffer.pending.lock()).collect();
         let is_unordered =
             locked.iter_mut().fold(false, |any, it| std::mem::take(&mut it.is_unordered) | any);
         let batches = Stream::ALL.map(|stream| {

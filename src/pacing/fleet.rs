@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use super::ledger::{DayCount, Ledger};
-use super::pacer::{Host, State};
+use super::pacer::{HostLimiter, State};
+use super::rate::{DayCount, RateState};
 use super::{Pace, Pacer, Quota, now};
-use crate::cluster::{Ask, Cluster, Lease, Offer, SharedPause, Unavailable};
+use crate::fleet::{Ask, Fleet, Lease, Offer, SharedPause, Unavailable};
 
 const RETRY_WHEN_AWAY: Duration = Duration::from_millis(250);
 /// How many of a group's patterns its requests are booked under. One in common is enough.
@@ -30,13 +30,13 @@ impl Pace {
 impl State {
     pub(super) fn adopt_count(&mut self, quota: Option<Quota>, count: u32) {
         if let Some(Quota { day_ends, .. }) = quota {
-            self.ledger.count =
-                DayCount { sent: count.max(self.ledger.count.on(Timestamp::now())), day_ends };
+            self.rate.count =
+                DayCount { sent: count.max(self.rate.count.on(Timestamp::now())), day_ends };
         }
     }
 }
 
-impl Host {
+impl HostLimiter {
     /// The names that a request to `member` is booked under in the cluster.
     ///
     /// Gates get new settings at different moments, so they may disagree on a host's key. They
@@ -59,12 +59,12 @@ impl Host {
     }
 
     /// Tells the cluster of the stamps that `member` brings from another key.
-    pub(super) fn publish_stamps(&self, member: &str, ledger: &Ledger) {
-        let Some(cluster) = &self.cluster else { return };
-        for stamp in &ledger.clocks {
+    pub(super) fn publish_stamps(&self, member: &str, rate: &RateState) {
+        let Some(fleet) = &self.fleet else { return };
+        for stamp in &rate.clocks {
             let ago = stamp.at.map(|at| now().saturating_duration_since(at));
             if let Some(ago) = ago.filter(|&ago| ago < stamp.delay) {
-                cluster.stamp(&self.names(member), &[(stamp.clock.number(), stamp.delay)], ago);
+                fleet.stamp(&self.names(member), &[(stamp.clock.number(), stamp.delay)], ago);
             }
         }
     }
@@ -72,7 +72,7 @@ impl Host {
     /// Returns when the lease's window has begun.
     pub(super) async fn lease(
         &self,
-        cluster: &Arc<Cluster>,
+        fleet: &Arc<Fleet>,
         member: &str,
         pace: &Pace,
         quota: Option<Quota>,
@@ -80,7 +80,7 @@ impl Host {
         let ask = {
             let state = self.state.lock();
             let quota = quota.map(|it| {
-                (it.limit, it.day_ends.as_second(), state.ledger.count.on(Timestamp::now()))
+                (it.limit, it.day_ends.as_second(), state.rate.count.on(Timestamp::now()))
             });
             Ask {
                 names: self.names(member),
@@ -90,8 +90,8 @@ impl Host {
                 quota,
             }
         };
-        let defer = |until: Instant| self.state.lock().ledger.defer(pace, until);
-        match cluster.lease(ask).await.unwrap_or(Offer::Wait(now() + RETRY_WHEN_AWAY)) {
+        let defer = |until: Instant| self.state.lock().rate.defer(pace, until);
+        match fleet.lease(ask).await.unwrap_or(Offer::Wait(now() + RETRY_WHEN_AWAY)) {
             Offer::Go(lease, ask_again, count) => {
                 defer(ask_again);
                 if lease.window.start > now() {
@@ -115,10 +115,10 @@ impl Host {
     }
 
     pub(super) fn publish_pause_of(&self, member: &str, state: &State) {
-        let pause = &state.ledger.pause;
-        if let Some(cluster) = &self.cluster {
+        let pause = &state.rate.pause;
+        if let Some(fleet) = &self.fleet {
             let left = pause.left(now()).unwrap_or_default();
-            cluster.publish_pause(
+            fleet.publish_pause(
                 &self.key,
                 &self.names(member),
                 SharedPause { left, backoff: pause.backoff, url_hash: pause.url_hash },
@@ -130,21 +130,21 @@ impl Host {
 impl Pacer {
     /// What is wrong, if there is a cluster and it cannot be used.
     pub fn cut_off(&self) -> Option<Unavailable> {
-        self.cluster.as_ref()?.check().err()
+        self.fleet.as_ref()?.check().err()
     }
 
     /// Tells a server that may have lost them this gate's pauses and counts.
     pub fn publish_all(&self) {
-        let Some(cluster) = &self.cluster else { return };
+        let Some(fleet) = &self.fleet else { return };
         for host in self.all() {
             let state = host.state.lock();
-            if state.ledger.pause.left(now()).is_some() {
+            if state.rate.pause.left(now()).is_some() {
                 host.publish_pause(&state);
             }
-            if let sent @ 1.. = state.ledger.count.on(Timestamp::now()) {
-                cluster.publish_count(
+            if let sent @ 1.. = state.rate.count.on(Timestamp::now()) {
+                fleet.publish_count(
                     &host.names(host.any_member(&state)),
-                    state.ledger.count.day_ends.as_second(),
+                    state.rate.count.day_ends.as_second(),
                     sent,
                 );
             }
@@ -155,7 +155,7 @@ impl Pacer {
     pub fn adopt_pause(&self, key: &str, shared: SharedPause) {
         let (host, now) = (self.host(key), now());
         let mut state = host.state.lock();
-        let pause = &mut state.ledger.pause;
+        let pause = &mut state.rate.pause;
         (pause.backoff, pause.url_hash) = (shared.backoff, shared.url_hash);
         if !shared.left.is_zero() {
             pause.began = if pause.left(now).is_some() { pause.began } else { Some(now) };

@@ -12,12 +12,12 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::ledger::{DayCount, Ledger};
-use super::queue::{Queue, Signal, Ticket};
+use super::queue::{Queue, Ticket, WaiterState};
+use super::rate::{DayCount, RateState};
 use super::saved::Saved;
-use super::{Pace, Quota, Turn, now};
-use crate::cluster::Cluster;
+use super::{Pace, Permit, Quota, now};
 use crate::config::Settings;
+use crate::fleet::Fleet;
 use crate::store::{Pending, Store, StoreError};
 
 const SHARDS: usize = 64;
@@ -27,43 +27,43 @@ const REST: Duration = Duration::from_mins(10);
 /// With more hosts than this, each is forgotten as soon as it holds nothing back.
 const CROWDED: usize = 100_000;
 /// Hosts that do bind are never forgotten, so past this many, new ones are refused.
-const MOST_HOSTS: usize = 4_000_000;
+const MAX_HOSTS: usize = 4_000_000;
 
 /// Not a cache: evicting a host that still binds would give it a second set of clocks.
 pub struct Pacer {
-    shards: [Mutex<HashMap<Arc<str>, Arc<Host>>>; SHARDS],
+    shards: [Mutex<HashMap<Arc<str>, Arc<HostLimiter>>>; SHARDS],
     hasher: RandomState,
     store: Store,
     /// Those of the last `regroup`, which say under which key each host is paced.
     settings: Arc<ArcSwap<Settings>>,
-    pub cluster: Option<Arc<Cluster>>,
+    pub fleet: Option<Arc<Fleet>>,
 }
 
 /// One host, or several that share a pace.
-pub(super) struct Host {
+pub(super) struct HostLimiter {
     pub key: Arc<str>,
     pub state: Mutex<State>,
-    pub cluster: Option<Arc<Cluster>>,
+    pub fleet: Option<Arc<Fleet>>,
     pub settings: Arc<ArcSwap<Settings>>,
     store: Store,
 }
 
 /// A request that has been cleared to go, and has not ended.
-pub(super) struct Flight {
+pub(super) struct InFlight {
     pub ticket: Ticket,
     pub member: Arc<str>,
     pub pace: Pace,
     pub is_sent: bool,
     /// Where its host has been paced since. It counts in their ledgers too.
-    pub successors: Vec<Arc<Host>>,
+    pub successors: Vec<Arc<HostLimiter>>,
 }
 
 #[derive(Default)]
 pub(super) struct State {
-    pub ledger: Ledger,
-    pub queue: Queue<watch::Sender<Signal>>,
+    pub rate: RateState,
+    pub queue: Queue<watch::Sender<WaiterState>>,
     pub members: BTreeSet<String>,
-    pub flights: Vec<Flight>,
+    pub flights: Vec<InFlight>,
     /// Whether the database has a row for this host, from which a crash would be noticed.
     pub is_stored: bool,
     /// The count that the database is given, which runs ahead so that a crash never under-counts.
@@ -75,17 +75,17 @@ pub(super) struct State {
 impl State {
     pub fn advance(&mut self, now: impl FnOnce() -> Instant) {
         if !self.queue.is_empty() {
-            self.queue.advance(&mut self.ledger, now(), |waiter, signal| {
+            self.queue.advance(&mut self.rate, now(), |waiter, signal| {
                 waiter.send_replace(signal);
             });
         }
     }
 
-    pub fn flight(&mut self, ticket: Ticket) -> Option<&mut Flight> {
+    pub fn flight(&mut self, ticket: Ticket) -> Option<&mut InFlight> {
         self.flights.iter_mut().find(|flight| flight.ticket == ticket)
     }
 
-    pub fn end_flight(&mut self, ticket: Ticket) -> Option<Flight> {
+    pub fn end_flight(&mut self, ticket: Ticket) -> Option<InFlight> {
         let at = self.flights.iter().position(|flight| flight.ticket == ticket)?;
         let flight = self.flights.swap_remove(at);
         // Most hosts are idle, and there may be millions.
@@ -96,11 +96,11 @@ impl State {
     }
 
     fn saved(&self) -> Saved {
-        Saved::of(&self.ledger, &self.members, now(), Timestamp::now())
+        Saved::of(&self.rate, &self.members, now(), Timestamp::now())
     }
 }
 
-impl Host {
+impl HostLimiter {
     /// No host's name holds a space, and the key of a shared pace does.
     pub fn is_shared(&self) -> bool {
         self.key.contains(' ')
@@ -126,7 +126,7 @@ impl Host {
 impl Pacer {
     pub async fn restore(
         store: Store,
-        cluster: Option<Arc<Cluster>>,
+        fleet: Option<Arc<Fleet>>,
         settings: &Arc<Settings>,
     ) -> Result<Self, StoreError> {
         let (rows, crashed) = match store.begin_pacing::<Saved>().await {
@@ -138,34 +138,34 @@ impl Pacer {
             shards: std::array::from_fn(|_| Mutex::default()),
             hasher: RandomState::default(),
             settings: ArcSwap::new(settings.clone()).into(),
-            cluster,
+            fleet,
             store,
         };
         let (now, wall) = (now(), Timestamp::now());
         for (key, saved) in rows {
-            let mut ledger = saved.ledger(now, wall);
+            let mut rate = saved.rate(now, wall);
             if crashed {
-                ledger.crashed_before = Some(now);
+                rate.crashed_before = Some(now);
             }
             *pacer.host(&key).state.lock() =
-                State { ledger, members: saved.members, is_stored: true, ..State::default() };
+                State { rate, members: saved.members, is_stored: true, ..State::default() };
         }
         pacer.regroup(settings);
         Ok(pacer)
     }
 
-    fn shard(&self, key: &str) -> &Mutex<HashMap<Arc<str>, Arc<Host>>> {
+    fn shard(&self, key: &str) -> &Mutex<HashMap<Arc<str>, Arc<HostLimiter>>> {
         &self.shards[self.hasher.hash_one(key) as usize % SHARDS]
     }
 
-    pub(super) fn host(&self, key: &str) -> Arc<Host> {
+    pub(super) fn host(&self, key: &str) -> Arc<HostLimiter> {
         let mut shard = self.shard(key).lock();
         shard.get(key).cloned().unwrap_or_else(|| {
-            let host = Arc::new(Host {
+            let host = Arc::new(HostLimiter {
                 key: key.into(),
                 state: Mutex::default(),
                 store: self.store.clone(),
-                cluster: self.cluster.clone(),
+                fleet: self.fleet.clone(),
                 settings: self.settings.clone(),
             });
             shard.insert(host.key.clone(), host.clone());
@@ -173,17 +173,17 @@ impl Pacer {
         })
     }
 
-    pub(super) fn known(&self, key: &str) -> Option<Arc<Host>> {
+    pub(super) fn known(&self, key: &str) -> Option<Arc<HostLimiter>> {
         self.shard(key).lock().get(key).cloned()
     }
 
-    pub(super) fn all(&self) -> impl Iterator<Item = Arc<Host>> {
+    pub(super) fn all(&self) -> impl Iterator<Item = Arc<HostLimiter>> {
         self.shards.iter().flat_map(|shard| shard.lock().values().cloned().collect::<Vec<_>>())
     }
 
     /// Asks for a turn at `host`, which is paced under `key`. `None` if there is no room.
-    pub fn turn(&self, key: &str, host: &str, crawler: &Arc<str>, pace: Pace) -> Option<Turn> {
-        let has_room = || self.shard(key).lock().len() < MOST_HOSTS / SHARDS;
+    pub fn permit(&self, key: &str, host: &str, crawler: &Arc<str>, pace: Pace) -> Option<Permit> {
+        let has_room = || self.shard(key).lock().len() < MAX_HOSTS / SHARDS;
         let paced = self.known(key).or_else(|| has_room().then(|| self.host(key)))?;
         if key != host {
             let members = &mut paced.state.lock().members;
@@ -192,11 +192,11 @@ impl Pacer {
             }
         }
         let member = if key == host { paced.key.clone() } else { host.into() };
-        Turn::request(paced, member, crawler, pace)
+        Permit::request(paced, member, crawler, pace)
     }
 
     pub fn pause_left(&self, key: &str) -> Option<Duration> {
-        self.known(key)?.state.lock().ledger.pause.left(now())
+        self.known(key)?.state.lock().rate.pause.left(now())
     }
 
     /// Pauses a host that asked for it in answer to a request which had no turn.
@@ -204,7 +204,7 @@ impl Pacer {
         let (host, now) = (self.host(key), now());
         let mut state = host.state.lock();
         state.members.extend((key != name).then(|| name.into()));
-        let pause = &mut state.ledger.pause;
+        let pause = &mut state.rate.pause;
         pause.until = pause.until.max(Some(now + length));
         host.publish_pause_of(name, &state);
         host.save(&mut state).detach();
@@ -212,15 +212,15 @@ impl Pacer {
     }
 
     pub fn is_used_up(&self, key: &str, quota: Quota, wall: Timestamp) -> bool {
-        self.known(key).is_some_and(|host| host.state.lock().ledger.count.on(wall) >= quota.limit)
+        self.known(key).is_some_and(|host| host.state.lock().rate.count.on(wall) >= quota.limit)
     }
 
     /// Ends a pause, and returns how much of it was left.
     pub fn resume(&self, key: &str) -> Option<Duration> {
         let host = self.known(key)?;
         let mut state = host.state.lock();
-        let left = std::mem::take(&mut state.ledger.pause).left(now());
-        state.ledger.deferred.clear();
+        let left = std::mem::take(&mut state.rate.pause).left(now());
+        state.rate.deferred.clear();
         host.save(&mut state).detach();
         state.advance(now);
         left
@@ -233,7 +233,7 @@ impl Pacer {
         for old in self.all().collect::<Vec<_>>() {
             let mut state = old.state.lock();
             // What the cluster said was for the old delays.
-            state.ledger.deferred.clear();
+            state.rate.deferred.clear();
             state.advance(now);
             for flight in &mut state.flights {
                 self.follow_host(flight, &old.key, settings);
@@ -245,10 +245,10 @@ impl Pacer {
             } else {
                 continue;
             };
-            let ledger = state.ledger.clone();
+            let rate = state.rate.clone();
             if state.members.is_empty() {
                 // The count moves, where stamps are only copied: it must not be added twice.
-                (state.ledger.count, state.reserved, state.reserved_on_disk) = Default::default();
+                (state.rate.count, state.reserved, state.reserved_on_disk) = Default::default();
                 old.save(&mut state).detach();
             }
             drop(state);
@@ -259,25 +259,25 @@ impl Pacer {
                 let mut state = new.state.lock();
                 state.members.extend((key != host).then(|| host.clone()));
                 if absorbed.insert(key) {
-                    state.ledger.absorb(&ledger, Timestamp::now());
+                    state.rate.absorb(&rate, Timestamp::now());
                     new.save(&mut state).detach();
-                    new.publish_stamps(host, &ledger);
+                    new.publish_stamps(host, &rate);
                 }
             }
         }
     }
 
     /// Called with the old key's state locked, so that the request cannot move on meanwhile.
-    fn follow_host(&self, flight: &mut Flight, old_key: &str, settings: &Settings) {
+    fn follow_host(&self, flight: &mut InFlight, old_key: &str, settings: &Settings) {
         let key = settings.pace_key(&flight.member);
         if key == old_key || flight.successors.iter().any(|it| *it.key == *key) {
             return;
         }
         let new = self.host(key);
         if flight.is_sent {
-            new.state.lock().ledger.in_flight += 1;
+            new.state.lock().rate.in_flight += 1;
         } else {
-            new.state.lock().ledger.lease(&flight.pace);
+            new.state.lock().rate.reserve(&flight.pace);
         }
         flight.successors.push(new);
     }
@@ -293,7 +293,7 @@ impl Pacer {
         for shard in &self.shards {
             let mut shard = shard.lock();
             let rested = shard.extract_if(|_, host| {
-                Arc::strong_count(host) == 1 && host.state.lock().ledger.has_rested(rest, now, wall)
+                Arc::strong_count(host) == 1 && host.state.lock().rate.has_rested(rest, now, wall)
             });
             let stored: Vec<_> = rested
                 .filter(|(_, host)| host.state.lock().is_stored)

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-const LONGEST_BACKOFF: Duration = Duration::from_hours(1);
+const MAX_BACKOFF: Duration = Duration::from_hours(1);
 
 #[derive(Debug, Default, Clone)]
 pub struct Pause {
@@ -28,7 +28,7 @@ impl Pause {
         let is_news = self.is_news(answer.sent_at);
         if answer.retry_after.is_none() {
             if is_news && answer.url_hash != self.url_hash {
-                self.backoff = (self.backoff * 2).min(LONGEST_BACKOFF);
+                self.backoff = (self.backoff * 2).min(MAX_BACKOFF);
             }
             self.backoff = self.backoff.max(answer.first_backoff);
             if answer.first_backoff.is_zero() {

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::ledger::Ledger;
+use super::rate::RateState;
 use super::{Clock, Pace};
 
 /// A place in the order of arrival.
 pub type Ticket = u64;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Signal {
+pub enum WaiterState {
     /// Others come first.
     Behind,
     /// Nobody comes before this waiter, which must call `advance` at the time given.
@@ -21,7 +21,7 @@ pub enum Signal {
 }
 
 /// The waiters of one crawler that have one pace.
-struct Lane<W> {
+struct CrawlerQueue<W> {
     crawler: Arc<str>,
     pace: Pace,
     /// When its crawler joined or was last served. The lowest goes first.
@@ -31,7 +31,7 @@ struct Lane<W> {
 
 /// `W` is whatever the caller needs to signal a waiter.
 pub struct Queue<W> {
-    lanes: Vec<Lane<W>>,
+    lanes: Vec<CrawlerQueue<W>>,
     last_ticket: Ticket,
     next: Option<(Ticket, Instant)>,
 }
@@ -69,7 +69,7 @@ impl<W> Queue<W> {
             Some(lane) => drop(lane.waiters.insert(ticket, waiter)),
             None => {
                 let waiters = BTreeMap::from([(ticket, waiter)]);
-                self.lanes.push(Lane { crawler: crawler.clone(), pace, turn, waiters });
+                self.lanes.push(CrawlerQueue { crawler: crawler.clone(), pace, turn, waiters });
             }
         }
     }
@@ -94,29 +94,29 @@ impl<W> Queue<W> {
     /// To be called after any change to the queue or the ledger.
     pub fn advance(
         &mut self,
-        ledger: &mut Ledger,
+        rate: &mut RateState,
         now: Instant,
-        mut signal: impl FnMut(&W, Signal),
+        mut signal: impl FnMut(&W, WaiterState),
     ) {
         let next = loop {
-            match self.front(ledger, now) {
+            match self.front(rate, now) {
                 Some((due, ticket, lane)) if due <= now => {
                     let (crawler, pace) = (self.lanes[lane].crawler.clone(), self.lanes[lane].pace);
                     let turn = self.ticket();
                     for lane in self.lanes.iter_mut().filter(|lane| lane.crawler == crawler) {
                         lane.turn = turn;
                     }
-                    ledger.lease(&pace);
-                    self.leave(ticket).inspect(|waiter| signal(waiter, Signal::Granted));
+                    rate.reserve(&pace);
+                    self.leave(ticket).inspect(|waiter| signal(waiter, WaiterState::Granted));
                 }
                 later => break later.map(|(due, ticket, _)| (ticket, due)),
             }
         };
         if next != self.next {
-            let was =
-                std::mem::replace(&mut self.next, next).map(|(ticket, _)| (ticket, Signal::Behind));
+            let was = std::mem::replace(&mut self.next, next)
+                .map(|(ticket, _)| (ticket, WaiterState::Behind));
             for (ticket, news) in
-                was.into_iter().chain(next.map(|(it, due)| (it, Signal::Next(due))))
+                was.into_iter().chain(next.map(|(it, due)| (it, WaiterState::Next(due))))
             {
                 let waiter = self.lanes.iter().find_map(|lane| lane.waiters.get(&ticket));
                 waiter.inspect(|waiter| signal(waiter, news));
@@ -125,7 +125,7 @@ impl<W> Queue<W> {
     }
 
     /// The waiter that goes first, as its due time, its ticket and its lane.
-    fn front(&self, ledger: &Ledger, now: Instant) -> Option<(Instant, Ticket, usize)> {
+    fn front(&self, rate: &RateState, now: Instant) -> Option<(Instant, Ticket, usize)> {
         // Two ports of a host can ask different delays of one group. The longest that is waiting
         // counts for both, or the quicker one would restamp the clock for ever.
         let mut longest: Vec<(Clock, Duration)> = Vec::new();
@@ -138,7 +138,7 @@ impl<W> Queue<W> {
         let delay_for =
             |clock| longest.iter().find(|it| it.0 == clock).map_or(Duration::ZERO, |it| it.1);
         let heads = self.lanes.iter().enumerate().filter_map(|(at, lane)| {
-            let due = ledger.due(&lane.pace.map(delay_for), now)?;
+            let due = rate.due(&lane.pace.map(delay_for), now)?;
             Some((due, lane.turn, *lane.waiters.first_key_value()?.0, at))
         });
         heads.min().map(|(due, _, ticket, lane)| (due, ticket, lane))

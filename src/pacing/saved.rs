@@ -7,8 +7,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::Clock;
-use super::ledger::{DayCount, Ledger, Stamp};
 use super::pause::Pause;
+use super::rate::{DayCount, LastSend, RateState};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Saved {
@@ -24,25 +24,25 @@ pub struct Saved {
 }
 
 impl Saved {
-    pub fn of(ledger: &Ledger, members: &BTreeSet<String>, now: Instant, wall: Timestamp) -> Self {
+    pub fn of(rate: &RateState, members: &BTreeSet<String>, now: Instant, wall: Timestamp) -> Self {
         let on_wall = |at: Instant| {
             let moved =
                 if at > now { wall.checked_add(at - now) } else { wall.checked_sub(now - at) };
             moved.unwrap_or(wall)
         };
-        let stamp = |it: &Stamp| Some((it.clock, on_wall(it.at.max(it.promised)?), it.delay));
+        let stamp = |it: &LastSend| Some((it.clock, on_wall(it.at.max(it.promised)?), it.delay));
         Self {
             saved_at: wall,
-            clocks: ledger.clocks.iter().filter_map(stamp).collect(),
-            paused_until: ledger.pause.until.map(on_wall),
-            backoff: ledger.pause.backoff,
-            crashed_before: ledger.crashed_before.map(on_wall),
-            count: ledger.count,
+            clocks: rate.clocks.iter().filter_map(stamp).collect(),
+            paused_until: rate.pause.until.map(on_wall),
+            backoff: rate.pause.backoff,
+            crashed_before: rate.crashed_before.map(on_wall),
+            count: rate.count,
             members: members.clone(),
         }
     }
 
-    pub fn ledger(&self, now: Instant, wall: Timestamp) -> Ledger {
+    pub fn rate(&self, now: Instant, wall: Timestamp) -> RateState {
         // If the wall clock has been set back, no time is known to have passed.
         let wall = wall.max(self.saved_at);
         let instant = |at: Timestamp| {
@@ -55,14 +55,14 @@ impl Saved {
             };
             moved.unwrap_or(now)
         };
-        let stamp = |&(clock, at, delay): &(_, _, _)| Stamp {
+        let stamp = |&(clock, at, delay): &(_, _, _)| LastSend {
             clock,
             at: Some(instant(at)),
             delay,
-            leases: 0,
+            reservations: 0,
             promised: None,
         };
-        Ledger {
+        RateState {
             clocks: self.clocks.iter().map(stamp).collect(),
             pause: Pause {
                 until: self.paused_until.map(instant),
@@ -71,7 +71,7 @@ impl Saved {
             },
             crashed_before: self.crashed_before.map(instant),
             count: self.count,
-            ..Ledger::default()
+            ..RateState::default()
         }
     }
 }

@@ -29,13 +29,12 @@ pub struct Load {
 
 impl State {
     fn status(&self, now: std::time::Instant) -> HostState {
-        let stamps =
-            || self.ledger.clocks.iter().filter_map(|stamp| Some((stamp.at?, stamp.delay)));
+        let stamps = || self.rate.clocks.iter().filter_map(|stamp| Some((stamp.at?, stamp.delay)));
         HostState {
             delay: stamps().map(|(_, delay)| delay).max().map(|it| it.as_secs_f64()),
             waiting: self.queue.len() as u64,
-            in_flight: self.ledger.in_flight.into(),
-            paused_for: self.ledger.pause.left(now).map(|it| it.as_secs_f64()),
+            in_flight: self.rate.in_flight.into(),
+            paused_for: self.rate.pause.left(now).map(|it| it.as_secs_f64()),
             idle_for: stamps().max().map(|(at, _)| now.saturating_duration_since(at).as_secs_f64()),
         }
     }

@@ -5,9 +5,9 @@ use hyper::{HeaderMap, StatusCode};
 use jiff::Timestamp;
 use proptest::prelude::*;
 
-use super::ledger::Ledger;
 use super::pause::{Pause, Pushback};
-use super::queue::{Queue, Signal};
+use super::queue::{Queue, WaiterState};
+use super::rate::RateState;
 use super::*;
 use crate::config::{Settings, Source};
 use crate::store::Store;
@@ -37,7 +37,7 @@ struct Fate {
 /// changes or at a time that it has announced.
 fn simulate(requests: &[Request], pace_of: impl Fn(&Request) -> Pace) -> Vec<Fate> {
     let start = Instant::now();
-    let (mut queue, mut ledger) = (Queue::<usize>::default(), Ledger::default());
+    let (mut queue, mut rate) = (Queue::<usize>::default(), RateState::default());
     let mut fates = vec![Fate::default(); requests.len()];
     let mut tickets = vec![0; requests.len()];
     let mut alarms = vec![None; requests.len()];
@@ -61,20 +61,20 @@ fn simulate(requests: &[Request], pace_of: impl Fn(&Request) -> Pace) -> Vec<Fat
                 if fates[at].sent.is_none()
                     && fates[at].granted.map(|it| it + request.dial) == Some(second)
                 {
-                    ledger.stamp(&pace_of(request), now);
+                    rate.stamp(&pace_of(request), now);
                     (fates[at].sent, changed) = (Some(second), true);
                 }
                 if !landed[at] && fates[at].sent.map(|it| it + request.transfer) == Some(second) {
-                    ledger.land();
+                    rate.finish();
                     (landed[at], changed) = (true, true);
                 }
             }
             if !std::mem::take(&mut changed) {
                 break;
             }
-            queue.advance(&mut ledger, now, |&at, signal| {
-                alarms[at] = if let Signal::Next(due) = signal { Some(due) } else { None };
-                if signal == Signal::Granted {
+            queue.advance(&mut rate, now, |&at, signal| {
+                alarms[at] = if let WaiterState::Next(due) = signal { Some(due) } else { None };
+                if signal == WaiterState::Granted {
                     fates[at].granted = Some(second);
                 }
             });
@@ -199,19 +199,19 @@ impl Fixture {
         Pacer::restore(store, None, &settings("")).await.unwrap()
     }
 
-    fn turn(&self, pacer: &Pacer, key: &str, delay: u64) -> Turn {
+    fn permit(&self, pacer: &Pacer, key: &str, delay: u64) -> Permit {
         let host = if key.ends_with("(shared)") { "a.test" } else { key };
         let pace = Pace::new(9).with(Clock::OPERATOR, seconds(delay));
-        pacer.turn(key, host, &self.crawler, pace).unwrap()
+        pacer.permit(key, host, &self.crawler, pace).unwrap()
     }
 
     /// Sends one request, and returns it with the whole seconds it waited.
-    async fn send(&self, pacer: &Pacer, key: &str, delay: u64) -> (Turn, u64) {
-        let (asked, mut turn) = (now(), self.turn(pacer, key, delay));
-        assert_eq!(turn.progress(false).await, Progress::Granted);
-        assert_eq!(turn.clear(&self.crawler, None).await.unwrap(), Clearing::Go);
-        turn.stamp();
-        (turn, (now() - asked).as_secs())
+    async fn send(&self, pacer: &Pacer, key: &str, delay: u64) -> (Permit, u64) {
+        let (asked, mut permit) = (now(), self.permit(pacer, key, delay));
+        assert_eq!(permit.progress(false).await, Progress::Granted);
+        assert_eq!(permit.commit(&self.crawler, None).await.unwrap(), CommitOutcome::Go);
+        permit.stamp();
+        (permit, (now() - asked).as_secs())
     }
 }
 
@@ -220,7 +220,7 @@ async fn a_waiter_that_leaves_costs_no_slot() {
     let it = Fixture::new();
     let pacer = it.start().await;
     it.send(&pacer, "a.test", 5).await;
-    let mut leaver = it.turn(&pacer, "a.test", 5);
+    let mut leaver = it.permit(&pacer, "a.test", 5);
     assert_eq!(leaver.progress(true).await, Progress::Soon);
     assert!(!leaver.is_granted());
     leaver.progress(false).await;
@@ -233,10 +233,10 @@ async fn a_pause_takes_back_a_turn_that_was_granted() {
     let it = Fixture::new();
     let pacer = it.start().await;
     let (first, _) = it.send(&pacer, "a.test", 0).await;
-    let mut second = it.turn(&pacer, "a.test", 0);
+    let mut second = it.permit(&pacer, "a.test", 0);
     assert!(second.is_granted());
     first.answered(StatusCode::TOO_MANY_REQUESTS, &HeaderMap::new(), "/", seconds(10));
-    assert_eq!(second.clear(&it.crawler, None).await.unwrap(), Clearing::Later);
+    assert_eq!(second.commit(&it.crawler, None).await.unwrap(), CommitOutcome::Later);
     assert_eq!(pacer.resume("a.test"), Some(seconds(10)));
     assert!(second.is_granted());
 }
@@ -253,8 +253,8 @@ async fn after_a_crash_known_hosts_count_as_just_stamped() {
 #[tokio::test(start_paused = true)]
 async fn a_long_delay_is_stored_before_its_request_is_sent() {
     let it = Fixture::new();
-    let mut turn = it.turn(&it.start().await, "a.test", 86_400);
-    turn.clear(&it.crawler, None).await.unwrap();
+    let mut permit = it.permit(&it.start().await, "a.test", 86_400);
+    permit.commit(&it.crawler, None).await.unwrap();
     assert!(it.send(&it.start().await, "a.test", 86_400).await.1 > 86_000);
 }
 
@@ -288,8 +288,8 @@ async fn a_request_that_is_written_after_a_regrouping_holds_back_the_next() {
             let (it, steps) = (Fixture::new(), steps.iter().map(|text| settings(text)));
             let (pacer, steps) = (it.start().await, steps.collect::<Vec<_>>());
             pacer.regroup(&steps[0]);
-            let mut early = it.turn(&pacer, steps[0].pace_key("a.test"), 5);
-            assert_eq!(early.clear(&it.crawler, None).await.unwrap(), Clearing::Go);
+            let mut early = it.permit(&pacer, steps[0].pace_key("a.test"), 5);
+            assert_eq!(early.commit(&it.crawler, None).await.unwrap(), CommitOutcome::Go);
             steps[1..].iter().for_each(|step| pacer.regroup(step));
             let write = async move {
                 tokio::time::sleep(seconds(60)).await;
@@ -309,8 +309,8 @@ async fn nothing_is_cleared_under_a_key_that_its_host_has_left() {
     let it = Fixture::new();
     let pacer = it.start().await;
     pacer.regroup(&settings(SHARED));
-    let mut late = it.turn(&pacer, "a.test", 5);
-    assert_eq!(late.clear(&it.crawler, None).await.unwrap(), Clearing::Later);
+    let mut late = it.permit(&pacer, "a.test", 5);
+    assert_eq!(late.commit(&it.crawler, None).await.unwrap(), CommitOutcome::Later);
 }
 
 #[tokio::test]
@@ -319,8 +319,8 @@ async fn the_daily_count_is_exact_over_a_stop_and_never_low_after_a_crash() {
         let it = Fixture::new();
         let quota = Quota { limit: 300, day_ends: Timestamp::now() + seconds(3600) };
         let spend = async |pacer: &Pacer| {
-            it.turn(pacer, "a.test", 0).clear(&it.crawler, Some(quota)).await.unwrap()
-                == Clearing::Go
+            it.permit(pacer, "a.test", 0).commit(&it.crawler, Some(quota)).await.unwrap()
+                == CommitOutcome::Go
         };
         let pacer = it.start().await;
         for _ in 0..3 {

@@ -8,7 +8,7 @@ use hyper::HeaderMap;
 use hyper::header::REFERER;
 use parking_lot::Mutex;
 
-use crate::headers;
+use crate::http::headers;
 use crate::target::{Host, Target};
 
 const ASSETS_PER_PAGE: u32 = 100;

@@ -8,21 +8,21 @@ use hyper::header::HeaderValue;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::{Checked, Policy, agent_name, agent_names};
+use super::{CheckResult, Policy, agent_name, agent_names};
 use crate::config::{Crawler, Mode, Purpose, Purposes, Range, Subresources};
-use crate::headers::basic_credentials;
-use crate::refusal::{Reason, Refusal};
+use crate::http::headers::basic_credentials;
+use crate::http::refusal::{Reason, Refusal};
 use crate::target::Scheme;
-use crate::text::nearest;
 use crate::upstream::Proxies;
+use crate::util::text::nearest;
 
 /// A client can make up any name, and the journal should not have to hold all of it.
-const LONGEST_NAME: usize = 100;
+const MAX_NAME_BYTES: usize = 100;
 
 const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
 
 /// What a request says of itself.
-pub struct Claim<'a> {
+pub struct ClientInfo<'a> {
     pub address: IpAddr,
     pub authorization: Option<&'a HeaderValue>,
     pub user_agent: Option<&'a HeaderValue>,
@@ -32,15 +32,15 @@ pub struct Claim<'a> {
 
 /// What the owner of the state directory has asked for one run or check.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Grant {
+pub struct RunOptions {
     pub crawler: Option<String>,
     pub allow_private: bool,
     pub replay: Option<Duration>,
     pub purposes: Vec<Purpose>,
     /// It is one of the gate's own commands, which needs no password and is held to the rules in any mode.
-    pub is_own: bool,
+    pub is_internal: bool,
     /// It only reads what a site says of itself, so no purposes apply and nothing is replayed.
-    pub is_looking: bool,
+    pub metadata_only: bool,
     pub is_reviewing: bool,
     /// A name or a whole User-Agent to use in place of the settings'.
     pub agent: Option<String>,
@@ -96,57 +96,58 @@ fn auth_required(cause: &str) -> Refusal {
 impl Policy {
     pub fn identify(
         self: &Arc<Self>,
-        claim: &Claim,
-        grant: Option<&Grant>,
+        client: &ClientInfo,
+        options: Option<&RunOptions>,
     ) -> Result<Caller, Refusal> {
-        let credentials = claim
+        let credentials = client
             .authorization
             .and_then(basic_credentials)
             .map(|(user, password)| Credentials { user, password });
-        let granted_name = grant.and_then(|grant| grant.crawler.as_deref());
-        let crawler = match granted_name {
-            Some(name) => self.granted(name)?,
-            None if grant.is_some_and(|grant| grant.is_own) => None,
-            None => self.admit(claim.address, credentials.as_ref(), grant.is_some())?,
+        let run_name = options.and_then(|options| options.crawler.as_deref());
+        let crawler = match run_name {
+            Some(name) => self.for_run(name)?,
+            None if options.is_some_and(|options| options.is_internal) => None,
+            None => self.admit(client.address, credentials.as_ref(), options.is_some())?,
         };
-        let label = granted_name
+        let label = run_name
             .or(credentials.as_ref().map(|it| it.user.as_str()).filter(|it| !it.is_empty()));
-        Ok(self.caller(crawler, label, claim, grant))
+        Ok(self.caller(crawler, label, client, options))
     }
 
     /// For a command that sends no request of its own.
-    pub fn caller_for(self: &Arc<Self>, grant: &Grant) -> Result<Caller, Refusal> {
-        let claim = Claim {
+    pub fn caller_for(self: &Arc<Self>, options: &RunOptions) -> Result<Caller, Refusal> {
+        let client = ClientInfo {
             address: std::net::Ipv4Addr::LOCALHOST.into(),
             authorization: None,
             user_agent: None,
             purposes: Purposes::default(),
         };
-        self.identify(&claim, Some(grant))
+        self.identify(&client, Some(options))
     }
 
     fn caller(
         self: &Arc<Self>,
         crawler: Option<&Crawler>,
         label: Option<&str>,
-        claim: &Claim,
-        grant: Option<&Grant>,
+        client: &ClientInfo,
+        options: Option<&RunOptions>,
     ) -> Caller {
         let settings = &self.settings;
         let configured =
             crawler.and_then(|it| it.user_agent.as_ref()).or(settings.identity.user_agent.as_ref());
-        let (is_own, is_looking) = grant.map_or((false, false), |it| (it.is_own, it.is_looking));
-        let sent = configured.map(|it| &it.1).or(claim.user_agent).map(HeaderValue::as_bytes);
-        let mut text = sent.or(is_own.then_some(OWN_USER_AGENT.as_bytes()));
+        let (is_internal, metadata_only) =
+            options.map_or((false, false), |it| (it.is_internal, it.metadata_only));
+        let sent = configured.map(|it| &it.1).or(client.user_agent).map(HeaderValue::as_bytes);
+        let mut text = sent.or(is_internal.then_some(OWN_USER_AGENT.as_bytes()));
         let spelled = String::from_utf8_lossy(sent.unwrap_or_default());
         let mut agent = crawler
             .and_then(|it| Some(it.agent.as_ref()?.0.as_str()))
             .or_else(|| agent_name(&spelled));
         // A name that the settings give already keeps the whole User-Agent that goes with it.
         if let Some(given) =
-            grant.and_then(|it| it.agent.as_deref()).filter(|&given| Some(given) != agent)
+            options.and_then(|it| it.agent.as_deref()).filter(|&given| Some(given) != agent)
         {
-            (text, agent) = (Some(given.as_bytes()), Checked::agent_in(given));
+            (text, agent) = (Some(given.as_bytes()), CheckResult::agent_in(given));
         }
         let sent_text = String::from_utf8_lossy(text.unwrap_or_default());
         let aliases = agent_names(&sent_text).into_iter().filter(|&it| Some(it) != agent);
@@ -154,20 +155,20 @@ impl Policy {
         let user_agent = text.and_then(|text| HeaderValue::from_bytes(text).ok());
         let purposes =
             crawler.and_then(|it| it.purposes.as_ref()).unwrap_or(&settings.identity.purposes);
-        let granted = grant.iter().flat_map(|it| &it.purposes);
-        let purposes = purposes.iter().chain(granted).copied().chain(claim.purposes.iter());
-        let short = |name: &str| Arc::from(&name[..name.floor_char_boundary(LONGEST_NAME)]);
+        let for_run = options.iter().flat_map(|it| &it.purposes);
+        let purposes = purposes.iter().chain(for_run).copied().chain(client.purposes.iter());
+        let short = |name: &str| Arc::from(&name[..name.floor_char_boundary(MAX_NAME_BYTES)]);
         let own_proxies = crawler.and_then(|it| self.network.proxies(it.upstream.as_ref()?));
         let name = crawler
             .map(|it| it.name.as_str())
             .or(label)
-            .or(is_own.then_some("crawlgate"))
+            .or(is_internal.then_some("crawlgate"))
             .or(agent)
             .unwrap_or_default();
-        let min_ttl = grant
+        let min_ttl = options
             .and_then(|it| it.replay)
             .or_else(|| Some(crawler?.cache_min_ttl?.0))
-            .filter(|it| !it.is_zero() && !is_looking);
+            .filter(|it| !it.is_zero() && !metadata_only);
         let owner = min_ttl.map_or(0, |_| xxh3_64(name.as_bytes()));
         Caller {
             policy: self.clone(),
@@ -180,19 +181,19 @@ impl Policy {
             is_configured: crawler.is_some(),
             agent: agent.map(short),
             aliases: aliases.map(short).collect(),
-            mode: if is_own {
+            mode: if is_internal {
                 Mode::Enforce
             } else {
                 crawler.and_then(|it| it.mode).unwrap_or(settings.mode)
             },
-            purposes: Purposes::declared(purposes.filter(|_| !is_looking)),
+            purposes: Purposes::declared(purposes.filter(|_| !metadata_only)),
             max_wait: crawler.and_then(|it| it.max_wait).unwrap_or(settings.pacing.max_wait).0,
             may_burst: crawler.is_some_and(|it| it.subresources == Subresources::Burst),
-            is_reviewing: grant.is_some_and(|grant| grant.is_reviewing),
-            allow_private: grant.is_some_and(|grant| grant.allow_private),
+            is_reviewing: options.is_some_and(|options| options.is_reviewing),
+            allow_private: options.is_some_and(|options| options.allow_private),
             proxies: own_proxies
                 .map(|it| [it.clone(), it.clone()])
-                .or_else(|| grant?.proxies.clone()),
+                .or_else(|| options?.proxies.clone()),
             user_agent,
         }
     }
@@ -202,7 +203,7 @@ impl Policy {
     }
 
     /// With no `[[crawler]]` at all, a name is only a label for the journal.
-    fn granted(&self, name: &str) -> Result<Option<&Crawler>, Refusal> {
+    fn for_run(&self, name: &str) -> Result<Option<&Crawler>, Refusal> {
         if self.named(name).is_some() || self.settings.crawlers.is_empty() {
             return Ok(self.named(name));
         }

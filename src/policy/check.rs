@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Caller, Errand, agent_name};
+use super::{Caller, PolicyRequest, agent_name};
 use crate::config::{self, Purposes, is_name_byte};
-use crate::refusal::{Reason, Refusal};
+use crate::http::refusal::{Reason, Refusal};
 use crate::robots::{Citation, Note, RobotsTxt};
 use crate::signals::{Signal, in_robots_txt};
 use crate::target::Target;
-use crate::text::{printable, span};
 use crate::upstream::Pool;
+use crate::util::text::{format_duration, printable};
 
 /// One line of `check --json`. Scripts rely on these names.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Checked {
+pub struct CheckResult {
     pub url: String,
     pub allowed: bool,
     pub reason: Option<Reason>,
@@ -37,7 +37,7 @@ pub struct Checked {
     pub notes: Vec<Note>,
 }
 
-impl Checked {
+impl CheckResult {
     /// The name in what a person gave as `--agent`: a name, or a whole User-Agent.
     pub fn agent_in(given: &str) -> Option<&str> {
         let given = given.trim();
@@ -69,7 +69,10 @@ impl Checked {
         let flag = (self.reason == Some(Reason::PrivateAddress))
             .then(|| "--allow-private or network.allow_private would let it in".into());
         let delay = self.delay.filter(|_| self.allowed).map(|it| {
-            format!("the site asks for {} between requests", span(Duration::from_secs_f64(it)))
+            format!(
+                "the site asks for {} between requests",
+                format_duration(Duration::from_secs_f64(it))
+            )
         });
         let signal = |it: &Signal| {
             let effect = if it.reserves.is_empty() {
@@ -157,7 +160,7 @@ impl Checked {
             Ok(parsed) => parsed,
             Err(refused) => return *refused,
         };
-        let verdict = match Errand::new(caller, &target, pool, false)
+        let verdict = match PolicyRequest::new(caller, &target, pool, false)
             .judge(Duration::ZERO, caller.max_wait)
             .await
         {
@@ -190,12 +193,15 @@ impl Checked {
 }
 
 /// `None` for a URL that may be fetched, and otherwise the rule or the reason against it.
-pub type Sifted = Option<String>;
+pub type BriefVerdict = Option<String>;
 
-/// The same verdict as `Checked::by_gate`, in brief, for a million URLs at a time.
-pub async fn sift(url: String, caller: &Caller, pool: &Arc<Pool>) -> Sifted {
+/// The same verdict as `CheckResult::by_gate`, in brief, for a million URLs at a time.
+pub async fn check_brief(url: String, caller: &Caller, pool: &Arc<Pool>) -> BriefVerdict {
     let Ok(target) = Target::parse(&url) else { return Some("not a URL".into()) };
-    match Errand::new(caller, &target, pool, false).judge(Duration::ZERO, caller.max_wait).await {
+    match PolicyRequest::new(caller, &target, pool, false)
+        .judge(Duration::ZERO, caller.max_wait)
+        .await
+    {
         Ok(verdict) => {
             let reason = verdict.objection?.reason;
             let cited = verdict

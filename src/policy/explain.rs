@@ -6,16 +6,16 @@ use jiff::Timestamp;
 
 use super::{Caller, Verdict};
 use crate::config::{Hours, Purposes, Site};
-use crate::refusal::{Reason, Refusal};
-use crate::robots::{RobotsCopy, Unreachable};
+use crate::http::refusal::{Reason, Refusal};
+use crate::robots::{CachedRobots, Unreachable};
 use crate::signals::Signal;
 use crate::target::{Host, Target};
-use crate::text::{printable, shell_word, span};
+use crate::util::text::{format_duration, printable, shell_word};
 
 pub fn disallowed(
     target: &Target,
     caller: &Caller,
-    copy: &RobotsCopy,
+    copy: &CachedRobots,
     verdict: &Verdict,
     now: Timestamp,
 ) -> Refusal {
@@ -36,7 +36,7 @@ pub fn disallowed(
     Refusal::new(Reason::RobotsDisallow, cause).advise(format!(
         "Judged as {}, with a copy fetched {} ago. To see more:\n  crawlgate check {private_flag}{agent_flag}{}",
         agent.unwrap_or("an agent with no name"),
-        span(now.duration_since(copy.last_served()).try_into().unwrap_or_default()),
+        format_duration(now.duration_since(copy.last_served()).try_into().unwrap_or_default()),
         shell_word(&printable(&target.masked())),
     ))
 }
@@ -68,7 +68,10 @@ pub fn paused(target: &Target, left: Duration) -> Refusal {
     let host = target.origin.host();
     Refusal::new(
         Reason::WaitExceeded,
-        format!("{host} answered 429 or 503, and is left alone for another {}", span(left)),
+        format!(
+            "{host} answered 429 or 503, and is left alone for another {}",
+            format_duration(left)
+        ),
     )
     .advise(format!(
         "Try again then. To end the pause by hand:\n  crawlgate resume {}",
@@ -110,7 +113,7 @@ pub fn unreviewed(host: &Host) -> Refusal {
 
 pub fn outside_hours(host: &Host, hours: &Hours, opens_in: Duration) -> Refusal {
     Refusal::new(Reason::OutsideHours, format!("{host} is crawled only during {hours}"))
-        .advise(format!("Try again in {}.", span(opens_in)))
+        .advise(format!("Try again in {}.", format_duration(opens_in)))
         .retry_after(opens_in)
 }
 
@@ -121,12 +124,12 @@ pub fn daily_limit(host: &Host, limit: u32, resets_in: Duration) -> Refusal {
     )
     .advise(format!(
         "Try again in {}, or raise daily_limit in the host's [[site]] entry.",
-        span(resets_in)
+        format_duration(resets_in)
     ))
     .retry_after(resets_in)
 }
 
-pub fn cut_off(cause: crate::cluster::Unavailable) -> Refusal {
+pub fn cut_off(cause: crate::fleet::Unavailable) -> Refusal {
     Refusal::new(
         Reason::ClusterUnavailable,
         format!("{cause}, so the gate cannot know whose turn it is"),

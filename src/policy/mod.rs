@@ -5,7 +5,7 @@ mod burst;
 mod caller;
 mod check;
 mod explain;
-mod facts;
+mod summary;
 mod usage;
 mod verdict;
 
@@ -16,14 +16,14 @@ use tokio_util::sync::CancellationToken;
 
 pub use agent::{agent_name, agent_names, is_anonymous};
 pub use burst::Bursts;
-pub use caller::{Caller, Claim, Grant};
-pub use check::{Checked, Sifted, sift};
+pub use caller::{Caller, ClientInfo, RunOptions};
+pub use check::{BriefVerdict, CheckResult, check_brief};
 pub use explain::paused;
-pub use facts::{Facts, PaceFacts};
-pub use verdict::{Errand, Exception, Verdict};
+pub use summary::{PaceSummary, SiteSummary};
+pub use verdict::{Exception, PolicyRequest, Verdict};
 
 use crate::config::Settings;
-use crate::journal::Lane;
+use crate::journal::JournalBuffer;
 use crate::pacing::Pacer;
 use crate::robots::RobotsCache;
 use crate::upstream::Network;
@@ -36,7 +36,7 @@ pub struct Policy {
     pub tdm_reps: Arc<RobotsCache>,
     pub pacer: Arc<Pacer>,
     /// For the gate's own fetches that take a slot.
-    lane: Arc<Lane>,
+    buffer: Arc<JournalBuffer>,
     /// Cancelled when another policy takes this one's place, so that waiters are judged again.
     pub superseded: CancellationToken,
     /// The position of each crawler, by name.
@@ -49,7 +49,7 @@ impl Policy {
         network: Arc<Network>,
         [robots, tdm_reps]: [Arc<RobotsCache>; 2],
         pacer: Arc<Pacer>,
-        lane: Arc<Lane>,
+        buffer: Arc<JournalBuffer>,
     ) -> Self {
         let crawlers = settings
             .crawlers()
@@ -62,7 +62,7 @@ impl Policy {
             robots,
             tdm_reps,
             pacer,
-            lane,
+            buffer,
             superseded: CancellationToken::new(),
             crawlers,
         }
@@ -75,7 +75,7 @@ impl Policy {
             network,
             [self.robots.clone(), self.tdm_reps.clone()],
             self.pacer.clone(),
-            self.lane.clone(),
+            self.buffer.clone(),
         )
     }
 }

@@ -7,22 +7,22 @@ use futures_util::FutureExt;
 use hyper::HeaderMap;
 use jiff::Timestamp;
 
-use super::{Caller, Errand, Verdict, explain};
+use super::{Caller, PolicyRequest, Verdict, explain};
 use crate::config::{Mode, Purposes};
+use crate::http::refusal::{Reason, Refusal};
 use crate::journal::{Record, Time};
-use crate::pacing::Clearing;
-use crate::refusal::{Reason, Refusal};
-use crate::robots::{Asker, Document, Fetched, Lookup, RobotsCopy, send};
+use crate::pacing::CommitOutcome;
+use crate::robots::{Asker, CachedRobots, Document, Fetched, Lookup, send};
 use crate::signals::{Signal, TdmRep};
 use crate::target::Target;
-use crate::upstream::{Failure, Fault, Pool};
+use crate::upstream::{ErrorKind, Pool, UpstreamError};
 
 /// Even a request that will not wait gives a fetch that needs no waiting this long.
 const GRACE: Duration = Duration::from_secs(1);
 
 impl Verdict {
     /// Notes signals, and objects to the first that stands against the caller's purposes.
-    pub fn heed(&mut self, signals: Vec<Signal>, caller: &Caller, target: &Target) {
+    pub fn apply_signals(&mut self, signals: Vec<Signal>, caller: &Caller, target: &Target) {
         if let Some(signal) =
             Signal::first_against(&signals, caller.purposes).filter(|_| self.objection.is_none())
         {
@@ -33,7 +33,7 @@ impl Verdict {
     }
 }
 
-impl Errand<'_> {
+impl PolicyRequest<'_> {
     pub(super) async fn apply_tdm_rep(
         &self,
         verdict: &mut Verdict,
@@ -47,7 +47,7 @@ impl Errand<'_> {
             Ok(copy) => {
                 let signal =
                     copy.derived(TdmRep::parse).signal_for(self.target.path_and_query().as_str());
-                verdict.heed(signal.into_iter().collect(), self.caller, self.target);
+                verdict.apply_signals(signal.into_iter().collect(), self.caller, self.target);
             }
             Err(unreachable) => verdict.objection = Some(unreachable),
         }
@@ -59,7 +59,7 @@ impl Errand<'_> {
         &self,
         hold: Duration,
         patience: Duration,
-    ) -> Result<Result<Arc<RobotsCopy>, Refusal>, Refusal> {
+    ) -> Result<Result<Arc<CachedRobots>, Refusal>, Refusal> {
         let (policy, origin) = (&self.caller.policy, &self.target.origin);
         if let Some(copy) = policy.tdm_reps.fresh(
             origin,
@@ -118,10 +118,10 @@ async fn paced_fetch(
     http2: bool,
     target: Target,
     fields: HeaderMap,
-) -> Result<Option<Fetched>, Failure> {
-    let refused = |refusal: Refusal| Failure::new(Fault::Other, refusal.cause);
-    let errand = Errand::new(&caller, &target, &pool, http2);
-    let verdict = errand.judge_rules(Duration::ZERO).await.map_err(refused)?;
+) -> Result<Option<Fetched>, UpstreamError> {
+    let refused = |refusal: Refusal| UpstreamError::new(ErrorKind::Other, refusal.cause);
+    let policy_request = PolicyRequest::new(&caller, &target, &pool, http2);
+    let verdict = policy_request.judge_rules(Duration::ZERO).await.map_err(refused)?;
     let pace = match (verdict.objection, verdict.pace) {
         (Some(objection), _) if objection.reason == Reason::RobotsUnreachable => {
             return Err(refused(objection));
@@ -131,19 +131,24 @@ async fn paced_fetch(
     };
     let (pacer, host) = (&caller.policy.pacer, target.origin.host().as_str());
     let mut turn = pacer
-        .turn(errand.pace_key(), host, &caller.crawler, pace)
-        .ok_or(Failure::new(Fault::Other, "too many requests are waiting"))?;
+        .permit(policy_request.pace_key(), host, &caller.crawler, pace)
+        .ok_or(UpstreamError::new(ErrorKind::Other, "too many requests are waiting"))?;
     loop {
         let granted = caller.policy.superseded.run_until_cancelled(turn.progress(false)).await;
-        granted.ok_or(Failure::new(Fault::Other, "the settings changed while it waited"))?;
+        granted
+            .ok_or(UpstreamError::new(ErrorKind::Other, "the settings changed while it waited"))?;
         // A new connection, since a reused one that turned out to be closed would cost another slot.
-        let link =
-            pool.link(&errand.route, &target.origin, false).await.inspect_err(|_| turn.stamp())?;
-        let cleared = turn.clear(&caller.crawler, errand.quota().map_err(refused)?).await;
-        if cleared.map_err(|error| Failure::new(Fault::Other, error))? == Clearing::Go {
+        let link = pool
+            .connect(&policy_request.route, &target.origin, false)
+            .await
+            .inspect_err(|_| turn.stamp())?;
+        let cleared = turn.commit(&caller.crawler, policy_request.quota().map_err(refused)?).await;
+        if cleared.map_err(|error| UpstreamError::new(ErrorKind::Other, error))?
+            == CommitOutcome::Go
+        {
             let sent_at = Some(Time(Timestamp::now()));
             let fetched = send(link, &pool, &target, fields, || turn.stamp()).await;
-            caller.policy.lane.append(&mut Record {
+            caller.policy.buffer.append(&mut Record {
                 crawler: (*caller.crawler).into(),
                 agent: caller.agent.as_deref().unwrap_or_default().into(),
                 method: "GET".into(),

@@ -6,14 +6,14 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::{Caller, explain};
-use crate::cache::{Holder, Replay, Viewer};
+use crate::cache::{CacheScope, Replay, SessionOwner};
 use crate::config::{Mode, Permission, Purpose, Site};
+use crate::http::refusal::Refusal;
 use crate::pacing::{Clock, Pace, Quota};
-use crate::refusal::Refusal;
-use crate::robots::{Asker, Citation, CrawlDelay, Lookup, Requester, RobotsCopy};
+use crate::robots::{Asker, CachedRobots, Citation, CrawlDelay, Lookup, Requester};
 use crate::signals::{Signal, in_robots_txt};
 use crate::target::{Spelling, Target};
-use crate::upstream::{Failure, Pool, Route};
+use crate::upstream::{Pool, Route, UpstreamError};
 
 /// Something that the operator wrote into the settings, and that this request relied on.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -34,7 +34,7 @@ impl Exception {
 pub struct Verdict {
     /// What policy holds against the request. Report mode sends it all the same.
     pub objection: Option<Refusal>,
-    pub copy: Option<Arc<RobotsCopy>>,
+    pub copy: Option<Arc<CachedRobots>>,
     pub citation: Option<Citation>,
     pub group: Option<String>,
     /// What the site asks for, whatever the operator adds to it.
@@ -48,7 +48,7 @@ pub struct Verdict {
 }
 
 /// One request's circumstances.
-pub struct Errand<'a> {
+pub struct PolicyRequest<'a> {
     pub caller: &'a Caller,
     pub target: &'a Target,
     pub site: Option<&'a Site>,
@@ -56,7 +56,7 @@ pub struct Errand<'a> {
     pub(super) pool: &'a Arc<Pool>,
 }
 
-impl<'a> Errand<'a> {
+impl<'a> PolicyRequest<'a> {
     pub fn new(caller: &'a Caller, target: &'a Target, pool: &'a Arc<Pool>, http2: bool) -> Self {
         let policy = &caller.policy;
         let site = policy.settings.site(target.origin.host().as_str());
@@ -76,16 +76,16 @@ impl<'a> Errand<'a> {
     }
 
     /// `None` where the cache has no part.
-    pub fn viewer(&self, holder: impl FnOnce() -> Holder) -> Option<Viewer<'_>> {
+    pub fn viewer(&self, holder: impl FnOnce() -> SessionOwner) -> Option<CacheScope<'_>> {
         let (Caller { digest, min_ttl, .. }, cache) =
             (self.caller, &self.caller.policy.settings.cache);
-        let viewer = Viewer {
+        let viewer = CacheScope {
             identity: *digest,
             route: &self.route,
             replay: min_ttl
                 .map(|min_ttl| Replay::new(min_ttl, &self.caller.crawler, self.target, holder())),
             ignored_headers: &cache.ignore_headers,
-            may_guess: cache.heuristic,
+            heuristic_freshness: cache.heuristic,
             reads_pages: !self.caller.purposes.is_empty(),
         };
         (cache.enabled && !self.passes_through()).then_some(viewer)
@@ -160,7 +160,7 @@ impl<'a> Errand<'a> {
         let (caller, target, pool) = (self.caller.clone(), self.target.clone(), self.pool.clone());
         let permit = ONE_AT_A_TIME.acquire().await;
         let judged = tokio::task::spawn_blocking(move || {
-            Errand::new(&caller, &target, &pool, false).apply_rules(&mut verdict, now);
+            PolicyRequest::new(&caller, &target, &pool, false).apply_rules(&mut verdict, now);
             drop(permit);
             verdict
         });
@@ -186,7 +186,7 @@ impl<'a> Errand<'a> {
             Some(copy) => Lookup::Copy(copy),
             None => Box::pin(policy.robots.obtain(origin, self.asker(), hold)).await,
         };
-        let guarded: Option<Failure> = match &lookup {
+        let guarded: Option<UpstreamError> = match &lookup {
             Lookup::Unreachable { cause, .. } => Some(cause.failure.clone()),
             // The copy may have been fetched for a caller that is allowed further.
             Lookup::Copy(copy)
@@ -196,7 +196,7 @@ impl<'a> Errand<'a> {
             }
             _ => Box::pin(self.route.vet(origin)).await.err(),
         };
-        guarded.filter(Failure::is_guard).map_or(Ok(lookup), |failure| Err(failure.into()))
+        guarded.filter(UpstreamError::is_guard).map_or(Ok(lookup), |failure| Err(failure.into()))
     }
 
     pub(super) fn requester(&self) -> Requester<'a> {
@@ -249,7 +249,7 @@ impl<'a> Errand<'a> {
             path,
             &self.caller.policy.settings.signals,
         );
-        verdict.heed(signals, self.caller, self.target);
+        verdict.apply_signals(signals, self.caller, self.target);
     }
 
     fn pace(

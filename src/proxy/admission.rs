@@ -12,24 +12,24 @@ use hyper::header::{EXPECT, HeaderName};
 use hyper::http::request::Parts;
 use hyper::{Response, StatusCode, Version};
 
-use super::client::{Client, Identity};
-use super::visit::Visit;
-use crate::cache::{Consult, Holder, Outcome, Stored};
+use super::client::{ClientConnection, Identity};
+use super::visit::RequestContext;
+use crate::cache::{CacheTransaction, Outcome, SessionOwner, Stored};
 use crate::config::Mode;
-use crate::headers;
-use crate::pacing::{Clearing, Pace, Progress, Quota, Turn, now};
-use crate::policy::{Errand, Exception};
-use crate::refusal::{Reason, Refusal};
+use crate::http::headers;
+use crate::http::refusal::{Reason, Refusal};
+use crate::pacing::{CommitOutcome, Pace, Permit, Progress, Quota, now};
+use crate::policy::{Exception, PolicyRequest};
 use crate::target::Target;
-use crate::text::span;
-use crate::upstream::{Failure, Link, Pool, Upload};
+use crate::upstream::{Pool, Upload, UpstreamConnection, UpstreamError};
+use crate::util::text::format_duration;
 
 const PREFER: HeaderName = HeaderName::from_static("prefer");
 /// Reading a body tells its sender to go ahead, so one that asked first is left alone for as
 /// long as clients wait for that word anyway.
 const CONTINUE_AFTER: Duration = Duration::from_secs(1);
 /// Hours and days pass on the wall clock, which can jump, so a long hold looks at it again.
-const LONGEST_NAP: Duration = Duration::from_secs(60);
+const MAX_SLEEP: Duration = Duration::from_secs(60);
 /// What a first fetch of robots.txt may add to `Prefer: wait`, so that `wait=0` is not always refused.
 const TIME_TO_FETCH: Duration = Duration::from_secs(2);
 const RETRY_SOON: Duration = Duration::from_secs(5);
@@ -37,17 +37,17 @@ const RETRY_SOON: Duration = Duration::from_secs(5);
 pub enum Admitted {
     Cached(Response<Stored>),
     /// The visit holds a turn, which must be stamped.
-    Cleared(Arc<Identity>, Box<Link>),
+    Cleared(Arc<Identity>, Box<UpstreamConnection>),
 }
 
 /// A repeat gets a new connection, as does a request that could not be repeated.
 pub async fn admit(
-    client: &Client,
-    visit: &mut Visit,
+    client: &ClientConnection,
+    context: &mut RequestContext,
     head: &Parts,
     target: &Target,
     upload: &mut Upload,
-    cache: &mut Consult<'_>,
+    cache: &mut CacheTransaction<'_>,
     is_repeat: bool,
 ) -> Result<Admitted, Refusal> {
     let has_body = !upload.is_end_stream();
@@ -58,11 +58,11 @@ pub async fn admit(
         upload.until_broken().await;
     };
     let patience = headers::seconds_in(&head.headers, PREFER, "wait").unwrap_or(Duration::MAX);
-    let asked_at = if is_repeat { now() } else { visit.began };
-    visit.turn = None;
+    let asked_at = if is_repeat { now() } else { context.began };
+    context.permit = None;
     let mut admission = Admission {
         pool: &client.worker.pool,
-        visit,
+        context,
         head,
         target,
         asked_at,
@@ -83,9 +83,9 @@ pub async fn admit(
 
 struct Admission<'a, 'c> {
     pool: &'a Arc<Pool>,
-    cache: &'a mut Consult<'c>,
+    cache: &'a mut CacheTransaction<'c>,
     has_body: bool,
-    visit: &'a mut Visit,
+    context: &'a mut RequestContext,
     head: &'a Parts,
     target: &'a Target,
     asked_at: Instant,
@@ -93,7 +93,7 @@ struct Admission<'a, 'c> {
     patience: Duration,
     may_reuse: bool,
     /// Dialled before the last judgement.
-    link: Option<Result<Box<Link>, Failure>>,
+    link: Option<Result<Box<UpstreamConnection>, UpstreamError>>,
     /// Decided once, as it uses up part of a page's allowance.
     bursts: Option<bool>,
 }
@@ -103,42 +103,44 @@ impl Admission<'_, '_> {
         let pool = self.pool;
         let mut has_redialled = false;
         loop {
-            let identity = self.visit.identify(&self.head.headers)?.clone();
-            let errand = Errand::new(
+            let identity = self.context.identify(&self.head.headers)?.clone();
+            let policy_request = PolicyRequest::new(
                 &identity.caller,
                 self.target,
                 pool,
                 self.head.version == Version::HTTP_2,
             );
-            let verdict = self.judge(&errand).await;
+            let verdict = self.judge(&policy_request).await;
             if verdict.is_ok()
-                && let Some(hit) = self.look_in_cache(&errand).await?
+                && let Some(hit) = self.look_in_cache(&policy_request).await?
             {
                 return Ok(Admitted::Cached(hit));
             }
-            let quota = match verdict.and_then(|()| errand.quota()) {
+            let quota = match verdict.and_then(|()| policy_request.quota()) {
                 Ok(quota) => quota,
                 Err(refusal)
                     if refusal.status == StatusCode::TOO_MANY_REQUESTS
                         || refusal.reason == Reason::ClusterUnavailable =>
                 {
-                    Box::pin(self.hold(&errand, refusal)).await?;
+                    Box::pin(self.hold(&policy_request, refusal)).await?;
                     continue;
                 }
                 Err(refusal) => return Err(refusal),
             };
-            let has_turn = self.queue(&errand)?;
-            if let Some(flight) = self.cache.flight_to_follow(has_turn) {
-                (self.visit.turn, self.link) = (None, None);
-                self.visit.start_waiting();
-                Box::pin(self.cache.follow(flight, self.deadline(&errand))).await;
-                self.visit.stop_waiting();
+            let has_turn = self.queue(&policy_request)?;
+            if let Some(flight) = self.cache.fetch_to_follow(has_turn) {
+                (self.context.permit, self.link) = (None, None);
+                self.context.start_waiting();
+                Box::pin(self.cache.follow(flight, self.deadline(&policy_request))).await;
+                self.context.stop_waiting();
                 continue;
             }
             if !has_turn {
-                if Box::pin(self.wait_for_turn(&errand)).await? == Some(Progress::Soon) {
-                    self.link =
-                        Some(pool.link(&errand.route, &self.target.origin, self.may_reuse).await);
+                if Box::pin(self.wait_for_turn(&policy_request)).await? == Some(Progress::Soon) {
+                    self.link = Some(
+                        pool.connect(&policy_request.route, &self.target.origin, self.may_reuse)
+                            .await,
+                    );
                 }
                 continue;
             }
@@ -146,7 +148,7 @@ impl Admission<'_, '_> {
             // One that was closed while it waited is replaced, but only once: a site may close them all.
             self.link.take_if(|link| {
                 link.as_mut().is_ok_and(|it| {
-                    !it.follows(&errand.route)
+                    !it.matches_route(&policy_request.route)
                         || !it.can_take(self.may_reuse)
                             && !std::mem::replace(&mut has_redialled, true)
                 })
@@ -154,8 +156,8 @@ impl Admission<'_, '_> {
             let link = match self.link.take() {
                 Some(link) => link,
                 None => {
-                    let mut link = std::pin::pin!(pool.link(
-                        &errand.route,
+                    let mut link = std::pin::pin!(pool.connect(
+                        &policy_request.route,
                         &self.target.origin,
                         self.may_reuse
                     ));
@@ -166,8 +168,8 @@ impl Admission<'_, '_> {
                     idle
                 }
             };
-            let link = link.inspect_err(|failure| self.visit.dial_failed(failure))?;
-            if self.clear(&errand, quota).await? {
+            let link = link.inspect_err(|failure| self.context.dial_failed(failure))?;
+            if self.clear(&policy_request, quota).await? {
                 return Ok(Admitted::Cleared(identity, link));
             }
             self.link = Some(Ok(link));
@@ -175,17 +177,17 @@ impl Admission<'_, '_> {
         }
     }
 
-    fn deadline(&self, errand: &Errand) -> Instant {
-        self.asked_at + errand.caller.max_wait.min(self.patience)
+    fn deadline(&self, policy_request: &PolicyRequest) -> Instant {
+        self.asked_at + policy_request.caller.max_wait.min(self.patience)
     }
 
-    async fn judge(&mut self, errand: &Errand<'_>) -> Result<(), Refusal> {
-        if self.visit.client.worker.lane.is_full() {
+    async fn judge(&mut self, policy_request: &PolicyRequest<'_>) -> Result<(), Refusal> {
+        if self.context.client.worker.buffer.is_full() {
             return Err(cannot_record("the journal"));
         }
-        let (caller, verdict) = (errand.caller, &mut self.visit.verdict);
+        let (caller, verdict) = (policy_request.caller, &mut self.context.verdict);
         let hold = caller.policy.settings.robots.hold.0.min(self.patience);
-        let judging = errand.judge(hold, caller.max_wait.min(self.patience));
+        let judging = policy_request.judge(hold, caller.max_wait.min(self.patience));
         *verdict = match self.patience {
             Duration::MAX => judging.await?,
             patience => {
@@ -201,20 +203,23 @@ impl Admission<'_, '_> {
                     .map_err(late)??
             }
         };
-        verdict.objection.take_if(|_| errand.caller.mode == Mode::Enforce).map_or(Ok(()), Err)
+        verdict
+            .objection
+            .take_if(|_| policy_request.caller.mode == Mode::Enforce)
+            .map_or(Ok(()), Err)
     }
 
     async fn look_in_cache(
         &mut self,
-        errand: &Errand<'_>,
+        policy_request: &PolicyRequest<'_>,
     ) -> Result<Option<Response<Stored>>, Refusal> {
-        let Some(viewer) = errand.viewer(|| session_holder(&self.visit.client)) else {
-            self.cache.stand_down();
+        let Some(viewer) = policy_request.viewer(|| session_holder(&self.context.client)) else {
+            self.cache.release();
             return Ok(None);
         };
-        let hit = self.cache.look(&viewer, self.has_body).await;
+        let hit = self.cache.lookup(&viewer, self.has_body).await;
         if hit.is_some() {
-            (self.visit.turn, self.visit.cache) = (None, Some(Outcome::Hit));
+            (self.context.permit, self.context.cache) = (None, Some(Outcome::Hit));
         } else if self.cache.is_only_if_cached() {
             return Err(Refusal::new(
                 Reason::NotCached,
@@ -225,24 +230,24 @@ impl Admission<'_, '_> {
     }
 
     /// Joins the host's queue, or keeps the place already held. Returns whether its turn has come.
-    fn queue(&mut self, errand: &Errand) -> Result<bool, Refusal> {
-        let verdict = &mut self.visit.verdict;
-        let bursts = &self.visit.client.entrance.gate.bursts;
+    fn queue(&mut self, policy_request: &PolicyRequest) -> Result<bool, Refusal> {
+        let verdict = &mut self.context.verdict;
+        let bursts = &self.context.client.listener.gate.bursts;
         let is_asset =
-            || bursts.take(&errand.caller.crawler, self.target, &self.head.headers, now());
+            || bursts.take(&policy_request.caller.crawler, self.target, &self.head.headers, now());
         if let Some(pace) = &mut verdict.pace
-            && errand.caller.may_burst
+            && policy_request.caller.may_burst
             && *self.bursts.get_or_insert_with(is_asset)
         {
             *pace = Pace::new(pace.max_in_flight);
             verdict.exceptions.push(Exception::Burst);
         }
         let (key, host, crawler) =
-            (errand.pace_key(), self.target.origin.host(), &errand.caller.crawler);
-        match (&mut self.visit.turn, verdict.pace) {
-            (turn, None) => *turn = None,
-            (Some(turn), Some(pace)) if turn.is_at(key) => turn.set_pace(crawler, pace),
-            (turn, Some(pace)) => {
+            (policy_request.pace_key(), self.target.origin.host(), &policy_request.caller.crawler);
+        match (&mut self.context.permit, verdict.pace) {
+            (permit, None) => *permit = None,
+            (Some(permit), Some(pace)) if permit.is_at(key) => permit.set_pace(crawler, pace),
+            (permit, Some(pace)) => {
                 let full = || {
                     Refusal::new(
                         Reason::Overloaded,
@@ -251,65 +256,79 @@ impl Admission<'_, '_> {
                     .advise("Lower the crawler's concurrency.")
                     .retry_after(RETRY_SOON)
                 };
-                *turn = Some(
-                    errand
+                *permit = Some(
+                    policy_request
                         .caller
                         .policy
                         .pacer
-                        .turn(key, host.as_str(), crawler, pace)
+                        .permit(key, host.as_str(), crawler, pace)
                         .ok_or_else(full)?,
                 );
             }
         }
-        Ok(self.visit.turn.as_ref().is_none_or(Turn::is_granted))
+        Ok(self.context.permit.as_ref().is_none_or(Permit::is_granted))
     }
 
     /// Gives out a 429 only after the whole wait: clients that ignore Retry-After would otherwise
     /// run through their queues in moments.
-    async fn hold(&mut self, errand: &Errand<'_>, refusal: Refusal) -> Result<(), Refusal> {
-        (self.visit.turn, self.link) = (None, None);
-        self.cache.stand_down();
-        let deadline = self.deadline(errand);
+    async fn hold(
+        &mut self,
+        policy_request: &PolicyRequest<'_>,
+        refusal: Refusal,
+    ) -> Result<(), Refusal> {
+        (self.context.permit, self.link) = (None, None);
+        self.cache.release();
+        let deadline = self.deadline(policy_request);
         // The gate's own commands heed a refusal, so they need not sit out a hopeless wait.
-        let is_own = self.visit.client.entrance.grant.as_ref().is_some_and(|it| it.is_own);
-        if now() + refusal.retry_after.filter(|_| is_own).unwrap_or_default() >= deadline {
+        let is_internal =
+            self.context.client.listener.run_options.as_ref().is_some_and(|it| it.is_internal);
+        if now() + refusal.retry_after.filter(|_| is_internal).unwrap_or_default() >= deadline {
             return Err(refusal);
         }
-        let wake_at =
-            deadline.min(now() + refusal.retry_after.unwrap_or_default().min(LONGEST_NAP));
-        self.visit.held_by = Some(refusal.cause.into());
-        self.visit.start_waiting();
-        _ = tokio::time::timeout_at(wake_at.into(), errand.caller.policy.superseded.cancelled())
-            .await;
-        self.visit.stop_waiting();
+        let wake_at = deadline.min(now() + refusal.retry_after.unwrap_or_default().min(MAX_SLEEP));
+        self.context.held_by = Some(refusal.cause.into());
+        self.context.start_waiting();
+        _ = tokio::time::timeout_at(
+            wake_at.into(),
+            policy_request.caller.policy.superseded.cancelled(),
+        )
+        .await;
+        self.context.stop_waiting();
         Ok(())
     }
 
     /// `None` if the settings changed first.
-    async fn wait_for_turn(&mut self, errand: &Errand<'_>) -> Result<Option<Progress>, Refusal> {
-        let deadline = self.deadline(errand);
-        self.visit.start_waiting();
-        let Some(turn) = &mut self.visit.turn else { return Ok(None) };
+    async fn wait_for_turn(
+        &mut self,
+        policy_request: &PolicyRequest<'_>,
+    ) -> Result<Option<Progress>, Refusal> {
+        let deadline = self.deadline(policy_request);
+        self.context.start_waiting();
+        let Some(permit) = &mut self.context.permit else { return Ok(None) };
         let outcome = tokio::select! {
             biased;
-            progress = turn.progress(self.link.is_none()) => Ok(Some(progress)),
-            () = errand.caller.policy.superseded.cancelled() => Ok(None),
-            () = tokio::time::sleep_until(deadline.into()) => Err(wait_exceeded(errand, turn, deadline - self.asked_at)),
+            progress = permit.progress(self.link.is_none()) => Ok(Some(progress)),
+            () = policy_request.caller.policy.superseded.cancelled() => Ok(None),
+            () = tokio::time::sleep_until(deadline.into()) => Err(wait_exceeded(policy_request, permit, deadline - self.asked_at)),
         };
-        self.visit.stop_waiting();
+        self.context.stop_waiting();
         outcome
     }
 
     /// Whether the request may be written now.
-    async fn clear(&mut self, errand: &Errand<'_>, quota: Option<Quota>) -> Result<bool, Refusal> {
-        let Some(turn) = &mut self.visit.turn else { return Ok(true) };
-        let cleared = turn.clear(&errand.caller.crawler, quota).await;
+    async fn clear(
+        &mut self,
+        policy_request: &PolicyRequest<'_>,
+        quota: Option<Quota>,
+    ) -> Result<bool, Refusal> {
+        let Some(permit) = &mut self.context.permit else { return Ok(true) };
+        let cleared = permit.commit(&policy_request.caller.crawler, quota).await;
         let goes = cleared
             .map_err(|error| cannot_record(&format!("the state database ({error})")))?
-            == Clearing::Go;
-        if goes && errand.caller.may_burst {
-            self.visit.client.gate().bursts.sent(
-                &errand.caller.crawler,
+            == CommitOutcome::Go;
+        if goes && policy_request.caller.may_burst {
+            self.context.client.gate().bursts.sent(
+                &policy_request.caller.crawler,
                 self.target,
                 &self.head.headers,
                 now(),
@@ -320,32 +339,32 @@ impl Admission<'_, '_> {
 }
 
 /// A run keeps its cookies until it ends. Of other clients, only the connection is known.
-fn session_holder(client: &Arc<Client>) -> Holder {
-    match client.entrance.grant {
-        Some(_) => Arc::downgrade(&client.entrance) as Holder,
-        None => Arc::downgrade(client) as Holder,
+fn session_holder(client: &Arc<ClientConnection>) -> SessionOwner {
+    match client.listener.run_options {
+        Some(_) => Arc::downgrade(&client.listener) as SessionOwner,
+        None => Arc::downgrade(client) as SessionOwner,
     }
 }
 
-fn wait_exceeded(errand: &Errand, turn: &Turn, waited: Duration) -> Refusal {
-    if let Err(refusal) = errand.quota() {
+fn wait_exceeded(policy_request: &PolicyRequest, permit: &Permit, waited: Duration) -> Refusal {
+    if let Err(refusal) = policy_request.quota() {
         return refusal;
     }
-    let refusal = match errand.caller.policy.pacer.pause_left(errand.pace_key()) {
-        Some(left) => crate::policy::paused(errand.target, left),
+    let refusal = match policy_request.caller.policy.pacer.pause_left(policy_request.pace_key()) {
+        Some(left) => crate::policy::paused(policy_request.target, left),
         None => Refusal::new(
             Reason::WaitExceeded,
             format!(
                 "no slot for {} came within {}: it takes one request every {}, and {} at once",
-                errand.target.origin.host(),
-                span(waited),
-                span(turn.pace().longest()),
-                turn.pace().max_in_flight
+                policy_request.target.origin.host(),
+                format_duration(waited),
+                format_duration(permit.pace().longest()),
+                permit.pace().max_in_flight
             ),
         )
         .advise("Send this host fewer requests at once, or raise pacing.max_wait and the client's timeout."),
     };
-    refusal.retry_after(turn.retry_after(errand.caller.max_wait))
+    refusal.retry_after(permit.retry_after(policy_request.caller.max_wait))
 }
 
 pub fn cannot_record(what: &str) -> Refusal {

@@ -10,29 +10,29 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
-use super::socket::Needs;
+use super::socket::SocketFlags;
 use super::workers::Worker;
-use super::{Entrance, Gate, RunOptions};
+use super::{Gate, Listener, RemoteRunOptions};
+use crate::http::refusal::{Reason, Refusal};
 use crate::journal::Counts;
-use crate::policy::{Caller, Claim};
-use crate::refusal::{Reason, Refusal};
+use crate::policy::{Caller, ClientInfo};
 use crate::target::{BadTarget, Host, Origin, Target};
 
-const LONGEST_URL: usize = 32 << 10;
-const MOST_HEADER_BYTES: usize = 64 << 10;
+const MAX_URL_BYTES: usize = 32 << 10;
+const MAX_HEADER_BYTES: usize = 64 << 10;
 
-pub struct Client {
-    pub entrance: Arc<Entrance>,
+pub struct ClientConnection {
+    pub listener: Arc<Listener>,
     pub worker: Arc<Worker>,
     address: IpAddr,
     pub address_text: String,
     pub tunnel: Option<Tunnel>,
-    pub options: RunOptions,
-    pub needs: Arc<Needs>,
+    pub options: RemoteRunOptions,
+    pub flags: Arc<SocketFlags>,
     /// The entrance's, in a copy that no other connection locks.
     pub closing: CancellationToken,
     /// `None` past the limit on connections, when it is served only to be told so.
-    pub seat: Option<Arc<OwnedSemaphorePermit>>,
+    pub connection_permit: Option<Arc<OwnedSemaphorePermit>>,
     last: Mutex<Option<Arc<Identity>>>,
 }
 
@@ -51,23 +51,23 @@ pub struct Identity {
     claimed: [Option<Box<[u8]>>; 2],
 }
 
-impl Client {
+impl ClientConnection {
     pub fn new(
-        entrance: Arc<Entrance>,
+        listener: Arc<Listener>,
         worker: Arc<Worker>,
         address: IpAddr,
-        seat: Option<Arc<OwnedSemaphorePermit>>,
+        connection_permit: Option<Arc<OwnedSemaphorePermit>>,
     ) -> Self {
-        let closing = entrance.closing.child_token();
+        let closing = listener.closing.child_token();
         Self {
-            entrance,
+            listener,
             worker,
             address,
             address_text: address.to_string(),
-            seat,
-            needs: Arc::default(),
+            connection_permit,
+            flags: Arc::default(),
             tunnel: None,
-            options: RunOptions::default(),
+            options: RemoteRunOptions::default(),
             closing,
             last: Mutex::default(),
         }
@@ -78,21 +78,26 @@ impl Client {
     }
 
     /// The same connection, after an upgrade.
-    pub fn with_options(&self, options: RunOptions) -> Self {
+    pub fn with_options(&self, options: RemoteRunOptions) -> Self {
         Self {
             options,
-            needs: self.needs.clone(),
-            ..Self::new(self.entrance.clone(), self.worker.clone(), self.address, self.seat.clone())
+            flags: self.flags.clone(),
+            ..Self::new(
+                self.listener.clone(),
+                self.worker.clone(),
+                self.address,
+                self.connection_permit.clone(),
+            )
         }
     }
 
     pub fn gate(&self) -> &Gate {
-        &self.entrance.gate
+        &self.listener.gate
     }
 
     /// Who a request is from, under the settings now in force. Most requests repeat the last answer.
     pub fn identify(&self, headers: &HeaderMap) -> Result<Arc<Identity>, Refusal> {
-        if self.seat.is_none() {
+        if self.connection_permit.is_none() {
             return Err(Refusal::new(
                 Reason::Overloaded,
                 "the gate has as many connections as it can take",
@@ -105,7 +110,7 @@ impl Client {
             .as_ref()
             .and_then(|it| it.authorization.as_ref())
             .or_else(|| headers.get(PROXY_AUTHORIZATION));
-        let claim = Claim {
+        let claim = ClientInfo {
             address: self.address,
             authorization,
             user_agent: headers.get(USER_AGENT),
@@ -120,7 +125,7 @@ impl Client {
         {
             return Ok(last.clone());
         }
-        let caller = policy.identify(&claim, self.entrance.grant.as_ref())?;
+        let caller = policy.identify(&claim, self.listener.run_options.as_ref())?;
         let counts = self.gate().counts.of(&caller.crawler, caller.is_configured);
         let identity = Identity {
             caller,
@@ -132,19 +137,19 @@ impl Client {
     }
 
     pub fn target(&self, head: &Parts) -> Result<Target, Refusal> {
-        if head.uri.path_and_query().is_some_and(|path| path.as_str().len() > LONGEST_URL) {
+        if head.uri.path_and_query().is_some_and(|path| path.as_str().len() > MAX_URL_BYTES) {
             let refusal = Refusal::new(
                 Reason::BadRequest,
-                format!("the URL is over {} KiB long", LONGEST_URL >> 10),
+                format!("the URL is over {} KiB long", MAX_URL_BYTES >> 10),
             );
             return Err(refusal.with_status(StatusCode::URI_TOO_LONG));
         }
         if head.headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum::<usize>()
-            > MOST_HEADER_BYTES
+            > MAX_HEADER_BYTES
         {
             let refusal = Refusal::new(
                 Reason::BadRequest,
-                format!("the headers are over {} KiB long", MOST_HEADER_BYTES >> 10),
+                format!("the headers are over {} KiB long", MAX_HEADER_BYTES >> 10),
             );
             return Err(refusal.with_status(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE));
         }

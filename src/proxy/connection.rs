@@ -14,33 +14,37 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::client::Client;
+use super::client::ClientConnection;
 use super::pipeline;
-use super::stalls::Stalls;
-use super::visit::Visit;
-use crate::refusal::{Reason, Refusal};
+use super::visit::RequestContext;
+use super::write_timeouts::StreamWriteTimeouts;
+use crate::http::refusal::{Reason, Refusal};
 
 /// The request line and the headers together.
-const LONGEST_HEAD: usize = (32 + 64 + 2) << 10;
+const MAX_HEAD_BYTES: usize = (32 + 64 + 2) << 10;
 /// For a request's head to arrive, and so also for a connection to stay idle.
 pub const IDLE_TIME: Duration = Duration::from_mins(5);
-const TIME_WITHOUT_A_SEAT: Duration = Duration::from_secs(1);
-const MOST_STREAMS: u32 = 1000;
+const IDLE_TIME_WHEN_FULL: Duration = Duration::from_secs(1);
+const MAX_STREAMS: u32 = 1000;
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
 
-pub async fn serve_http1(client: Client, io: impl Io) {
+pub async fn serve_http1(client: ClientConnection, io: impl Io) {
     let client = Arc::new(client);
     let service =
         service_fn(|request| pipeline::answer(client.clone(), request).map(Ok::<_, Infallible>));
     let connection = http1::Builder::new()
         .preserve_header_case(true)
         .title_case_headers(true)
-        .max_header_size(LONGEST_HEAD)
+        .max_header_size(MAX_HEAD_BYTES)
         .timer(TokioTimer::new())
-        .keep_alive(client.seat.is_some())
-        .header_read_timeout(if client.seat.is_some() { IDLE_TIME } else { TIME_WITHOUT_A_SEAT })
+        .keep_alive(client.connection_permit.is_some())
+        .header_read_timeout(if client.connection_permit.is_some() {
+            IDLE_TIME
+        } else {
+            IDLE_TIME_WHEN_FULL
+        })
         .serve_connection(TokioIo::new(io), service)
         .with_upgrades();
     let ended = until_closed(&client, pin!(connection), |it| it.graceful_shutdown()).await;
@@ -53,43 +57,44 @@ pub async fn serve_http1(client: Client, io: impl Io) {
         };
         let refusal =
             Refusal::new(Reason::BadRequest, format!("the request cannot be parsed: {error}"));
-        Visit::unparsed(client.clone(), refusal.with_status(status));
+        RequestContext::unparsed(client.clone(), refusal.with_status(status));
     }
 }
 
-pub async fn serve_http2(client: Client, io: impl Io) {
-    let (client, stalls) = (Arc::new(client), Arc::new(Stalls::default()));
+pub async fn serve_http2(client: ClientConnection, io: impl Io) {
+    let (client, write_timeouts) = (Arc::new(client), Arc::new(StreamWriteTimeouts::default()));
     let service = service_fn(|request| {
-        let stalls = stalls.clone();
-        pipeline::answer(client.clone(), request)
-            .map(move |response| Ok::<_, Infallible>(response.map(|reply| stalls.watch(reply))))
+        let write_timeouts = write_timeouts.clone();
+        pipeline::answer(client.clone(), request).map(move |response| {
+            Ok::<_, Infallible>(response.map(|body| write_timeouts.watch(body)))
+        })
     });
     let connection = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .keep_alive_interval(IDLE_TIME)
         .keep_alive_timeout(IDLE_TIME)
-        .max_concurrent_streams(MOST_STREAMS)
+        .max_concurrent_streams(MAX_STREAMS)
         // Generous, as a head that hyper refuses leaves no record.
-        .max_header_list_size(4 * LONGEST_HEAD as u32)
+        .max_header_list_size(4 * MAX_HEAD_BYTES as u32)
         .serve_connection(TokioIo::new(io), service);
     // Each request that an error cuts off writes its own record.
     let connection = pin!(connection);
     tokio::select! {
     biased;
     _ = until_closed(&client, connection, |it| it.graceful_shutdown()) => {}
-    () = stalls.patrol(client.gate().policy().settings.network.read_timeout.0) => {}
+    () = write_timeouts.run(client.gate().policy().settings.network.read_timeout.0) => {}
     }
 }
 
 async fn until_closed<C: Future>(
-    client: &Client,
+    client: &ClientConnection,
     mut connection: Pin<&mut C>,
     wind_down: impl FnOnce(Pin<&mut C>),
 ) -> C::Output {
     // Polled once, to be woken by it. Every further poll would take two locks.
     let (mut closing, mut will_wake) = (pin!(client.closing.cancelled()), false);
     let closing = poll_fn(|cx| match std::mem::replace(&mut will_wake, true) {
-        true if !client.entrance.is_closing() => Poll::Pending,
+        true if !client.listener.is_closing() => Poll::Pending,
         _ => closing.as_mut().poll(cx),
     });
     tokio::select! {

@@ -4,9 +4,9 @@ use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode, Version};
 
-use crate::headers;
+use crate::http::headers;
+use crate::http::refusal::{Reason, Refusal};
 use crate::policy::Caller;
-use crate::refusal::{Reason, Refusal};
 use crate::target::Target;
 use crate::upstream::Upload;
 

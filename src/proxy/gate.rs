@@ -12,60 +12,60 @@ use tokio::sync::Semaphore;
 
 use super::refusal_log::RefusalLog;
 use crate::cache::Cache;
-use crate::cluster::News;
-use crate::descriptors;
-use crate::journal::{CrawlerCounts, Decision, Journal, Lane, Record};
-use crate::meters::Meters;
+use crate::fleet::Event;
+use crate::journal::{CrawlerCounts, Decision, Journal, JournalBuffer, Record};
+use crate::metrics::Metrics;
 use crate::policy::{Bursts, Policy};
 use crate::store::{Store, Traffic};
 use crate::target::Host;
-use crate::text::span;
-use crate::tls::Leaves;
+use crate::tls::CertCache;
+use crate::util::descriptors;
+use crate::util::text::format_duration;
 
-const MOST_CONNECTIONS: usize = 100_000;
+const MAX_CONNECTIONS: usize = 100_000;
 
 pub struct Gate {
     /// Empty unless it is one of a fleet.
     pub name: String,
     pub(super) policy: ArcSwap<Policy>,
-    pub leaves: Leaves,
+    pub certificates: CertCache,
     pub journal: Arc<Journal>,
     pub store: Store,
     pub cache: Arc<Cache>,
     pub counts: CrawlerCounts,
-    pub meters: Meters,
+    pub metrics: Metrics,
     pub refusal_log: RefusalLog,
     /// Why the last reload failed, if it did.
-    pub settings_mistake: Mutex<Option<String>>,
+    pub settings_error: Mutex<Option<String>>,
     pub(super) bursts: Bursts,
     /// One for each client connection.
-    pub(super) seats: Arc<Semaphore>,
+    pub(super) connection_permits: Arc<Semaphore>,
     /// For what the operator does.
-    lane: Arc<Lane>,
+    buffer: Arc<JournalBuffer>,
     traffic_stored: Mutex<Traffic>,
 }
 
 impl Gate {
     pub fn new(
         policy: Policy,
-        leaves: Leaves,
+        certificates: CertCache,
         journal: Arc<Journal>,
         store: Store,
         cache: Arc<Cache>,
     ) -> Self {
         Self {
-            name: policy.pacer.cluster.as_ref().map(|it| it.name.clone()).unwrap_or_default(),
+            name: policy.pacer.fleet.as_ref().map(|it| it.name.clone()).unwrap_or_default(),
             policy: ArcSwap::from_pointee(policy),
-            leaves,
-            lane: journal.lane(),
+            certificates,
+            buffer: journal.buffer(),
             journal,
             store,
             cache,
             counts: CrawlerCounts::default(),
-            meters: Meters::default(),
+            metrics: Metrics::default(),
             refusal_log: RefusalLog::default(),
-            settings_mistake: Mutex::default(),
-            seats: Semaphore::new(descriptors::share(10, MOST_CONNECTIONS)).into(),
+            settings_error: Mutex::default(),
+            connection_permits: Semaphore::new(descriptors::share(10, MAX_CONNECTIONS)).into(),
             bursts: Bursts::default(),
             traffic_stored: Mutex::default(),
         }
@@ -89,13 +89,13 @@ impl Gate {
         let policy = self.policy();
         let key = policy.settings.pace_key(host.as_str());
         let left = policy.pacer.pause_left(key);
-        if let Some(cluster) = &policy.pacer.cluster {
-            cluster.resume(host.as_str(), key).await?;
+        if let Some(fleet) = &policy.pacer.fleet {
+            fleet.resume(host.as_str(), key).await?;
         }
         self.resume_here(Some(host), key).await?;
 
         let detail = left.map_or("there was no pause".into(), |left| {
-            format!("ended a pause with {} left", span(left))
+            format!("ended a pause with {} left", format_duration(left))
         });
         tracing::info!("resumed {host}: {detail}");
         self.note(Record::of_action("RESUME", host.as_str(), detail));
@@ -116,11 +116,11 @@ impl Gate {
     }
 
     /// Acts on what other gates have done.
-    pub async fn hear(&self, news: News) {
-        match news {
-            News::Joined => self.policy().pacer.publish_all(),
-            News::Pause(key, pause) => self.policy().pacer.adopt_pause(&key, pause),
-            News::Resume(host, key) => {
+    pub async fn on_fleet_event(&self, event: Event) {
+        match event {
+            Event::Joined => self.policy().pacer.publish_all(),
+            Event::Pause(key, pause) => self.policy().pacer.adopt_pause(&key, pause),
+            Event::Resume(host, key) => {
                 if let Err(error) = self.resume_here(host.parse().ok().as_ref(), &key).await {
                     tracing::error!("cannot resume {key}: {error:#}");
                 }
@@ -131,7 +131,7 @@ impl Gate {
     /// Journals something that the operator did.
     pub fn note(&self, mut record: Record) {
         record.gate = self.name.clone().into();
-        self.lane.append(&mut record);
+        self.buffer.append(&mut record);
     }
 
     /// Adds the requests since the last call to this minute's row in the database.
@@ -141,8 +141,8 @@ impl Gate {
         let [allowed, denied, would_deny, failed] =
             Decision::ALL.map(|decision| summaries.values().map(|it| it.total(decision)).sum());
         let [hits, revalidated, misses, _] =
-            self.meters.cache.each_ref().map(|count| count.load(Relaxed));
-        let spared_bytes = self.meters.spared_bytes.load(Relaxed);
+            self.metrics.cache.each_ref().map(|count| count.load(Relaxed));
+        let spared_bytes = self.metrics.spared_bytes.load(Relaxed);
         let totals = Traffic {
             allowed,
             refused: denied + would_deny,

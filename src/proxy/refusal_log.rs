@@ -2,9 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::text::counted;
+use crate::util::text::counted;
 
-const MOST_PER_SECOND: u64 = 1000;
+const MAX_PER_SECOND: u64 = 1000;
 
 /// Counts this second's refusals.
 #[derive(Default)]
@@ -12,11 +12,11 @@ pub struct RefusalLog(AtomicU64);
 
 impl RefusalLog {
     pub(super) fn has_room(&self) -> bool {
-        self.0.fetch_add(1, Relaxed) < MOST_PER_SECOND
+        self.0.fetch_add(1, Relaxed) < MAX_PER_SECOND
     }
 
     pub fn end_second(&self) {
-        if let left_out @ 1.. = self.0.swap(0, Relaxed).saturating_sub(MOST_PER_SECOND) {
+        if let left_out @ 1.. = self.0.swap(0, Relaxed).saturating_sub(MAX_PER_SECOND) {
             tracing::info!(
                 "{} not shown here: see `crawlgate log --denied`",
                 counted(left_out, "more refusal")

@@ -9,11 +9,11 @@ use hyper::{HeaderMap, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio_util::io::InspectReader;
 
-use super::reply::Reply;
-use super::visit::Visit;
+use super::response::ResponseBody;
+use super::visit::RequestContext;
 use crate::config::Mode;
-use crate::policy::{Errand, Exception};
-use crate::refusal::Refusal;
+use crate::http::refusal::Refusal;
+use crate::policy::{Exception, PolicyRequest};
 use crate::target::Target;
 use crate::upstream::Stream;
 
@@ -21,66 +21,68 @@ use crate::upstream::Stream;
 const CLOSING_TIME: Duration = Duration::from_secs(2);
 
 pub async fn pass_through(
-    mut visit: Box<Visit>,
-    errand: &Errand<'_>,
+    mut context: Box<RequestContext>,
+    policy_request: &PolicyRequest<'_>,
     mut head: Parts,
-) -> Response<Reply> {
-    visit.verdict.exceptions.push(Exception::PassThrough);
-    let dialled = match visit.client.worker.lane.is_full() {
+) -> Response<ResponseBody> {
+    context.verdict.exceptions.push(Exception::PassThrough);
+    let dialled = match context.client.worker.buffer.is_full() {
         true => Err(super::admission::cannot_record("the journal")),
-        false => errand.route.tunnel(&errand.target.origin).await.map_err(Refusal::from),
+        false => {
+            policy_request.route.tunnel(&policy_request.target.origin).await.map_err(Refusal::from)
+        }
     };
     match dialled {
         Ok(site) => {
-            visit.sent();
-            visit.status = Some(StatusCode::OK);
-            let stays = |errand: &Errand| errand.passes_through();
-            spawn(visit, &mut head, errand.target.clone(), async { Some(site) }, stays);
-            Response::new(Reply::default())
+            context.sent();
+            context.status = Some(StatusCode::OK);
+            let stays = |policy_request: &PolicyRequest| policy_request.passes_through();
+            spawn(context, &mut head, policy_request.target.clone(), async { Some(site) }, stays);
+            Response::new(ResponseBody::default())
         }
-        Err(refusal) => visit.refuse(refusal, &head.headers),
+        Err(refusal) => context.refuse(refusal, &head.headers),
     }
 }
 
 pub fn upgrade(
-    mut visit: Box<Visit>,
+    mut context: Box<RequestContext>,
     head: &mut Parts,
-    mut response: Response<Reply>,
-) -> Response<Reply> {
+    mut response: Response<ResponseBody>,
+) -> Response<ResponseBody> {
     // An upgraded connection no longer counts as in flight.
-    (visit.turn, visit.status) = (None, Some(response.status()));
+    (context.permit, context.status) = (None, Some(response.status()));
     let (upgrade, download) =
         (hyper::upgrade::on(&mut response), response.body_mut().take_download());
     let site = async { download?.upgraded(upgrade).await };
-    if let Ok(target) = visit.client.target(head) {
-        let stays = |errand: &Errand| {
-            errand.passes_through()
-                || errand.caller.mode == Mode::Report
-                || errand.site_objection().is_none()
+    if let Ok(target) = context.client.target(head) {
+        let stays = |policy_request: &PolicyRequest| {
+            policy_request.passes_through()
+                || policy_request.caller.mode == Mode::Report
+                || policy_request.site_objection().is_none()
         };
-        spawn(visit, head, target, site, stays);
+        spawn(context, head, target, site, stays);
     }
     response
 }
 
 /// Relays until either side is done, or new settings no longer let the connection `stay`.
 fn spawn(
-    mut visit: Box<Visit>,
+    mut context: Box<RequestContext>,
     head: &mut Parts,
     target: Target,
     site: impl Future<Output = Option<Stream>> + Send + 'static,
-    stays: fn(&Errand) -> bool,
+    stays: fn(&PolicyRequest) -> bool,
 ) {
     let (upgrade, headers): (Option<OnUpgrade>, HeaderMap) =
         (head.extensions.remove(), std::mem::take(&mut head.headers));
-    let client = visit.client.clone();
-    client.entrance.tasks.clone().spawn(async move {
+    let client = context.client.clone();
+    client.listener.tasks.clone().spawn(async move {
         let (Some(upgrade), Some(site)) = (upgrade, site.await) else { return };
         let Ok(upgraded) = upgrade.await else { return };
         let [down, up] = [0, 0].map(AtomicU64::new);
         let is_revoked = async {
             while let Ok(identity) = client.identify(&headers)
-                && stays(&Errand::new(&identity.caller, &target, &client.worker.pool, false))
+                && stays(&PolicyRequest::new(&identity.caller, &target, &client.worker.pool, false))
             {
                 identity.caller.policy.superseded.cancelled().await;
             }
@@ -93,7 +95,7 @@ fn spawn(
             }
         };
         let mut site = InspectReader::new(site, |read| {
-            visit.bytes = down.fetch_add(read.len() as u64, Relaxed) + read.len() as u64
+            context.bytes = down.fetch_add(read.len() as u64, Relaxed) + read.len() as u64
         });
         let mut upgraded = InspectReader::new(TokioIo::new(upgraded), |read| {
             _ = up.fetch_add(read.len() as u64, Relaxed)
@@ -103,6 +105,6 @@ fn spawn(
             () = is_revoked => false,
             () = is_stopping => false,
         };
-        visit.outcome = has_ended.then_some(Ok(()));
+        context.outcome = has_ended.then_some(Ok(()));
     });
 }

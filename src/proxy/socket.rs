@@ -14,7 +14,7 @@ use tokio::time::Sleep;
 
 /// What a connection's requests tell its socket.
 #[derive(Default)]
-pub struct Needs {
+pub struct SocketFlags {
     /// hyper does not look for a hang-up while it has bytes that it has not got to.
     pub is_waiting: AtomicBool,
     /// To a client that knows no chunks, an orderly close would pass a cut body off as whole.
@@ -23,15 +23,15 @@ pub struct Needs {
 
 pub struct Socket {
     stream: TcpStream,
-    patience: Duration,
-    needs: Arc<Needs>,
+    write_timeout: Duration,
+    flags: Arc<SocketFlags>,
     /// While writes make no progress.
     stalled: Option<Pin<Box<Sleep>>>,
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream, patience: Duration, needs: Arc<Needs>) -> Self {
-        Self { stream, patience, needs, stalled: None }
+    pub fn new(stream: TcpStream, write_timeout: Duration, flags: Arc<SocketFlags>) -> Self {
+        Self { stream, write_timeout, flags, stalled: None }
     }
 
     fn watch(
@@ -44,7 +44,7 @@ impl Socket {
             return written;
         }
         let stalled =
-            self.stalled.get_or_insert_with(|| Box::pin(tokio::time::sleep(self.patience)));
+            self.stalled.get_or_insert_with(|| Box::pin(tokio::time::sleep(self.write_timeout)));
         ready!(stalled.as_mut().poll(cx));
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
@@ -52,7 +52,7 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        if self.needs.must_reset.load(Relaxed) {
+        if self.flags.must_reset.load(Relaxed) {
             _ = self.stream.set_zero_linger();
         }
     }
@@ -93,7 +93,7 @@ impl AsyncWrite for Socket {
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         // hyper calls this whenever it is woken.
-        if self.needs.is_waiting.load(Relaxed)
+        if self.flags.is_waiting.load(Relaxed)
             && self.stream.poll_read_ready(cx).is_ready()
             && self
                 .stream

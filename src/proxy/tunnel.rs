@@ -12,13 +12,13 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::timeout;
 
-use super::client::{Client, Tunnel};
+use super::client::{ClientConnection, Tunnel};
 use super::connection::{IDLE_TIME, Io, serve_http1, serve_http2};
 use super::relay;
-use super::reply::Reply;
-use super::visit::Visit;
-use crate::policy::Errand;
-use crate::refusal::{Reason, Refusal};
+use super::response::ResponseBody;
+use super::visit::RequestContext;
+use crate::http::refusal::{Reason, Refusal};
+use crate::policy::PolicyRequest;
 use crate::target::{BadTarget, Host, Origin, Scheme, Target};
 
 const TLS_HANDSHAKE: u8 = 0x16;
@@ -26,19 +26,19 @@ const TLS_HANDSHAKE: u8 = 0x16;
 const PEEK_BUFFER: usize = 4096;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(60);
 
-pub async fn open(client: Arc<Client>, mut head: Parts) -> Response<Reply> {
-    let mut visit = Visit::begin(client.clone(), &head);
+pub async fn open(client: Arc<ClientConnection>, mut head: Parts) -> Response<ResponseBody> {
+    let mut context = RequestContext::begin(client.clone(), &head);
     let target =
-        destination(&client, &head).inspect(|target| visit.url = target.origin.to_string());
-    let (identity, target) = match (visit.identify(&head.headers).cloned(), target) {
+        destination(&client, &head).inspect(|target| context.url = target.origin.to_string());
+    let (identity, target) = match (context.identify(&head.headers).cloned(), target) {
         (Ok(identity), Ok(target)) => (identity, target),
-        (Err(refusal), _) | (_, Err(refusal)) => return visit.refuse(refusal, &head.headers),
+        (Err(refusal), _) | (_, Err(refusal)) => return context.refuse(refusal, &head.headers),
     };
-    let errand = Errand::new(&identity.caller, &target, &client.worker.pool, false);
-    if errand.passes_through() {
-        return relay::pass_through(visit, &errand, head).await;
+    let policy_request = PolicyRequest::new(&identity.caller, &target, &client.worker.pool, false);
+    if policy_request.passes_through() {
+        return relay::pass_through(context, &policy_request, head).await;
     }
-    visit.forget();
+    context.forget();
     if let Some(upgrade) = head.extensions.remove() {
         // Copied, as the request's own would keep its whole read buffer alive.
         let authorization = head
@@ -46,13 +46,13 @@ pub async fn open(client: Arc<Client>, mut head: Parts) -> Response<Reply> {
             .get(PROXY_AUTHORIZATION)
             .and_then(|it| HeaderValue::from_bytes(it.as_bytes()).ok());
         let tunnel = Tunnel { origin: target.origin.clone(), authorization };
-        client.entrance.tasks.spawn(intercept(client.clone(), tunnel, upgrade));
+        client.listener.tasks.spawn(intercept(client.clone(), tunnel, upgrade));
     }
-    Response::new(Reply::default())
+    Response::new(ResponseBody::default())
 }
 
 /// The scheme is a guess until the first byte has been seen.
-fn destination(client: &Client, head: &Parts) -> Result<Target, Refusal> {
+fn destination(client: &ClientConnection, head: &Parts) -> Result<Target, Refusal> {
     if client.tunnel.is_some() {
         return Err(Refusal::new(Reason::BadRequest, "a tunnel cannot hold another tunnel"));
     }
@@ -66,7 +66,7 @@ fn destination(client: &Client, head: &Parts) -> Result<Target, Refusal> {
 
 /// Boxed, since serving a tunnel leads back to the code that opens one.
 fn intercept(
-    outside: Arc<Client>,
+    outside: Arc<ClientConnection>,
     mut tunnel: Tunnel,
     upgrade: OnUpgrade,
 ) -> BoxFuture<'static, ()> {
@@ -85,7 +85,7 @@ fn intercept(
         match first {
             TLS_HANDSHAKE => serve_tls(client, &host, io).await,
             b'A'..=b'Z' => serve_http1(client, io).await,
-            _ => Visit::unparsed(
+            _ => RequestContext::unparsed(
                 client.into(),
                 Refusal::new(Reason::BadRequest, "the tunnel carries neither TLS nor HTTP"),
             ),
@@ -93,15 +93,15 @@ fn intercept(
     })
 }
 
-async fn serve_tls(client: Client, host: &Host, io: impl Io) {
-    let acceptor = match client.gate().leaves.acceptor(host) {
+async fn serve_tls(client: ClientConnection, host: &Host, io: impl Io) {
+    let acceptor = match client.gate().certificates.acceptor(host) {
         Ok(acceptor) => acceptor,
         Err(error) => return tracing::error!("cannot make a certificate for {host}: {error}"),
     };
     match client.closing.run_until_cancelled(timeout(HANDSHAKE_TIME, acceptor.accept(io))).await {
         Some(Ok(Ok(tls))) if tls.get_ref().1.alpn_protocol() == Some(b"h2") => serve_http2(client, tls).await,
         Some(Ok(Ok(tls))) => serve_http1(client, tls).await,
-        Some(Ok(Err(error))) => client.entrance.hint(format!("untrusting {} {host}", client.address_text), || {
+        Some(Ok(Err(error))) => client.listener.hint(format!("untrusting {} {host}", client.address_text), || {
             format!(
                 "the client at {} broke off the TLS handshake for {host} ({error}). It probably does not trust the gate's CA: \
                  start it with `crawlgate run`, or after `eval \"$(crawlgate env)\"`, or give it the ca.pem that `crawlgate ca` shows",

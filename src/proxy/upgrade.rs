@@ -10,29 +10,29 @@ use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use serde::{Deserialize, Serialize};
 
-use super::client::Client;
+use super::client::ClientConnection;
 use super::connection::serve_http1;
-use super::own_pages::PLAIN;
-use super::reply::Reply;
+use super::local_responses::PLAIN;
+use super::response::ResponseBody;
 use super::socket::Socket;
 use crate::config::Purposes;
-use crate::headers;
+use crate::http::headers;
 
 pub const RUN_PATH: &str = "/run";
 pub const RUN_PROTOCOL: &str = "crawlgate";
-/// Holds `RunOptions` as JSON.
+/// Holds `RemoteRunOptions` as JSON.
 pub const RUN_HEADER: &str = "crawlgate-run";
 
 /// Any client may send these, so none of them may loosen a rule.
 /// A gate refuses one that it does not know, rather than drop it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct RunOptions {
+pub struct RemoteRunOptions {
     /// Beside those in the gate's settings.
     pub purposes: Purposes,
 }
 
-impl RunOptions {
+impl RemoteRunOptions {
     /// For a run within a run.
     fn and(&self, more: Self) -> Self {
         Self { purposes: self.purposes.iter().chain(more.purposes.iter()).collect() }
@@ -40,15 +40,17 @@ impl RunOptions {
 }
 
 /// `None` if the request does not ask for this upgrade.
-pub fn accept(client: &Client, head: &Parts) -> Option<Response<Reply>> {
+pub fn accept(client: &ClientConnection, head: &Parts) -> Option<Response<ResponseBody>> {
     let upgrade = head.extensions.get::<OnUpgrade>();
     let upgrade =
         upgrade.filter(|_| headers::list_has(&head.headers, UPGRADE, RUN_PROTOCOL))?.clone();
     let client = match serde_json::from_slice(head.headers.get(RUN_HEADER)?.as_bytes()) {
         Ok(options) => client.with_options(client.options.and(options)),
-        Err(error) => return Some(Reply::page(StatusCode::BAD_REQUEST, PLAIN, error.to_string())),
+        Err(error) => {
+            return Some(ResponseBody::page(StatusCode::BAD_REQUEST, PLAIN, error.to_string()));
+        }
     };
-    client.entrance.clone().tasks.spawn(async move {
+    client.listener.clone().tasks.spawn(async move {
         // Back to the bare socket, so that repeated upgrades do not pile up.
         if let Ok(Ok(parts)) = upgrade.await.map(|it| it.downcast::<TokioIo<Socket>>())
             && parts.read_buf.is_empty()
@@ -56,7 +58,7 @@ pub fn accept(client: &Client, head: &Parts) -> Option<Response<Reply>> {
             serve_http1(client, parts.io.into_inner()).await;
         }
     });
-    let mut response = Response::new(Reply::default());
+    let mut response = Response::new(ResponseBody::default());
     *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("Upgrade"));
     response.headers_mut().insert(UPGRADE, HeaderValue::from_static(RUN_PROTOCOL));

@@ -10,24 +10,24 @@ use hyper::http::request::Parts;
 use hyper::{HeaderMap, Method, Response, StatusCode};
 use jiff::Timestamp;
 
-use super::client::{Client, Identity};
-use super::reply::{self, Reply};
+use super::client::{ClientConnection, Identity};
+use super::response::{self, ResponseBody};
 use crate::cache::Outcome;
+use crate::http::refusal::{Reason, Refusal};
 use crate::journal::{Decision, Record, Time};
-use crate::pacing::{Turn, now};
+use crate::pacing::{Permit, now};
 use crate::policy::{Caller, Verdict, is_anonymous};
-use crate::refusal::{Reason, Refusal};
 use crate::target::Target;
-use crate::text::{printable, span};
-use crate::upstream::Failure;
+use crate::upstream::UpstreamError;
+use crate::util::text::{format_duration, printable};
 
 /// A client that leaves sooner has changed its mind, as browsers do, and has not timed out.
-const SHORTEST_TIMEOUT: Duration = Duration::from_millis(200);
+const MIN_TIMEOUT: Duration = Duration::from_millis(200);
 
-const MOST_SIGNALS: usize = 20;
+const MAX_SIGNALS: usize = 20;
 
-pub struct Visit {
-    pub client: Arc<Client>,
+pub struct RequestContext {
+    pub client: Arc<ClientConnection>,
     pub began: Instant,
     method: Option<Method>,
     /// Masked. Empty until the target is known.
@@ -36,7 +36,7 @@ pub struct Visit {
     pub identity: Option<Arc<Identity>>,
     pub verdict: Verdict,
     /// Held until the answer has been delivered, since it counts as in flight for that long.
-    pub turn: Option<Turn>,
+    pub permit: Option<Permit>,
     waited: Duration,
     waiting_since: Option<Instant>,
     /// What it is waiting out, if that is not the host's queue.
@@ -53,8 +53,8 @@ pub struct Visit {
     is_recorded: bool,
 }
 
-impl Visit {
-    fn new(client: Arc<Client>, method: Option<Method>) -> Box<Self> {
+impl RequestContext {
+    fn new(client: Arc<ClientConnection>, method: Option<Method>) -> Box<Self> {
         Box::new(Self {
             client,
             began: now(),
@@ -62,7 +62,7 @@ impl Visit {
             url: String::new(),
             identity: None,
             verdict: Verdict::default(),
-            turn: None,
+            permit: None,
             waited: Duration::ZERO,
             waiting_since: None,
             held_by: None,
@@ -77,17 +77,17 @@ impl Visit {
         })
     }
 
-    pub fn begin(client: Arc<Client>, head: &Parts) -> Box<Self> {
-        let mut visit = Self::new(client, Some(head.method.clone()));
-        visit.knows_chunks = head.version != hyper::Version::HTTP_10;
-        visit
+    pub fn begin(client: Arc<ClientConnection>, head: &Parts) -> Box<Self> {
+        let mut context = Self::new(client, Some(head.method.clone()));
+        context.knows_chunks = head.version != hyper::Version::HTTP_10;
+        context
     }
 
     /// Records something that was not a request that could be read.
-    pub fn unparsed(client: Arc<Client>, refusal: Refusal) {
-        let mut visit = Self::new(client, None);
-        _ = visit.identify(&HeaderMap::new());
-        (visit.status, visit.outcome) = (Some(refusal.status), Some(Err(refusal)));
+    pub fn unparsed(client: Arc<ClientConnection>, refusal: Refusal) {
+        let mut context = Self::new(client, None);
+        _ = context.identify(&HeaderMap::new());
+        (context.status, context.outcome) = (Some(refusal.status), Some(Err(refusal)));
     }
 
     /// For a CONNECT that is intercepted: the requests inside it are the records.
@@ -111,19 +111,19 @@ impl Visit {
 
     pub fn start_waiting(&mut self) {
         self.waiting_since = Some(now());
-        self.client.needs.is_waiting.store(true, Relaxed);
+        self.client.flags.is_waiting.store(true, Relaxed);
     }
 
     pub fn stop_waiting(&mut self) {
-        self.client.needs.is_waiting.store(false, Relaxed);
+        self.client.flags.is_waiting.store(false, Relaxed);
         self.held_by = None;
         self.waited += self.waiting_since.take().map(|since| now() - since).unwrap_or_default();
     }
 
     /// A dial that the site may have seen uses the slot.
-    pub fn dial_failed(&mut self, failure: &Failure) {
-        if let Some(turn) = self.turn.as_mut().filter(|_| !failure.is_guard()) {
-            turn.stamp();
+    pub fn dial_failed(&mut self, failure: &UpstreamError) {
+        if let Some(permit) = self.permit.as_mut().filter(|_| !failure.is_guard()) {
+            permit.stamp();
         }
     }
 
@@ -131,12 +131,12 @@ impl Visit {
     pub fn sent(&mut self) {
         self.sent_at = Some(Timestamp::now());
         self.attempts += 1;
-        let (Some(turn), Some(identity)) = (&mut self.turn, &self.identity) else { return };
-        turn.stamp();
+        let (Some(permit), Some(identity)) = (&mut self.permit, &self.identity) else { return };
+        permit.stamp();
         identity.introduced.call_once(|| {
             let caller = &identity.caller;
             if is_anonymous(caller.agent.as_deref()) {
-                self.client.entrance.hint(format!("anonymous {}", caller.crawler), || {
+                self.client.listener.hint(format!("anonymous {}", caller.crawler), || {
                     format!(
                         "{} sends a User-Agent that does not say who is crawling. Set one like \
                          \"AcmeBot/1.0 (+https://acme.example/bot)\" in the scraper, or as identity.user_agent in the settings",
@@ -151,10 +151,10 @@ impl Visit {
         self.cache = cache;
         let latency =
             self.sent_at.map(|sent_at| sent_at.duration_until(Timestamp::now()).unsigned_abs());
-        self.client.gate().meters.origin_latency.observe(latency.unwrap_or_default());
-        let (Some(turn), Some(identity)) = (&self.turn, &self.identity) else { return };
+        self.client.gate().metrics.origin_latency.observe(latency.unwrap_or_default());
+        let (Some(permit), Some(identity)) = (&self.permit, &self.identity) else { return };
         let (status, url) = (response.status(), (&target.origin, target.path_and_query().as_str()));
-        if let Some(pause) = turn.answered(
+        if let Some(pause) = permit.answered(
             status,
             response.headers(),
             url,
@@ -164,13 +164,16 @@ impl Visit {
                 "{} answered {}: paused for {}",
                 target.origin.host(),
                 status.as_u16(),
-                span(pause)
+                format_duration(pause)
             );
         }
     }
 
     /// The record is written when the body has been delivered.
-    pub fn deliver(mut self: Box<Self>, mut response: Response<Reply>) -> Response<Reply> {
+    pub fn deliver(
+        mut self: Box<Self>,
+        mut response: Response<ResponseBody>,
+    ) -> Response<ResponseBody> {
         self.fit_to_method(&mut response);
         self.status = Some(response.status());
         let has_no_body =
@@ -178,18 +181,22 @@ impl Visit {
         response.map(|body| body.recording(self, has_no_body))
     }
 
-    pub fn refuse(mut self: Box<Self>, refusal: Refusal, request: &HeaderMap) -> Response<Reply> {
+    pub fn refuse(
+        mut self: Box<Self>,
+        refusal: Refusal,
+        request: &HeaderMap,
+    ) -> Response<ResponseBody> {
         (self.status, self.outcome, self.is_recorded) =
             (Some(refusal.status), Some(Err(refusal)), true);
         let record = self.record();
         let Some(Err(refusal)) = &self.outcome else { unreachable!("set above") };
-        let mut response = reply::refusal(refusal, &record, request);
+        let mut response = response::refusal(refusal, &record, request);
         self.fit_to_method(&mut response);
         response
     }
 
     /// hyper leaves the body out of an answer to HEAD over HTTP/1 only.
-    fn fit_to_method(&self, response: &mut Response<Reply>) {
+    fn fit_to_method(&self, response: &mut Response<ResponseBody>) {
         if self.method == Some(Method::HEAD)
             && let length @ 1.. = response.body_mut().take_text().len()
         {
@@ -218,7 +225,7 @@ impl Visit {
             }
             (None, _) => {
                 let detail =
-                    if self.client.entrance.is_closing() { "the gate stopped first" } else { "" };
+                    if self.client.listener.is_closing() { "the gate stopped first" } else { "" };
                 return (
                     if was_passed_on { Decision::Allow } else { Decision::Error },
                     Some(Reason::Abandoned),
@@ -275,7 +282,7 @@ impl Visit {
             signals: verdict
                 .signals
                 .iter()
-                .take(MOST_SIGNALS)
+                .take(MAX_SIGNALS)
                 .map(|it| Cow::from(&it.text))
                 .collect(),
             exception: exceptions.unwrap_or_default(),
@@ -283,7 +290,7 @@ impl Visit {
             gate: self.client.gate().name.as_str().into(),
             ..Record::default()
         };
-        self.client.worker.lane.append(&mut record);
+        self.client.worker.buffer.append(&mut record);
         self.publish(&record, waited);
         record
     }
@@ -291,17 +298,18 @@ impl Visit {
     fn explain_hang_up(&self, caller: &Caller, record: &Record, waited: Duration) {
         let (host, policy) = (record.host(), &caller.policy);
         let pause = policy.pacer.pause_left(policy.settings.pace_key(host));
-        let pause = pause.map(|left| format!("it is paused for another {}", span(left)));
+        let pause = pause.map(|left| format!("it is paused for another {}", format_duration(left)));
         let obstacle = self.held_by.as_deref().or(pause.as_deref());
-        self.client.entrance.hint(format!("impatient {host} {}", obstacle.is_some()), || {
-            let gave_up = format!("a client gave up on {host} after waiting {}", span(waited));
+        self.client.listener.hint(format!("impatient {host} {}", obstacle.is_some()), || {
+            let gave_up =
+                format!("a client gave up on {host} after waiting {}", format_duration(waited));
             match obstacle {
                 Some(obstacle) => format!("{gave_up}: {obstacle}"),
                 None => format!(
                     "{gave_up}. The host's delay is {}, and a request can be held for {}: \
                      set the client's timeout above that, or send fewer requests at once",
-                    span(Duration::from_millis(record.delay_ms.unwrap_or_default())),
-                    span(caller.max_wait),
+                    format_duration(Duration::from_millis(record.delay_ms.unwrap_or_default())),
+                    format_duration(caller.max_wait),
                 ),
             }
         });
@@ -309,33 +317,33 @@ impl Visit {
 
     /// Tells the counters and the log.
     fn publish(&self, record: &Record, waited: Duration) {
-        let entrance = &self.client.entrance;
+        let listener = &self.client.listener;
         match &self.identity {
             Some(identity) => identity.counts.add(record.decision, record.reason),
-            None => entrance.gate.counts.of("", true).add(record.decision, record.reason),
+            None => listener.gate.counts.of("", true).add(record.decision, record.reason),
         }
         if record.waited_ms.is_some() {
-            entrance.gate.meters.wait.observe(waited);
+            listener.gate.metrics.wait.observe(waited);
         }
         if let Some(outcome) = self.cache {
-            entrance.gate.meters.cache[outcome as usize].fetch_add(1, Relaxed);
+            listener.gate.metrics.cache[outcome as usize].fetch_add(1, Relaxed);
             if record.is_from_cache() {
-                entrance.gate.meters.spared_bytes.fetch_add(self.bytes, Relaxed);
+                listener.gate.metrics.spared_bytes.fetch_add(self.bytes, Relaxed);
             }
         }
-        if entrance.grant.is_some() {
-            entrance.counts.add(record.decision, record.reason);
+        if listener.run_options.is_some() {
+            listener.counts.add(record.decision, record.reason);
         }
         match (record.reason, &self.identity) {
             (Some(Reason::Abandoned), Some(identity))
                 if self.waiting_since.is_some()
-                    && waited >= SHORTEST_TIMEOUT
-                    && !entrance.is_closing() =>
+                    && waited >= MIN_TIMEOUT
+                    && !listener.is_closing() =>
             {
                 self.explain_hang_up(&identity.caller, record, waited)
             }
             (None | Some(Reason::Abandoned), _) => {}
-            (Some(_), _) if !entrance.gate.refusal_log.has_room() => {}
+            (Some(_), _) if !listener.gate.refusal_log.has_room() => {}
             (Some(reason), _) => tracing::info!(
                 "{} {} {} {}: {}",
                 record.decision.name(),
@@ -348,10 +356,10 @@ impl Visit {
     }
 }
 
-impl Drop for Visit {
+impl Drop for RequestContext {
     fn drop(&mut self) {
         if self.waiting_since.is_some() {
-            self.client.needs.is_waiting.store(false, Relaxed);
+            self.client.flags.is_waiting.store(false, Relaxed);
         }
         if !self.is_recorded {
             self.record();

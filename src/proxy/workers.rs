@@ -8,16 +8,16 @@ use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle};
 use tokio_util::sync::CancellationToken;
 
-use crate::journal::{Journal, Lane};
+use crate::journal::{Journal, JournalBuffer};
 use crate::upstream::Pool;
 
 /// Each has a journal lane, and a record's id has one byte for that.
-const MOST_WORKERS: usize = 64;
+const MAX_WORKERS: usize = 64;
 
 pub struct Worker {
     pub runtime: Handle,
     pub pool: Arc<Pool>,
-    pub lane: Arc<Lane>,
+    pub buffer: Arc<JournalBuffer>,
 }
 
 pub struct Workers {
@@ -31,7 +31,7 @@ impl Workers {
         let mut workers =
             Self { all: Vec::new(), threads: Mutex::default(), stop: CancellationToken::new() };
         for number in
-            0..std::thread::available_parallelism().map_or(1, usize::from).min(MOST_WORKERS)
+            0..std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS)
         {
             let runtime = Builder::new_current_thread().enable_all().build()?;
             let pool = {
@@ -41,7 +41,7 @@ impl Workers {
             workers.all.push(Arc::new(Worker {
                 runtime: runtime.handle().clone(),
                 pool,
-                lane: journal.lane(),
+                buffer: journal.buffer(),
             }));
             let stop = workers.stop.clone();
             let thread = std::thread::Builder::new().name(format!("worker-{number}"));

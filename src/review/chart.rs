@@ -5,7 +5,7 @@ use std::time::Duration;
 use askama::Template;
 use jiff::Timestamp;
 
-use crate::text::{grouped, span};
+use crate::util::text::{format_duration, grouped};
 
 #[derive(Template)]
 #[template(path = "chart.html")]

@@ -8,14 +8,14 @@ use serde_json::Value;
 use crate::journal::{Filter, Id, Reader};
 use crate::robots::RobotsTxt;
 use crate::store::{History, StateDir};
-use crate::text::printable;
+use crate::util::text::printable;
 
 /// A longer file is shown only around the lines that matter.
 const SHOWN_WHOLE: usize = 60;
 const CONTEXT: usize = 6;
 
 #[derive(Debug, Serialize)]
-pub struct Explained {
+pub struct RecordDetail {
     #[serde(flatten)]
     pub record: serde_json::Map<String, Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -31,7 +31,7 @@ pub struct QuotedLine {
     pub follows_gap: bool,
 }
 
-impl Explained {
+impl RecordDetail {
     pub fn find(states: &[StateDir], id: Id) -> anyhow::Result<Option<Self>> {
         let filter = Filter {
             id: Some(id),
@@ -91,7 +91,7 @@ fn excerpt(file: &RobotsTxt, deciding: Option<u32>) -> Vec<QuotedLine> {
     shown.map(quoted).collect()
 }
 
-impl fmt::Display for Explained {
+impl fmt::Display for RecordDetail {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.fields().try_for_each(|(name, value)| writeln!(f, "{name:15} {value}"))?;
         let Some(lines) = &self.robots_txt else { return Ok(()) };

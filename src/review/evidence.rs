@@ -8,8 +8,8 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::groups::{Groups, Tally};
+use crate::http::refusal::Reason;
 use crate::journal::{Filter, Record, Time};
-use crate::refusal::Reason;
 use crate::robots::RobotsTxt;
 use crate::store::{History, StoreError, Version};
 use crate::target::Host;
@@ -85,7 +85,7 @@ pub struct RobotsChange {
 }
 
 #[derive(Default)]
-pub(super) struct Gathering {
+pub(super) struct EvidenceBuilder {
     evidence: Evidence,
     visitors: Groups<Visitor>,
     hours: BTreeMap<i64, Hour>,
@@ -102,7 +102,7 @@ fn time(microsecond: i64) -> Time {
     Time(Timestamp::from_microsecond(microsecond).unwrap_or_default())
 }
 
-impl Gathering {
+impl EvidenceBuilder {
     pub fn new(host: &Host) -> Self {
         Self {
             evidence: Evidence { host: host.to_string(), ..Evidence::default() },

@@ -6,9 +6,9 @@ use serde::Serialize;
 use crate::journal::{Record, Time};
 
 const SAMPLES: usize = 3;
-const LONGEST_TEXT: usize = 400;
+const MAX_TEXT_BYTES: usize = 400;
 /// Past this, records with a new key are counted together.
-const MOST_GROUPS: usize = 30_000;
+const MAX_GROUPS: usize = 30_000;
 pub const OTHERS: &str = "(all others)";
 
 #[derive(Debug, Clone, Default, Serialize)]
@@ -21,7 +21,7 @@ pub struct Tally {
 }
 
 fn clipped(text: &str) -> &str {
-    &text[..text.floor_char_boundary(LONGEST_TEXT)]
+    &text[..text.floor_char_boundary(MAX_TEXT_BYTES)]
 }
 
 impl Tally {
@@ -67,8 +67,8 @@ impl<T> Groups<T> {
         if let Some(&at) = self.positions.get(self.key.as_str()) {
             return at as usize;
         }
-        let is_full = self.rows.len() >= MOST_GROUPS;
-        if self.rows.len() <= MOST_GROUPS {
+        let is_full = self.rows.len() >= MAX_GROUPS;
+        if self.rows.len() <= MAX_GROUPS {
             self.positions
                 .extend((!is_full).then(|| (self.key.as_str().into(), self.rows.len() as u32)));
             self.rows.push(new(parts.map(|part| if is_full { OTHERS } else { part }.into())));

@@ -9,7 +9,7 @@ mod report;
 mod tables;
 
 pub use chart::Chart;
-pub use decision::Explained;
+pub use decision::RecordDetail;
 pub use render::{Format, STYLE, render};
 pub use report::Report;
 

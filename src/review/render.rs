@@ -8,7 +8,7 @@ use comfy_table::{CellAlignment, presets};
 
 use super::tables::{Cell, Row, Table};
 use super::{Chart, Report};
-use crate::text::{counted, grouped};
+use crate::util::text::{counted, grouped};
 
 /// For the report and the admin page alike.
 pub const STYLE: &str = include_str!("../../templates/style.css");

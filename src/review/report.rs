@@ -5,14 +5,14 @@ use std::hash::BuildHasher;
 use foldhash::HashMap;
 use serde::Serialize;
 
-use super::evidence::{Evidence, Gathering};
+use super::evidence::{Evidence, EvidenceBuilder};
 use super::groups::{Groups, Tally};
+use crate::http::refusal::Reason;
 use crate::journal::{Decision, Filter, Reader, Record, Time};
-use crate::refusal::Reason;
 use crate::store::History;
 
 /// Past this many, a refused page that is fetched later still counts as lost.
-const MOST_PAGES_WATCHED: usize = 900_000;
+const MAX_PAGES_WATCHED: usize = 900_000;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
@@ -107,7 +107,7 @@ impl Volume {
 }
 
 #[derive(Default)]
-pub(super) struct Summing {
+pub(super) struct ReportBuilder {
     period: Tally,
     totals: Volume,
     refusals: Groups<Refused>,
@@ -121,21 +121,21 @@ pub(super) struct Summing {
 
 impl Report {
     pub fn of(reader: &mut Reader, filter: &Filter, history: &History) -> anyhow::Result<Self> {
-        let mut summing = Summing::default();
-        let mut gathering = filter.host.as_ref().map(Gathering::new);
+        let mut builder = ReportBuilder::default();
+        let mut evidence = filter.host.as_ref().map(EvidenceBuilder::new);
         reader.read(|record, _| {
-            summing.add(record);
-            gathering.iter_mut().for_each(|gathering| gathering.add(record));
+            builder.add(record);
+            evidence.iter_mut().for_each(|evidence| evidence.add(record));
             Ok(())
         })?;
         Ok(Self {
-            evidence: gathering.map(|it| it.finish(filter, history)).transpose()?,
-            ..summing.finish()
+            evidence: evidence.map(|it| it.finish(filter, history)).transpose()?,
+            ..builder.finish()
         })
     }
 }
 
-impl Summing {
+impl ReportBuilder {
     pub fn add(&mut self, record: &Record) {
         let (host, crawler) = (record.host(), &*record.crawler);
         self.period.add(record.time);
@@ -213,7 +213,7 @@ impl Summing {
             let at = self.lost.position([host, &record.crawler, reason.name()], new);
             self.lost.rows[at].pages += 1;
             self.lost.rows[at].tally.add(record.time);
-            if self.lost_pages.len() < MOST_PAGES_WATCHED {
+            if self.lost_pages.len() < MAX_PAGES_WATCHED {
                 self.lost_pages.insert(page, at as u32);
             }
         }

@@ -6,7 +6,7 @@ use super::evidence::Evidence;
 use super::groups::Tally;
 use super::report::{Named, Report, Volume};
 use crate::journal::Time;
-use crate::text::{grouped, printable, size, span};
+use crate::util::text::{format_duration, grouped, printable, size};
 
 pub enum Cell<'a> {
     Text(&'a str),
@@ -41,7 +41,7 @@ impl Cell<'_> {
             Self::Count(count) => count.map(grouped).unwrap_or_default(),
             Self::Bytes(bytes) => size(*bytes),
             Self::Millis(Some(millis @ ..120_000.0)) => format!("{:.3} s", millis.floor() / 1000.0),
-            Self::Millis(Some(millis)) => span(Duration::from_millis(*millis as u64)),
+            Self::Millis(Some(millis)) => format_duration(Duration::from_millis(*millis as u64)),
             Self::Time(Some(time)) => time.0.strftime("%F %T").to_string(),
             _ => self.exact(),
         }

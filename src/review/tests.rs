@@ -1,10 +1,10 @@
 use jiff::Timestamp;
 
-use super::evidence::Gathering;
-use super::report::Summing;
+use super::evidence::EvidenceBuilder;
+use super::report::ReportBuilder;
 use super::*;
+use crate::http::refusal::Reason;
 use crate::journal::{Decision, Filter, Record, Time};
-use crate::refusal::Reason;
 use crate::store::History;
 
 fn record(url: &str, reason: Option<Reason>) -> Record<'static> {
@@ -19,9 +19,9 @@ fn record(url: &str, reason: Option<Reason>) -> Record<'static> {
 }
 
 fn report(records: impl IntoIterator<Item = Record<'static>>) -> Report {
-    let mut summing = Summing::default();
-    records.into_iter().for_each(|record| summing.add(&record));
-    summing.finish()
+    let mut builder = ReportBuilder::default();
+    records.into_iter().for_each(|record| builder.add(&record));
+    builder.finish()
 }
 
 #[test]
@@ -45,20 +45,20 @@ fn past_the_limit_on_groups_every_record_is_still_counted() {
 
 #[test]
 fn gaps_go_by_when_requests_were_sent_and_by_their_own_group() {
-    let mut gathering = Gathering::new(&"a.test".parse().unwrap());
+    let mut evidence = EvidenceBuilder::new(&"a.test".parse().unwrap());
     // In the order that they ended.
     for (millis, group, asked) in
         [(2100, "*", 2000), (0, "*", 2000), (2200, "Partner", 0), (3600, "*", 2000)]
     {
         let sent_at = Some(Time(Timestamp::from_millisecond(millis).unwrap()));
-        gathering.add(&Record {
+        evidence.add(&Record {
             sent_at,
             group: group.into(),
             crawl_delay_ms: Some(asked),
             ..Record::default()
         });
     }
-    let evidence = gathering.finish(&Filter::default(), &History::open(&[]).unwrap()).unwrap();
+    let evidence = evidence.finish(&Filter::default(), &History::open(&[]).unwrap()).unwrap();
     assert_eq!(evidence.shortest_gap_ms, Some(100.0));
     assert_eq!((evidence.gaps[0].shortest_gap_ms, evidence.gaps[0].too_short), (Some(1500.0), 1));
 }

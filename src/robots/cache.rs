@@ -13,18 +13,18 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::{Notify, OnceCell};
 
-use super::copy::{Freshness, life, prime};
+use super::copy::{Freshness, lifetime, refresh_after};
 use super::fetch::fetch;
 use super::replace::kept;
 use super::schedule::{Requester, Schedule};
-use super::{Document, Fetched, RobotsCopy, Unreachable};
-use crate::cluster::{Claimed, Cluster};
+use super::{CachedRobots, Document, Fetched, Unreachable};
 use crate::config::Settings;
+use crate::fleet::{Claimed, Fleet};
 use crate::pacing::Pacer;
 use crate::store::{Store, StoredCopy};
 use crate::target::{Host, Origin, Target};
-use crate::text::printable;
-use crate::upstream::{Failure, Pool, Route};
+use crate::upstream::{Pool, Route, UpstreamError};
+use crate::util::text::printable;
 
 /// A copy that is evicted comes back from the database, not from the site.
 const MAX_BYTES_HELD: u64 = 256 << 20;
@@ -36,7 +36,7 @@ const OUTCOMES: [&str; 3] = ["rules", "none", "unreachable"];
 
 pub struct RobotsCache {
     document: Document,
-    cluster: Option<Arc<Cluster>>,
+    fleet: Option<Arc<Fleet>>,
     entries: Cache<Origin, Arc<Entry>, foldhash::fast::RandomState>,
     store: Store,
     /// In the order of `OUTCOMES`.
@@ -60,7 +60,9 @@ struct Entry {
 }
 
 pub type PacedFetch = Box<
-    dyn Fn(Target, HeaderMap) -> BoxFuture<'static, Result<Option<Fetched>, Failure>> + Send + Sync,
+    dyn Fn(Target, HeaderMap) -> BoxFuture<'static, Result<Option<Fetched>, UpstreamError>>
+        + Send
+        + Sync,
 >;
 
 /// The request on whose behalf a fetch is made. None of its other headers are used.
@@ -86,18 +88,18 @@ impl Asker {
 }
 
 pub enum Lookup {
-    Copy(Arc<RobotsCopy>),
+    Copy(Arc<CachedRobots>),
     /// A fetch is needed, and the host has asked to be left alone for this long.
     Paused(Duration),
     Unreachable {
         cause: Arc<Unreachable>,
         retry_in: Duration,
-        expired: Option<Arc<RobotsCopy>>,
+        expired: Option<Arc<CachedRobots>>,
     },
 }
 
 impl RobotsCache {
-    pub fn new(document: Document, store: Store, cluster: Option<Arc<Cluster>>) -> Self {
+    pub fn new(document: Document, store: Store, fleet: Option<Arc<Fleet>>) -> Self {
         let entries = Cache::builder()
             .max_capacity(MAX_BYTES_HELD)
             .weigher(|_, entry: &Arc<Entry>| entry.schedule.lock().weight() as u32)
@@ -105,7 +107,7 @@ impl RobotsCache {
             // The default policy would turn newcomers away when full.
             .eviction_policy(EvictionPolicy::lru())
             .build_with_hasher(Default::default());
-        Self { document, cluster, entries, store, fetches: Default::default() }
+        Self { document, fleet, entries, store, fetches: Default::default() }
     }
 
     /// The copy, if nothing needs doing about it. Otherwise, call `obtain`.
@@ -115,7 +117,7 @@ impl RobotsCache {
         requester: Requester,
         ttl: Duration,
         now: Timestamp,
-    ) -> Option<Arc<RobotsCopy>> {
+    ) -> Option<Arc<CachedRobots>> {
         match self.entries.get(origin)?.schedule.lock().copy_for(requester, ttl, now)? {
             (copy, Freshness::Fresh) => Some(copy.clone()),
             _ => None,
@@ -232,7 +234,7 @@ impl RobotsCache {
         origin: Origin,
         entry: Arc<Entry>,
         asker: Arc<Asker>,
-        known: Option<Arc<RobotsCopy>>,
+        known: Option<Arc<CachedRobots>>,
     ) {
         let url = self.document.at(&origin);
         let fetched = self.fetch_once(&url, &asker, known.clone()).await;
@@ -277,18 +279,18 @@ impl RobotsCache {
         &self,
         url: &Target,
         asker: &Asker,
-        mut known: Option<Arc<RobotsCopy>>,
-    ) -> Result<RobotsCopy, Unreachable> {
+        mut known: Option<Arc<CachedRobots>>,
+    ) -> Result<CachedRobots, Unreachable> {
         let robots = &asker.settings.robots;
-        let in_force = async |answer, known: Option<Arc<RobotsCopy>>| {
+        let in_force = async |answer, known: Option<Arc<CachedRobots>>| {
             let new = parse(answer, asker.agent.clone()).await;
-            known.and_then(|known| kept(self.document, &known, &new)).map_or(new, RobotsCopy::new)
+            known.and_then(|known| kept(self.document, &known, &new)).map_or(new, CachedRobots::new)
         };
-        if let Some(cluster) = &self.cluster {
+        if let Some(fleet) = &self.fleet {
             let agent = asker.requester().key();
             let time_to_fetch = robots.timeout.0
                 + if asker.paced.is_some() { asker.settings.pacing.max_wait.0 } else { GRACE };
-            match cluster.claim_copy(url, &agent, prime(robots.ttl.0), time_to_fetch).await {
+            match fleet.claim_copy(url, &agent, refresh_after(robots.ttl.0), time_to_fetch).await {
                 Claimed::Copy(copy) => return Ok(in_force(*copy, known).await),
                 Claimed::Ours(Some(expired))
                     if known
@@ -307,9 +309,12 @@ impl RobotsCache {
             Ok(answer) => Ok(in_force(answer, known).await),
             Err(cause) => Err(cause),
         };
-        if let Some(cluster) = &self.cluster {
+        if let Some(fleet) = &self.fleet {
             let answer = fetched.as_ref().ok().map(|copy| &copy.answer);
-            cluster.publish_copy(url, answer.map(|it| (it, prime(life(it, robots.ttl.0)))));
+            fleet.publish_copy(
+                url,
+                answer.map(|it| (it, refresh_after(lifetime(it, robots.ttl.0)))),
+            );
         }
         fetched
     }
@@ -323,12 +328,12 @@ impl RobotsCache {
 }
 
 /// A large file is read and indexed off the request threads.
-async fn parse(answer: StoredCopy, agent: Option<Arc<str>>) -> RobotsCopy {
+async fn parse(answer: StoredCopy, agent: Option<Arc<str>>) -> CachedRobots {
     if answer.body.len() < 64 << 10 {
-        return RobotsCopy::new(answer);
+        return CachedRobots::new(answer);
     }
     let parse = move || {
-        let copy = RobotsCopy::new(answer);
+        let copy = CachedRobots::new(answer);
         copy.file.judge(agent.as_deref(), "/");
         copy
     };

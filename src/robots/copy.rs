@@ -16,7 +16,7 @@ use crate::store::{MAX_STALE, Stale, StoredCopy};
 const REFRESH_AHEAD: Duration = Duration::from_mins(5);
 
 #[derive(Debug)]
-pub struct RobotsCopy {
+pub struct CachedRobots {
     pub answer: StoredCopy,
     pub file: Arc<RobotsTxt>,
     derived: OnceLock<Box<dyn Any + Send + Sync>>,
@@ -47,16 +47,16 @@ fn parsed(answer: &StoredCopy) -> Arc<RobotsTxt> {
     file
 }
 
-pub fn life(answer: &StoredCopy, ttl: Duration) -> Duration {
+pub fn lifetime(answer: &StoredCopy, ttl: Duration) -> Duration {
     answer.max_age.map_or(ttl, |max_age| max_age.min(ttl))
 }
 
 /// The part of a life before a refresh is due.
-pub fn prime(life: Duration) -> Duration {
-    life - REFRESH_AHEAD.min(life / 10)
+pub fn refresh_after(lifetime: Duration) -> Duration {
+    lifetime - REFRESH_AHEAD.min(lifetime / 10)
 }
 
-impl RobotsCopy {
+impl CachedRobots {
     pub fn new(answer: StoredCopy) -> Self {
         Self { file: parsed(&answer), answer, derived: OnceLock::new() }
     }
@@ -118,11 +118,13 @@ impl RobotsCopy {
     }
 
     pub fn freshness(&self, ttl: Duration, now: Timestamp) -> Freshness {
-        let life = life(&self.answer, ttl);
-        match self.age(now).map(|age| life.saturating_sub(age)) {
+        let lifetime = lifetime(&self.answer, ttl);
+        match self.age(now).map(|age| lifetime.saturating_sub(age)) {
             None | Some(Duration::ZERO) => Freshness::Expired,
             // A stale file is asked for again only when a whole hour has passed.
-            Some(left) if left <= life - prime(life) && self.answer.stale.is_none() => {
+            Some(left)
+                if left <= lifetime - refresh_after(lifetime) && self.answer.stale.is_none() =>
+            {
                 Freshness::Expiring
             }
             Some(_) => Freshness::Fresh,

@@ -11,24 +11,25 @@ use hyper::{Request, Response, StatusCode};
 use jiff::Timestamp;
 
 use super::{Asker, MAX_BYTES};
-use crate::headers;
+use crate::http::headers;
 use crate::store::StoredCopy;
 use crate::target::{Origin, Target};
-use crate::text::span;
 use crate::tls::sha256_hex;
 use crate::upstream::{
-    Download, Failure, Fault, Link, Pool, Proxy, Upload, challenger, read_decoded,
+    Download, ErrorKind, Pool, Proxy, Upload, UpstreamConnection, UpstreamError, challenger,
+    read_decoded,
 };
+use crate::util::text::format_duration;
 
 const MAX_REDIRECTS: usize = 10;
-const SHORTEST_MAX_AGE: Duration = Duration::from_mins(5);
+const MIN_LIFETIME: Duration = Duration::from_mins(5);
 /// For the body of a 401 or 403, which is read only to see whether it is a challenge.
 const ERROR_PAGE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Why nothing is known of what a site allows.
 #[derive(Debug)]
 pub struct Unreachable {
-    pub failure: Failure,
+    pub failure: UpstreamError,
     /// The site's own answer, if it gave one.
     pub status: Option<StatusCode>,
     pub retry_after: Option<Duration>,
@@ -38,18 +39,18 @@ impl Unreachable {
     /// Whether a retry within seconds stands a chance.
     pub fn may_pass(&self) -> bool {
         !self.failure.is_guard()
-            && !matches!(self.failure.fault, Fault::UnknownName | Fault::Certificate)
+            && !matches!(self.failure.kind, ErrorKind::UnknownName | ErrorKind::Certificate)
     }
 }
 
-impl From<Failure> for Unreachable {
-    fn from(failure: Failure) -> Self {
+impl From<UpstreamError> for Unreachable {
+    fn from(failure: UpstreamError) -> Self {
         Self { failure, status: None, retry_after: None }
     }
 }
 
 fn failure(message: String) -> Unreachable {
-    Failure::new(Fault::Other, message).into()
+    UpstreamError::new(ErrorKind::Other, message).into()
 }
 
 /// The files that a site publishes for crawlers. They are fetched and kept by the same rules.
@@ -97,7 +98,9 @@ pub async fn fetch(
 
 async fn in_time<T>(asker: &Asker, work: impl Future<Output = T>) -> Result<T, Unreachable> {
     let limit = asker.settings.robots.timeout.0;
-    let late = |_| failure(format!("it did not arrive within {} (robots.timeout)", span(limit)));
+    let late = |_| {
+        failure(format!("it did not arrive within {} (robots.timeout)", format_duration(limit)))
+    };
     tokio::time::timeout(limit, work).await.map_err(late)
 }
 
@@ -152,7 +155,11 @@ async fn follow(
         if let (429 | 503, Some(pause)) = (status.as_u16(), retry_after) {
             let host = target.origin.host().as_str();
             asker.pacer.pause(asker.settings.pace_key(host), host, pause);
-            tracing::warn!("{host} answered {}: paused for {}", status.as_u16(), span(pause));
+            tracing::warn!(
+                "{host} answered {}: paused for {}",
+                status.as_u16(),
+                format_duration(pause)
+            );
         }
         let unless_challenge = |page: &[u8]| match challenger(status, headers, page) {
             Some(vendor) => {
@@ -170,7 +177,7 @@ async fn follow(
         let mut copy = StoredCopy {
             status: status.as_u16(),
             max_age: headers::seconds_in(headers, header::CACHE_CONTROL, "max-age")
-                .map(|it| it.max(SHORTEST_MAX_AGE)),
+                .map(|it| it.max(MIN_LIFETIME)),
             final_url,
             address,
             ..StoredCopy::default()
@@ -213,7 +220,7 @@ async fn follow(
         // It may be the proxy's own answer, with no mark to say so.
         if proxy.is_some() && status.is_client_error() && !matches!(status.as_u16(), 404 | 410) {
             copy.only_for = Some(asker.requester().key());
-            copy.max_age = Some(SHORTEST_MAX_AGE);
+            copy.max_age = Some(MIN_LIFETIME);
         }
         return Ok(finished(copy));
     }
@@ -248,7 +255,7 @@ async fn get(
     asker: &Asker,
     known: Option<&StoredCopy>,
     cookies: &CookieStore,
-) -> Result<Option<Fetched>, Failure> {
+) -> Result<Option<Fetched>, UpstreamError> {
     let value = |text: &str| HeaderValue::from_str(text).ok();
     let fields = [
         (header::HOST, value(target.origin.authority())),
@@ -266,21 +273,21 @@ async fn get(
     }
     let mut reuse = true;
     loop {
-        let link = asker.pool.link(&asker.route, &target.origin, reuse).await?;
+        let link = asker.pool.connect(&asker.route, &target.origin, reuse).await?;
         match send(link, &asker.pool, target, fields.clone(), || ()).await {
-            Err(failure) if failure.fault == Fault::Stale => reuse = false,
+            Err(failure) if failure.kind == ErrorKind::Stale => reuse = false,
             fetched => return fetched.map(Some),
         }
     }
 }
 
 pub async fn send(
-    link: Box<Link>,
+    link: Box<UpstreamConnection>,
     pool: &Arc<Pool>,
     target: &Target,
     fields: HeaderMap,
     written: impl FnOnce(),
-) -> Result<Fetched, Failure> {
+) -> Result<Fetched, UpstreamError> {
     let (address, proxy) = (link.address, link.proxy.clone());
     let mut request = Request::new(Upload::empty());
     *request.headers_mut() = fields;

@@ -11,7 +11,7 @@ mod replace;
 mod schedule;
 
 pub use cache::{Asker, Lookup, OriginState, RobotsCache};
-pub use copy::RobotsCopy;
+pub use copy::CachedRobots;
 pub use fetch::{Document, Fetched, Unreachable, send};
 pub use file::{Citation, CrawlDelay, Judgement, MAX_BYTES, RobotsTxt, Statement, StatementKind};
 pub use notes::Note;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::RobotsTxt;
 use super::lines::{self, Key, Line};
 
-const MOST_NOTES: usize = 200;
+const MAX_NOTES: usize = 200;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Note {
@@ -65,7 +65,7 @@ impl RobotsTxt {
             )
         });
         html.into_iter()
-            .chain(lines::read(self.text()).filter_map(note).take(MOST_NOTES))
+            .chain(lines::read(self.text()).filter_map(note).take(MAX_NOTES))
             .chain(cut)
             .collect()
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::de::IgnoredAny;
 
-use super::{Document, RobotsCopy};
+use super::{CachedRobots, Document};
 use crate::store::{MAX_STALE, Stale, StoredCopy};
 
 /// How often the site is asked again, and how long it must go on saying that the file is gone.
@@ -20,7 +20,7 @@ enum Kind {
     Other,
 }
 
-fn kind(document: Document, copy: &RobotsCopy) -> Kind {
+fn kind(document: Document, copy: &CachedRobots) -> Kind {
     let StoredCopy { status, final_url, body, .. } = &copy.answer;
     let is_genuine = || match document {
         Document::RobotsTxt => copy.file.has_directives(),
@@ -39,7 +39,7 @@ fn kind(document: Document, copy: &RobotsCopy) -> Kind {
 }
 
 /// The known file, marked as stale, if it is to stay in force in place of the new answer.
-pub fn kept(document: Document, known: &RobotsCopy, new: &RobotsCopy) -> Option<StoredCopy> {
+pub fn kept(document: Document, known: &CachedRobots, new: &CachedRobots) -> Option<StoredCopy> {
     let new_kind = match kind(document, new) {
         // A page may quote a robots.txt. It is believed only where the known file is a page too.
         Kind::File if new.file.is_html_page() && !known.file.is_html_page() => Kind::Other,
@@ -68,7 +68,7 @@ pub fn kept(document: Document, known: &RobotsCopy, new: &RobotsCopy) -> Option<
     })
 }
 
-fn in_words(copy: &RobotsCopy) -> String {
+fn in_words(copy: &CachedRobots) -> String {
     let StoredCopy { status, final_url, .. } = &copy.answer;
     let body = match copy.has_file() {
         true if copy.file.is_blank() => " with an empty body",
@@ -101,7 +101,7 @@ mod tests {
         let mut known = answer(200, known, 0);
         let replaces = |&minute: &i64| {
             let new = StoredCopy { fetched_at: answer(0, "", minute).fetched_at, ..new.clone() };
-            let kept = kept(document, &RobotsCopy::new(known.clone()), &RobotsCopy::new(new));
+            let kept = kept(document, &CachedRobots::new(known.clone()), &CachedRobots::new(new));
             kept.map(|kept| known = kept).is_none()
         };
         (30..).step_by(30).find(replaces).unwrap()

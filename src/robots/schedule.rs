@@ -6,18 +6,18 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::copy::Freshness;
-use super::{RobotsCopy, Unreachable};
+use super::{CachedRobots, Unreachable};
 use crate::upstream::RouteKey;
 
-const LONGEST_RETRY: Duration = Duration::from_mins(5);
+const MAX_RETRY_INTERVAL: Duration = Duration::from_mins(5);
 /// How many agents' own 401 or 403 are remembered for one origin.
-const MOST_REFUSED_AGENTS: usize = 64;
+const MAX_REFUSED_AGENTS: usize = 64;
 
 #[derive(Default)]
 pub struct Schedule {
-    copy: Option<Arc<RobotsCopy>>,
+    copy: Option<Arc<CachedRobots>>,
     /// Sites refuse by User-Agent, so each of these counts for one agent alone.
-    refusals: Vec<Arc<RobotsCopy>>,
+    refusals: Vec<Arc<CachedRobots>>,
     /// By route, so that one crawler's dead upstream does not shut the site for the others.
     outages: Vec<(RouteKey, Outage)>,
     pub is_fetching: bool,
@@ -54,15 +54,15 @@ impl Schedule {
         requester: Requester,
         ttl: Duration,
         now: Timestamp,
-    ) -> Option<(&Arc<RobotsCopy>, Freshness)> {
-        let is_own = |it: &&Arc<RobotsCopy>| {
+    ) -> Option<(&Arc<CachedRobots>, Freshness)> {
+        let is_own = |it: &&Arc<CachedRobots>| {
             let is_outdated = self
                 .copy
                 .as_ref()
                 .is_some_and(|shared| shared.last_served() > it.answer.fetched_at);
             !is_outdated && it.answer.only_for == Some(requester.key())
         };
-        let rated = |copy| (copy, RobotsCopy::freshness(Arc::as_ref(copy), ttl, now));
+        let rated = |copy| (copy, CachedRobots::freshness(Arc::as_ref(copy), ttl, now));
         let shared = self.copy.as_ref().map(rated);
         let own = self.refusals.iter().find(is_own).map(rated);
         match (shared, own) {
@@ -80,21 +80,21 @@ impl Schedule {
     /// The last failure on a route, unless it is too old to say anything.
     pub fn outage(&self, route: RouteKey, now: Instant) -> Option<&Outage> {
         let outage = self.outages.iter().find(|(key, _)| *key == route).map(|(_, outage)| outage);
-        outage.filter(|outage| now < outage.retry_at + LONGEST_RETRY)
+        outage.filter(|outage| now < outage.retry_at + MAX_RETRY_INTERVAL)
     }
 
     pub fn may_fetch(&self, route: RouteKey, now: Instant) -> bool {
         !self.is_fetching && self.outage(route, now).is_none_or(|outage| outage.retry_at <= now)
     }
 
-    pub fn succeed(&mut self, copy: Arc<RobotsCopy>) {
+    pub fn succeed(&mut self, copy: Arc<CachedRobots>) {
         self.outages.clear();
         if copy.answer.only_for.is_none() {
             self.copy = Some(copy);
             return;
         }
         self.refusals.retain(|old| old.answer.only_for != copy.answer.only_for);
-        self.refusals.truncate(MOST_REFUSED_AGENTS - 1);
+        self.refusals.truncate(MAX_REFUSED_AGENTS - 1);
         self.refusals.insert(0, copy);
     }
 
@@ -106,10 +106,11 @@ impl Schedule {
         now: Instant,
     ) {
         let doubled =
-            self.outage(route, now).map(|outage| (outage.interval * 2).min(LONGEST_RETRY));
+            self.outage(route, now).map(|outage| (outage.interval * 2).min(MAX_RETRY_INTERVAL));
         let interval = doubled.unwrap_or_default().max(first_retry);
         let retry_at = now + interval.max(cause.retry_after.unwrap_or_default());
-        self.outages.retain(|(key, outage)| *key != route && now < outage.retry_at + LONGEST_RETRY);
+        self.outages
+            .retain(|(key, outage)| *key != route && now < outage.retry_at + MAX_RETRY_INTERVAL);
         self.outages.push((route, Outage { cause: Arc::new(cause), retry_at, interval }));
     }
 
@@ -132,8 +133,13 @@ impl Schedule {
                     _ => "none",
                 };
                 let age = Duration::from_secs(copy.age(now).unwrap_or_default().as_secs().max(1));
-                let answered =
-                    || format!("answered {}, {} ago", copy.answer.status, crate::text::span(age));
+                let answered = || {
+                    format!(
+                        "answered {}, {} ago",
+                        copy.answer.status,
+                        crate::util::text::format_duration(age)
+                    )
+                };
                 (state, copy.stale_note().map_or_else(answered, |note| note.why))
             }
             (_, None) => ("pending", String::new()),
@@ -156,13 +162,13 @@ impl Schedule {
 mod tests {
     use super::*;
     use crate::store::StoredCopy;
-    use crate::upstream::{Failure, Fault};
+    use crate::upstream::{ErrorKind, UpstreamError};
 
     const DAY: Duration = Duration::from_hours(24);
     const ANYONE: Requester = Requester { agent: None, exit: 0 };
 
-    fn copy(status: u16, only_for: Option<&str>) -> Arc<RobotsCopy> {
-        Arc::new(RobotsCopy::new(StoredCopy {
+    fn copy(status: u16, only_for: Option<&str>) -> Arc<CachedRobots> {
+        Arc::new(CachedRobots::new(StoredCopy {
             status,
             only_for: only_for.map(Into::into),
             ..StoredCopy::default()
@@ -205,7 +211,7 @@ mod tests {
         schedule.succeed(copy(403, Some("*")));
         let max_age = Some(Duration::from_mins(5));
         let rules = StoredCopy { status: 200, fetched_at: at(1), max_age, ..StoredCopy::default() };
-        schedule.succeed(RobotsCopy::new(rules).into());
+        schedule.succeed(CachedRobots::new(rules).into());
         let (copy, freshness) = schedule.copy_for(ANYONE, DAY, at(600)).unwrap();
         assert_eq!((copy.answer.status, freshness), (200, Freshness::Expired));
     }
@@ -215,7 +221,8 @@ mod tests {
         let (mut schedule, mut now, route) =
             (Schedule::default(), Instant::now(), RouteKey::default());
         let mut fail = |retry_after| {
-            let cause = Unreachable { retry_after, ..Failure::new(Fault::Other, "down").into() };
+            let cause =
+                Unreachable { retry_after, ..UpstreamError::new(ErrorKind::Other, "down").into() };
             schedule.fail(route, cause, Duration::from_secs(1), now);
             let wait = schedule.outage(route, now).unwrap().retry_at - now;
             assert!(

@@ -3,7 +3,7 @@
 use html5gum::{DefaultEmitter, Token, Tokenizer};
 
 use super::response::{robots_tag, tdm_reservation};
-use super::{Place, Signal};
+use super::{Signal, SignalSource};
 
 /// How much of a page is looked at, after decompression.
 pub const HTML_BYTES: usize = 256 << 10;
@@ -38,7 +38,7 @@ pub fn in_html(start: &[u8], agent: Option<&str>) -> Vec<Signal> {
             _ => return None,
         };
         Some(Signal::new(
-            Place::Meta,
+            SignalSource::Meta,
             format!("<meta name=\"{name}\" content=\"{content}\">"),
             reserves,
         ))

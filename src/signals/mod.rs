@@ -19,13 +19,13 @@ use crate::robots::Citation;
 mod tests;
 
 /// A site can write a line of any length, and each request's record repeats it.
-const LONGEST_TEXT: usize = 300;
+const MAX_TEXT_BYTES: usize = 300;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Signal {
     /// As in `Content-Signal: ai-train=no`.
     pub text: String,
-    pub place: Place,
+    pub place: SignalSource,
     /// In robots.txt.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub line: Option<u32>,
@@ -34,7 +34,7 @@ pub struct Signal {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Place {
+pub enum SignalSource {
     #[serde(rename = "robots.txt")]
     RobotsTxt,
     #[serde(rename = "tdmrep.json")]
@@ -46,13 +46,17 @@ pub enum Place {
 }
 
 impl Signal {
-    fn new(place: Place, mut text: String, reserves: impl IntoIterator<Item = Purpose>) -> Self {
-        text.truncate(text.floor_char_boundary(LONGEST_TEXT));
+    fn new(
+        place: SignalSource,
+        mut text: String,
+        reserves: impl IntoIterator<Item = Purpose>,
+    ) -> Self {
+        text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
         Self { text, place, line: None, reserves: reserves.into_iter().collect() }
     }
 
     fn on_line(line: u32, text: String, reserves: impl IntoIterator<Item = Purpose>) -> Self {
-        Self { line: Some(line), ..Self::new(Place::RobotsTxt, text, reserves) }
+        Self { line: Some(line), ..Self::new(SignalSource::RobotsTxt, text, reserves) }
     }
 
     /// The first that stands against any of a crawler's purposes. No other signal can lift it.
@@ -68,10 +72,12 @@ impl Signal {
     /// Where it stood, in words.
     pub fn whereabouts(&self) -> String {
         match self.place {
-            Place::RobotsTxt => format!("robots.txt, line {}", self.line.unwrap_or_default()),
-            Place::TdmRep => "/.well-known/tdmrep.json".into(),
-            Place::Header => "a response header".into(),
-            Place::Meta => "a meta tag of the page".into(),
+            SignalSource::RobotsTxt => {
+                format!("robots.txt, line {}", self.line.unwrap_or_default())
+            }
+            SignalSource::TdmRep => "/.well-known/tdmrep.json".into(),
+            SignalSource::Header => "a response header".into(),
+            SignalSource::Meta => "a meta tag of the page".into(),
         }
     }
 }

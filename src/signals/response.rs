@@ -2,7 +2,7 @@
 
 use hyper::HeaderMap;
 
-use super::{Place, Signal, content_usage};
+use super::{Signal, SignalSource, content_usage};
 use crate::config::Purpose;
 
 /// Directives that take a value after a colon, and so are not the name of an agent.
@@ -16,15 +16,23 @@ pub fn in_fields(fields: &HeaderMap, agent: Option<&str>) -> Vec<Signal> {
             || fields.get_all(name).iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
         match name.as_str() {
             "x-robots-tag" => signals.extend(lines().map(|it| {
-                Signal::new(Place::Header, format!("X-Robots-Tag: {it}"), robots_tag(&it, agent))
+                Signal::new(
+                    SignalSource::Header,
+                    format!("X-Robots-Tag: {it}"),
+                    robots_tag(&it, agent),
+                )
             })),
             "tdm-reservation" => signals.extend(lines().map(|it| {
-                Signal::new(Place::Header, format!("tdm-reservation: {it}"), tdm_reservation(&it))
+                Signal::new(
+                    SignalSource::Header,
+                    format!("tdm-reservation: {it}"),
+                    tdm_reservation(&it),
+                )
             })),
             "content-usage" => {
                 let statement = lines().collect::<Vec<_>>().join(", ");
                 signals.push(Signal::new(
-                    Place::Header,
+                    SignalSource::Header,
                     format!("Content-Usage: {statement}"),
                     content_usage(&statement),
                 ));

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::response::tdm_reservation;
-use super::{Place, Signal};
+use super::{Signal, SignalSource};
 use crate::target::{Pattern, Spelling};
 
 #[derive(Debug, Default)]
@@ -24,7 +24,7 @@ impl TdmRep {
             let text = format!("tdm-reservation: {reservation} for {location}{policy}");
             Some((
                 Pattern::new(location),
-                Signal::new(Place::TdmRep, text, tdm_reservation(&reservation)),
+                Signal::new(SignalSource::TdmRep, text, tdm_reservation(&reservation)),
             ))
         };
         Self(entries.iter().filter_map(rule).collect())

@@ -96,7 +96,7 @@ pub enum WhenDamaged {
 }
 
 /// A database file, and how to start it afresh.
-struct Place {
+struct DatabaseFile {
     path: PathBuf,
     schema: &'static str,
     when_damaged: WhenDamaged,
@@ -113,7 +113,7 @@ impl Store {
         schema: &'static str,
         when_damaged: WhenDamaged,
     ) -> anyhow::Result<Self> {
-        let place = Place { path: path.into(), schema, when_damaged };
+        let place = DatabaseFile { path: path.into(), schema, when_damaged };
         let database = match place.connect().map_err(StoreError::from) {
             Err(error) if error.is_damage => place.start_afresh(&error)?,
             opened => opened?,
@@ -144,7 +144,7 @@ impl Store {
     }
 }
 
-impl Place {
+impl DatabaseFile {
     fn connect(&self) -> rusqlite::Result<Connection> {
         let database = Connection::open(&self.path)?;
         database.set_prepared_statement_cache_capacity(32);
@@ -176,7 +176,7 @@ impl Place {
     }
 }
 
-fn serve(place: &Place, mut database: Connection, queue: &mpsc::Receiver<Job>) {
+fn serve(place: &DatabaseFile, mut database: Connection, queue: &mpsc::Receiver<Job>) {
     let mut last_complaint = None;
     while let Ok(first) = queue.recv() {
         let transaction = database.unchecked_transaction();

@@ -4,8 +4,8 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::links::{self, Link};
-use super::{Progress, Scout, Walk};
-use crate::policy::{Facts, PaceFacts};
+use super::{GateClient, Progress, Walk};
+use crate::policy::{PaceSummary, SiteSummary};
 use crate::signals::{HTML_BYTES, in_fields, in_html};
 use crate::target::Target;
 use crate::upstream::decode_start;
@@ -24,7 +24,7 @@ pub const QUESTIONS: [&str; 4] = [
 pub struct Audit {
     pub site: String,
     #[serde(flatten)]
-    pub facts: Facts,
+    pub summary: SiteSummary,
     pub sitemaps: Walk,
     /// For the allowed URLs on this site, at the pace in force.
     pub crawl_seconds: f64,
@@ -37,35 +37,35 @@ pub struct Audit {
 
 impl Audit {
     pub async fn of(
-        scout: &mut Scout,
+        client: &mut GateClient,
         site: &str,
         most_sitemaps: usize,
         mut tell: impl FnMut(Progress) -> Result<()>,
     ) -> Result<Self> {
         tell(Progress::Fetching(&format!("the robots.txt of {site}"), 0))?;
-        let (url, mut facts) = scout.find(site, true).await?;
+        let (url, mut summary) = client.find(site, true).await?;
         let root = Target::new(url.origin.clone(), None)?;
         tell(Progress::Fetching(&root.to_string(), 0))?;
         let (mut links, mut home_page_problem) = (Vec::new(), None);
-        match scout.get(root, HOME_PAGE_BYTES).await {
+        match client.get(root, HOME_PAGE_BYTES).await {
             Ok(page) => {
                 let (html, agent) = (
                     decode_start(&page.fields, &page.body, HOME_PAGE_BYTES),
-                    facts.identity.agent.as_deref(),
+                    summary.identity.agent.as_deref(),
                 );
-                facts.signals.extend(in_fields(&page.fields, agent));
-                facts.signals.extend(in_html(&html[..html.len().min(HTML_BYTES)], agent));
+                summary.signals.extend(in_fields(&page.fields, agent));
+                summary.signals.extend(in_html(&html[..html.len().min(HTML_BYTES)], agent));
                 links = links::worth_reading(&page.url, &encoding_rs::UTF_8.decode(&html).0);
             }
             Err(error) => home_page_problem = Some(format!("{error:#}")),
         }
-        let sitemaps = Walk::of(scout, &url, &facts, most_sitemaps, tell).await?;
+        let sitemaps = Walk::of(client, &url, &summary, most_sitemaps, tell).await?;
         let here =
             sitemaps.allowed - sitemaps.other_hosts.values().map(|it| it.allowed).sum::<u64>();
         Ok(Self {
             site: url.origin.to_string(),
-            crawl_seconds: crawl_seconds(here, &facts.pace),
-            facts,
+            crawl_seconds: crawl_seconds(here, &summary.pace),
+            summary,
             sitemaps,
             home_page_problem,
             links,
@@ -75,7 +75,7 @@ impl Audit {
 }
 
 /// Whole days while the hours or the daily limit bind, and then what is left.
-fn crawl_seconds(pages: u64, pace: &PaceFacts) -> f64 {
+fn crawl_seconds(pages: u64, pace: &PaceSummary) -> f64 {
     let in_hours = (pace.hours_per_day * 3600.0 / pace.delay).floor().max(1.0);
     let per_day = pace.daily_limit.map_or(in_hours, |limit| in_hours.min(limit.into()));
     if pace.hours_per_day >= 24.0 && per_day == in_hours || pages as f64 <= per_day {
@@ -98,7 +98,7 @@ mod tests {
             (2.0, 24.0, Some(1000), 4.0 * 86_400.0 + 2000.0),
         ] {
             assert_eq!(
-                crawl_seconds(5000, &PaceFacts { delay, hours_per_day, daily_limit }),
+                crawl_seconds(5000, &PaceSummary { delay, hours_per_day, daily_limit }),
                 seconds
             );
         }

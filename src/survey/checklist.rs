@@ -4,10 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use super::Audit;
-use crate::refusal::Reason;
-use crate::text::{counted, grouped, printable, span};
+use crate::http::refusal::Reason;
+use crate::util::text::{counted, format_duration, grouped, printable};
 
-const MOST_LISTED: usize = 30;
+const MAX_LISTED: usize = 30;
 
 /// Lines under a heading. Each is made printable, as most hold a site's own words.
 #[derive(Default)]
@@ -19,21 +19,21 @@ impl Section {
     }
 
     fn list(&mut self, lines: impl ExactSizeIterator<Item = String>) {
-        let more = lines.len().saturating_sub(MOST_LISTED);
-        self.0.extend(lines.take(MOST_LISTED).map(|line| format!("  {line}")));
+        let more = lines.len().saturating_sub(MAX_LISTED);
+        self.0.extend(lines.take(MAX_LISTED).map(|line| format!("  {line}")));
         self.0.extend((more > 0).then(|| format!("  and {more} more, which --json lists")));
     }
 }
 
 fn seconds(seconds: f64) -> String {
-    span(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+    format_duration(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
 }
 
 impl Audit {
     fn robots_txt(&self, out: &mut Section) {
-        let robots = &self.facts.robots;
+        let robots = &self.summary.robots;
         if let Some((reason, cause)) =
-            self.facts.refusal.as_ref().filter(|(reason, _)| *reason != Reason::RobotsDisallow)
+            self.summary.refusal.as_ref().filter(|(reason, _)| *reason != Reason::RobotsDisallow)
         {
             out.say(format!("The gate refuses this site ({}): {cause}", reason.name()));
         }
@@ -53,7 +53,7 @@ impl Audit {
         let asked = robots.delay.map_or("no delay".into(), seconds);
         out.say(format!(
             "It asks for {asked}. The gate will keep {} between requests.",
-            seconds(self.facts.pace.delay)
+            seconds(self.summary.pace.delay)
         ));
         if !robots.notes.is_empty() {
             out.say("Ignored or surprising:");
@@ -62,7 +62,7 @@ impl Audit {
     }
 
     fn ai_crawlers(&self, out: &mut Section) {
-        for it in &self.facts.ai_crawlers {
+        for it in &self.summary.ai_crawlers {
             out.say(format!(
                 "{:20} {:9} {}{}",
                 it.name,
@@ -74,7 +74,7 @@ impl Audit {
     }
 
     fn signals(&self, out: &mut Section) {
-        let (signals, ours) = (&self.facts.signals, self.facts.purposes);
+        let (signals, ours) = (&self.summary.signals, self.summary.purposes);
         out.say(match (signals.len(), ours.is_empty()) {
             (0, _) => "None were found. Other pages than the home page may have their own.".into(),
             (_, true) => {
@@ -136,7 +136,7 @@ impl Audit {
     }
 
     fn identity(&self, out: &mut Section) {
-        let identity = &self.facts.identity;
+        let identity = &self.summary.identity;
         out.say(&identity.user_agent);
         out.say(if identity.names_us {
             "It names us."
@@ -161,7 +161,7 @@ impl Audit {
             None => "From the home page:".into(),
         });
         out.list(self.links.iter().map(|link| format!("{:8} {}", link.kind, link.url)));
-        if let Some(review) = &self.facts.review {
+        if let Some(review) = &self.summary.review {
             out.say(format!(
                 "Reviewed by {} on {}. {}",
                 review.by,
@@ -169,7 +169,7 @@ impl Audit {
                 review.note.as_deref().unwrap_or_default()
             ));
         }
-        if let Some(block) = &self.facts.site_block {
+        if let Some(block) = &self.summary.site_block {
             out.say("Then record it in the settings:");
             out.list(block.lines().map(String::from).collect::<Vec<_>>().into_iter());
         }

@@ -6,7 +6,7 @@ use serde::Serialize;
 use crate::signals::tokens;
 use crate::target::Target;
 
-const MOST_OF_A_KIND: usize = 3;
+const MAX_OF_A_KIND: usize = 3;
 const KINDS: [(&str, &[&str]); 3] = [
     (
         "privacy",
@@ -60,7 +60,7 @@ pub fn worth_reading(page: &Target, html: &str) -> Vec<Link> {
             (Token::EndTag(tag), open) if tag.name.as_slice() == b"a" => {
                 let is_new = |link: &Link| {
                     !links.contains(link)
-                        && links.iter().filter(|it| it.kind == link.kind).count() < MOST_OF_A_KIND
+                        && links.iter().filter(|it| it.kind == link.kind).count() < MAX_OF_A_KIND
                 };
                 links.extend(
                     open.take()

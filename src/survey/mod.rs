@@ -3,11 +3,11 @@
 
 mod audit;
 mod checklist;
+mod client;
 mod links;
-mod scout;
 mod sitemap;
 mod walk;
 
 pub use audit::Audit;
-pub use scout::Scout;
+pub use client::GateClient;
 pub use walk::{Progress, Walk};

@@ -7,15 +7,15 @@ use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use quick_xml::events::Event;
 
-use crate::text::counted;
 use crate::upstream::gunzipped;
+use crate::util::text::counted;
 
 /// The protocol allows 50 MB.
-pub const MOST_BYTES: usize = 64 << 20;
+pub const MAX_BYTES: usize = 64 << 20;
 /// Sitemaps have four or five.
-const MOST_DEPTH: usize = 64;
-const MOST_BEFORE_ROOT: u64 = 4 << 10;
-const LONGEST_URL: usize = 32 << 10;
+const MAX_DEPTH: usize = 64;
+const MAX_BEFORE_ROOT: u64 = 4 << 10;
+const MAX_URL_BYTES: usize = 32 << 10;
 
 #[derive(Debug, PartialEq)]
 pub enum Listed {
@@ -54,7 +54,7 @@ impl<R: Read> Read for Bounded<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.0.read(buffer)?;
         self.1 = self.1.checked_sub(read).ok_or_else(|| {
-            io::Error::other(format!("the limit of {} MiB was reached", MOST_BYTES >> 20))
+            io::Error::other(format!("the limit of {} MiB was reached", MAX_BYTES >> 20))
         })?;
         Ok(read)
     }
@@ -62,7 +62,7 @@ impl<R: Read> Read for Bounded<R> {
 
 impl<'a> Sitemap<'a> {
     pub fn open(body: impl Read + 'a) -> Result<Self> {
-        let mut raw = BufReader::with_capacity(64 << 10, Bounded(gunzipped(body)?, MOST_BYTES));
+        let mut raw = BufReader::with_capacity(64 << 10, Bounded(gunzipped(body)?, MAX_BYTES));
         let start = String::from_utf8_lossy(raw.fill_buf()?).into_owned();
         let declared = start.split_once("<?xml").and_then(|(_, it)| {
             it.split_once("?>")?.0.split_once("encoding")?.1.split(['"', '\'']).nth(1)
@@ -81,7 +81,7 @@ impl<'a> Sitemap<'a> {
         }
         // A script's warnings often come first.
         let mut start = Vec::new();
-        text.by_ref().take(MOST_BEFORE_ROOT).read_to_end(&mut start)?;
+        text.by_ref().take(MAX_BEFORE_ROOT).read_to_end(&mut start)?;
         ensure!(!start.is_empty(), "it is empty");
         let roots = ["<urlset", "<sitemapindex"].map(str::as_bytes);
         let root = roots.iter().find_map(|root| memchr::memmem::find(&start, root));
@@ -107,10 +107,10 @@ impl<'a> Sitemap<'a> {
                 let is_end = |byte: &u8| matches!(byte, b'\r' | b'\n');
                 let line: Vec<_> = text
                     .bytes()
-                    .take(LONGEST_URL)
+                    .take(MAX_URL_BYTES)
                     .take_while(|it| !it.as_ref().is_ok_and(is_end))
                     .collect::<Result<_, _>>()?;
-                ensure!(line.len() < LONGEST_URL, "it is neither XML nor a list of URLs");
+                ensure!(line.len() < MAX_URL_BYTES, "it is neither XML nor a list of URLs");
                 let line = String::from_utf8_lossy(line.trim_ascii());
                 if line.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("http")) {
                     return Ok(Some(Listed::Page(line.into())));
@@ -134,7 +134,7 @@ impl Xml<'_> {
         loop {
             self.buffer.clear();
             let is_in_address =
-                self.open.last() == Some(&Element::Address) && self.text.len() <= LONGEST_URL;
+                self.open.last() == Some(&Element::Address) && self.text.len() <= MAX_URL_BYTES;
             match self.reader.read_event_into(&mut self.buffer)? {
                 // Atom's. A sitemap's `xhtml:link` has a prefix.
                 ref event @ (Event::Start(ref tag) | Event::Empty(ref tag))
@@ -157,7 +157,7 @@ impl Xml<'_> {
                 Event::Start(tag) => {
                     let is_in_entry =
                         matches!(self.open.last(), Some(Element::Page | Element::Sitemap));
-                    ensure!(self.open.len() < MOST_DEPTH, "its elements nest too deeply");
+                    ensure!(self.open.len() < MAX_DEPTH, "its elements nest too deeply");
                     self.open.push(match tag.local_name().as_ref() {
                         "urlset" | "sitemapindex" | "rss" | "feed" | "RDF" => Element::Other,
                         root if self.open.is_empty() => {

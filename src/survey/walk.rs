@@ -7,18 +7,18 @@ use hyper::StatusCode;
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Scout;
-use super::scout::Unsuccessful;
-use super::sitemap::{Listed, MOST_BYTES, Sitemap};
-use crate::policy::{Facts, Sifted};
+use super::GateClient;
+use super::client::Unsuccessful;
+use super::sitemap::{Listed, MAX_BYTES, Sitemap};
+use crate::policy::{BriefVerdict, SiteSummary};
 use crate::target::{Origin, Target};
 use crate::upstream::decoder;
 
 const BATCH: usize = 4096;
-const MOST_NESTING: usize = 5;
+const MAX_NESTING: usize = 5;
 /// Each costs a fetch of its robots.txt.
-const MOST_OTHER_ORIGINS: usize = 200;
-const MOST_URLS_REMEMBERED: usize = 3_500_000;
+const MAX_OTHER_ORIGINS: usize = 200;
+const MAX_URLS_REMEMBERED: usize = 3_500_000;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Walk {
@@ -66,9 +66,9 @@ struct Pending {
 impl Walk {
     /// From the URL itself if it looks like a sitemap, else from robots.txt, else from the usual place.
     pub async fn of(
-        scout: &mut Scout,
+        client: &mut GateClient,
         site: &Target,
-        facts: &Facts,
+        summary: &SiteSummary,
         most_files: usize,
         mut tell: impl FnMut(Progress) -> Result<()>,
     ) -> Result<Self> {
@@ -76,13 +76,13 @@ impl Walk {
         let is_sitemap = !site.is_robots_txt()
             && (path.contains("sitemap")
                 || [".xml", ".gz", ".txt"].iter().any(|it| path.ends_with(it)));
-        let is_guess = !is_sitemap && facts.robots.sitemaps.is_empty();
+        let is_guess = !is_sitemap && summary.robots.sitemaps.is_empty();
         let starts = if is_sitemap {
             vec![site.to_string()]
         } else if is_guess {
             vec!["/sitemap.xml".into()]
         } else {
-            facts.robots.sitemaps.clone()
+            summary.robots.sitemaps.clone()
         };
 
         let (mut walk, mut pending) = (
@@ -101,7 +101,7 @@ impl Walk {
             };
             tell(Progress::Fetching(&file.url, pending.queue.len()))?;
             let page = match url {
-                Ok(url) => scout.get(url, MOST_BYTES).await,
+                Ok(url) => client.get(url, MAX_BYTES).await,
                 Err(_) => Err(anyhow!("it is not an http or https URL")),
             };
             let problem = match page {
@@ -117,7 +117,7 @@ impl Walk {
                 }
                 Err(error) => Some(error),
                 Ok(page) => {
-                    let mut sitemap = decoder(&page.fields, &page.body, 2 * MOST_BYTES)
+                    let mut sitemap = decoder(&page.fields, &page.body, 2 * MAX_BYTES)
                         .map_err(Into::into)
                         .and_then(Sitemap::open);
                     let mut batch = Vec::new();
@@ -138,12 +138,12 @@ impl Walk {
                             ended => break ended.err(),
                         }
                         if batch.len() >= BATCH {
-                            walk.judge(scout, std::mem::take(&mut batch), &mut tell).await?;
+                            walk.judge(client, std::mem::take(&mut batch), &mut tell).await?;
                         }
                     };
-                    walk.judge(scout, batch, &mut tell).await?;
+                    walk.judge(client, batch, &mut tell).await?;
                     page.is_cut
-                        .then(|| anyhow!("the limit of {} MiB was reached", MOST_BYTES >> 20))
+                        .then(|| anyhow!("the limit of {} MiB was reached", MAX_BYTES >> 20))
                         .or(problem)
                 }
             };
@@ -166,8 +166,8 @@ impl Walk {
         if pending.known.contains(&name) {
             return;
         }
-        if depth > MOST_NESTING {
-            self.reach(format!("the limit of {MOST_NESTING} indexes inside each other was reached, and deeper ones were not read"));
+        if depth > MAX_NESTING {
+            self.reach(format!("the limit of {MAX_NESTING} indexes inside each other was reached, and deeper ones were not read"));
         } else if pending.known.len() >= pending.room {
             self.reach(format!(
                 "the limit of {} sitemaps was reached, and the rest were not read (--max-sitemaps)",
@@ -190,9 +190,9 @@ impl Walk {
             url = from.join(&url).map_or(url, |it| it.to_string());
         }
         let hash = xxh3_64(url.as_bytes());
-        if self.seen.len() >= MOST_URLS_REMEMBERED {
+        if self.seen.len() >= MAX_URLS_REMEMBERED {
             self.reach(format!(
-                "past {MOST_URLS_REMEMBERED} URLs, repeats are no longer all left out"
+                "past {MAX_URLS_REMEMBERED} URLs, repeats are no longer all left out"
             ));
             (!self.seen.contains(&hash)).then_some(())?;
         } else {
@@ -210,14 +210,14 @@ impl Walk {
             None => "not a URL",
             Some(origin) if origin == *ours => return Some((url, None)),
             Some(origin)
-                if self.other_hosts.len() < MOST_OTHER_ORIGINS
+                if self.other_hosts.len() < MAX_OTHER_ORIGINS
                     || self.other_hosts.contains_key(origin.as_str()) =>
             {
                 self.other_hosts.entry(origin.to_string()).or_default().urls += 1;
                 return Some((url, Some(origin.to_string())));
             }
             Some(_) => {
-                self.reach(format!("the limit of {MOST_OTHER_ORIGINS} other hosts was reached, and URLs on further ones were left out"));
+                self.reach(format!("the limit of {MAX_OTHER_ORIGINS} other hosts was reached, and URLs on further ones were left out"));
                 "not judged"
             }
         };
@@ -227,12 +227,12 @@ impl Walk {
 
     async fn judge(
         &mut self,
-        scout: &mut Scout,
+        client: &mut GateClient,
         batch: Vec<(String, Option<String>)>,
         tell: &mut impl FnMut(Progress) -> Result<()>,
     ) -> Result<()> {
-        let verdicts: Vec<Sifted> =
-            scout.sift(batch.iter().map(|(url, _)| url.clone()).collect()).await?;
+        let verdicts: Vec<BriefVerdict> =
+            client.check_brief(batch.iter().map(|(url, _)| url.clone()).collect()).await?;
         for ((url, origin), verdict) in batch.iter().zip(verdicts) {
             match (verdict, origin) {
                 (Some(why), None) => *self.excluded_by.entry(why).or_default() += 1,

@@ -100,11 +100,11 @@ impl From<IpAddr> for Host {
     }
 }
 
-const LONGEST_NAME: usize = 253;
-const LONGEST_LABEL: usize = 63;
+const MAX_NAME_BYTES: usize = 253;
+const MAX_LABEL: usize = 63;
 
 fn is_label(label: &[u8]) -> bool {
-    (1..=LONGEST_LABEL).contains(&label.len())
+    (1..=MAX_LABEL).contains(&label.len())
         && label.iter().all(|b| b.is_ascii_alphanumeric() || matches!(b, b'-' | b'_'))
 }
 
@@ -121,7 +121,7 @@ impl FromStr for Host {
         if name.ends_with('.') {
             name.pop();
         }
-        if name.len() > LONGEST_NAME || !name.as_bytes().split(|&b| b == b'.').all(is_label) {
+        if name.len() > MAX_NAME_BYTES || !name.as_bytes().split(|&b| b == b'.').all(is_label) {
             return Err(BadTarget::Host);
         }
         Ok(Self { text: name, address: None })

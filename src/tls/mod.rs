@@ -1,14 +1,14 @@
 //! The gate's CA toward clients, and its trust toward sites.
 
 mod authority;
+mod cert_cache;
 mod client_files;
-mod leaves;
 mod origins;
 mod roots;
 
 pub use authority::{Authority, fingerprint};
+pub use cert_cache::CertCache;
 pub use client_files::ClientFiles;
-pub use leaves::Leaves;
 pub use origins::OriginTls;
 pub use roots::read_certificates;
 

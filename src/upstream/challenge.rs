@@ -2,7 +2,7 @@
 
 use hyper::{HeaderMap, StatusCode};
 
-use crate::headers;
+use crate::http::headers;
 
 /// What gives a challenge away. A vendor's cookie or `Server` header only shows that it is there.
 enum Sign {

@@ -10,16 +10,19 @@ use http_body_util::BodyExt;
 use hyper::header::CONTENT_ENCODING;
 use hyper::{HeaderMap, Response};
 
-use super::{Download, Failure, Fault};
-use crate::headers;
+use super::{Download, ErrorKind, UpstreamError};
+use crate::http::headers;
 
-const MOST_CODINGS: usize = 3;
+const MAX_CODINGS: usize = 3;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// 8 MiB (RFC 9659).
 const ZSTD_WINDOW_LOG: u32 = 23;
 
 /// Up to `limit` bytes of a body, with its content codings undone.
-pub async fn read_decoded(response: Response<Download>, limit: usize) -> Result<Bytes, Failure> {
+pub async fn read_decoded(
+    response: Response<Download>,
+    limit: usize,
+) -> Result<Bytes, UpstreamError> {
     let (head, mut body) = response.into_parts();
     // No real coding makes text much larger, so this much gives `limit` bytes if there are that many.
     let enough = limit + limit / 8;
@@ -34,12 +37,15 @@ pub async fn read_decoded(response: Response<Download>, limit: usize) -> Result<
         decoder(&head.headers, &encoded, enough)
             .and_then(|decoder| decoder.take(limit as u64).read_to_end(&mut decoded))
             .map_err(|error| {
-                Failure::new(Fault::Other, format!("the body cannot be decompressed: {error}"))
+                UpstreamError::new(
+                    ErrorKind::Other,
+                    format!("the body cannot be decompressed: {error}"),
+                )
             })?;
     }
     if body.may_be_cut() && !decoded.ends_with(b"\n") {
-        return Err(Failure::new(
-            Fault::Other,
+        return Err(UpstreamError::new(
+            ErrorKind::Other,
             "the body has no length, and stops in mid-line with no TLS close_notify",
         ));
     }
@@ -63,7 +69,7 @@ pub fn decoder<'a>(
 ) -> io::Result<Box<dyn Read + 'a>> {
     let codings: Vec<_> =
         headers::list(headers, CONTENT_ENCODING).map(str::to_ascii_lowercase).collect();
-    if codings.len() > MOST_CODINGS {
+    if codings.len() > MAX_CODINGS {
         return Err(io::Error::other("it has too many content codings"));
     }
     let mut reader: Box<dyn Read> = Box::new(encoded);

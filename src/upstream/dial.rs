@@ -8,10 +8,10 @@ use tokio::time::timeout;
 use tokio_socks::TargetAddr;
 
 use super::proxies::Proxy;
-use super::{Failure, Fault, Link, Route, Stream, stream};
+use super::{ErrorKind, Route, Stream, UpstreamConnection, UpstreamError, stream};
 use crate::config::ProxyKind;
 use crate::target::{Origin, Scheme};
-use crate::text::span;
+use crate::util::text::format_duration;
 
 /// So that a large pool that is wholly down fails in a bounded time.
 const MAX_PROXIES_TRIED: usize = 8;
@@ -47,7 +47,7 @@ impl Route {
     }
 
     /// A stream to the origin's port, for bytes that the gate does not read.
-    pub async fn tunnel(&self, origin: &Origin) -> Result<Stream, Failure> {
+    pub async fn tunnel(&self, origin: &Origin) -> Result<Stream, UpstreamError> {
         Ok(self.open(origin, self.pick_proxy(), true).await?.stream)
     }
 
@@ -55,7 +55,7 @@ impl Route {
         &self,
         origin: &Origin,
         proxy: Option<&Arc<Proxy>>,
-    ) -> Result<Link, Failure> {
+    ) -> Result<UpstreamConnection, UpstreamError> {
         let is_secure = origin.scheme() == Scheme::Https;
         let mut opened = self.open(origin, proxy, is_secure).await?;
         if is_secure {
@@ -68,20 +68,20 @@ impl Route {
             (opened.stream, opened.http2, opened.ended_abruptly) =
                 (tls.stream, tls.http2, Some(tls.ended_abruptly));
         }
-        Link::new(self, origin, opened).await
+        UpstreamConnection::new(self, origin, opened).await
     }
 
     async fn in_time<T>(
         &self,
         step: &str,
         origin: &Origin,
-        work: impl Future<Output = Result<T, Failure>>,
-    ) -> Result<T, Failure> {
+        work: impl Future<Output = Result<T, UpstreamError>>,
+    ) -> Result<T, UpstreamError> {
         let limit = self.network.settings.network.connect_timeout.0;
         let late = |_| {
-            Failure::new(
-                Fault::Timeout,
-                format!("could not {step} {} in {}", origin.authority(), span(limit)),
+            UpstreamError::new(
+                ErrorKind::Timeout,
+                format!("could not {step} {} in {}", origin.authority(), format_duration(limit)),
             )
         };
         timeout(limit, work).await.map_err(late)?
@@ -92,15 +92,15 @@ impl Route {
         origin: &Origin,
         first: Option<&Arc<Proxy>>,
         tunnel: bool,
-    ) -> Result<Opened, Failure> {
+    ) -> Result<Opened, UpstreamError> {
         let (Some(first), Some(proxies)) = (first, &self.proxies) else {
             let connect = async { stream::connect(self.guarded_addresses(origin).await?).await };
             let (stream, peer) = self.in_time("connect to", origin, connect).await?;
             return Ok(Opened::direct(Box::new(stream), Some(peer.ip())));
         };
         let mut result = self.open_through(first, origin, tunnel).await;
-        let is_down = |result: &Result<_, Failure>| {
-            result.as_ref().is_err_and(|it| it.fault == Fault::ProxyDown)
+        let is_down = |result: &Result<_, UpstreamError>| {
+            result.as_ref().is_err_and(|it| it.kind == ErrorKind::ProxyDown)
         };
         if is_down(&result) {
             for proxy in proxies.others(first).into_iter().take(MAX_PROXIES_TRIED - 1) {
@@ -118,7 +118,7 @@ impl Route {
         proxy: &Arc<Proxy>,
         origin: &Origin,
         tunnel: bool,
-    ) -> Result<Opened, Failure> {
+    ) -> Result<Opened, UpstreamError> {
         self.guard_name(origin)?;
         let address = match proxy.url.kind {
             ProxyKind::Socks5 => {
@@ -151,7 +151,7 @@ impl Route {
             }
         };
         let stream = match self.in_time("connect to", origin, open).await {
-            Err(failure) if failure.fault == Fault::Timeout => return Err(proxy.down(failure)),
+            Err(failure) if failure.kind == ErrorKind::Timeout => return Err(proxy.down(failure)),
             opened => opened?,
         };
         if is_socks || tunnel {

@@ -8,7 +8,7 @@ use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfi
 use hickory_resolver::net::NetError;
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 
-use super::{Failure, Fault};
+use super::{ErrorKind, UpstreamError};
 use crate::config::Listen;
 
 /// Holds the error if the system has no usable resolver settings: pinned names work without.
@@ -40,12 +40,12 @@ impl Dns {
         }))
     }
 
-    pub async fn lookup(&self, name: &str) -> Result<Vec<IpAddr>, Failure> {
+    pub async fn lookup(&self, name: &str) -> Result<Vec<IpAddr>, UpstreamError> {
         let failed = |error: &NetError| {
             if error.is_no_records_found() {
-                Failure::new(Fault::UnknownName, format!("DNS has no address for {name}"))
+                UpstreamError::new(ErrorKind::UnknownName, format!("DNS has no address for {name}"))
             } else {
-                Failure::new(Fault::Other, format!("cannot look up {name}: {error}"))
+                UpstreamError::new(ErrorKind::Other, format!("cannot look up {name}: {error}"))
             }
         };
         let answer = self.0.as_ref().map_err(failed)?.lookup_ip(name).await;

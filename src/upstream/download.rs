@@ -9,13 +9,13 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::upgrade::OnUpgrade;
 use tokio::time::Instant;
 
-use super::{Failure, Fault, Link, Pool, Stream};
-use crate::text::with_causes;
+use super::{ErrorKind, Pool, Stream, UpstreamConnection, UpstreamError};
+use crate::util::text::with_causes;
 
 pub struct Download {
     body: Incoming,
     /// Until the body ends.
-    link: Option<(Box<Link>, Arc<Pool>)>,
+    connection: Option<(Box<UpstreamConnection>, Arc<Pool>)>,
     /// Whether the site, and not the client, is the one being waited for.
     is_waiting: bool,
     is_delimited: bool,
@@ -26,12 +26,12 @@ impl Download {
     pub(super) fn new(
         body: Incoming,
         is_delimited: bool,
-        link: Box<Link>,
+        connection: Box<UpstreamConnection>,
         pool: &Arc<Pool>,
     ) -> Self {
         Self {
             body,
-            link: Some((link, pool.clone())),
+            connection: Some((connection, pool.clone())),
             is_waiting: false,
             is_delimited,
             ended_abruptly: false,
@@ -50,13 +50,13 @@ impl Download {
 
     /// The connection itself, after a 101.
     pub async fn upgraded(mut self, upgrade: OnUpgrade) -> Option<Stream> {
-        self.link.take()?.0.upgraded(upgrade).await
+        self.connection.take()?.0.upgraded(upgrade).await
     }
 
     fn give_back(&mut self) {
-        if let Some((link, pool)) = self.link.take() {
-            self.ended_abruptly = link.has_ended_abruptly();
-            pool.put_back(link);
+        if let Some((connection, pool)) = self.connection.take() {
+            self.ended_abruptly = connection.has_ended_abruptly();
+            pool.put_back(connection);
         }
     }
 }
@@ -71,22 +71,22 @@ impl Drop for Download {
 
 impl Body for Download {
     type Data = Bytes;
-    type Error = Failure;
+    type Error = UpstreamError;
 
     fn poll_frame(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, UpstreamError>>> {
         let this = self.get_mut();
         let mut polled = Pin::new(&mut this.body).poll_frame(cx);
-        if let Some((link, _)) = this.link.as_mut().filter(|_| polled.is_pending()) {
-            link.drive(cx);
+        if let Some((connection, _)) = this.connection.as_mut().filter(|_| polled.is_pending()) {
+            connection.drive(cx);
             polled = Pin::new(&mut this.body).poll_frame(cx);
             if polled.is_pending() {
                 if !std::mem::replace(&mut this.is_waiting, true) {
-                    link.last_active = Instant::now();
+                    connection.last_active = Instant::now();
                 }
-                return link.poll_silence(cx).map(|failure| Some(Err(failure)));
+                return connection.poll_silence(cx).map(|failure| Some(Err(failure)));
             }
         }
         this.is_waiting = false;
@@ -94,7 +94,10 @@ impl Body for Download {
             this.give_back();
         }
         polled.map_err(|error| {
-            Failure::new(Fault::Other, format!("the body broke off: {}", with_causes(&error)))
+            UpstreamError::new(
+                ErrorKind::Other,
+                format!("the body broke off: {}", with_causes(&error)),
+            )
         })
     }
 

@@ -21,15 +21,15 @@ use hyper_util::rt::TokioIo;
 use tokio::task::coop::unconstrained;
 use tokio::time::Instant;
 
-use super::link::Wire;
+use super::connection::Protocol;
 use super::upload::Activity;
-use super::{Download, Failure, Fault, Link, Pool, Stream, Upload};
+use super::{Download, ErrorKind, Pool, Stream, Upload, UpstreamConnection, UpstreamError};
 use crate::target::Target;
-use crate::text::{span, with_causes};
+use crate::util::text::{format_duration, with_causes};
 
 const KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
 
-impl Link {
+impl UpstreamConnection {
     /// Sends a request, calls `written`, and waits for the head of the answer.
     /// The link goes back to `pool` when the body has been read.
     pub async fn exchange(
@@ -38,15 +38,15 @@ impl Link {
         target: &Target,
         mut request: Request<Upload>,
         written: impl FnOnce(),
-    ) -> Result<Response<Download>, Failure> {
+    ) -> Result<Response<Download>, UpstreamError> {
         self.address_to(target, &mut request);
         let now = Instant::now();
         let idle = (self.is_reused || self.has_been_idle(now)).then(|| now - self.last_active);
         self.upload = request.body_mut().watch();
         self.last_active = now;
-        let mut response = pin!(unconstrained(match &mut self.wire {
-            Wire::Http1(sender, _) => Either::Left(sender.send_request(request)),
-            Wire::Http2(connection) => {
+        let mut response = pin!(unconstrained(match &mut self.protocol {
+            Protocol::Http1(sender, _) => Either::Left(sender.send_request(request)),
+            Protocol::Http2(connection) => {
                 let response = connection.sender.send_request(request);
                 connection.flush();
                 Either::Right(response)
@@ -62,19 +62,24 @@ impl Link {
             let waker = if self.is_shared() { cx.waker() } else { Waker::noop() };
             match response.as_mut().poll(&mut Context::from_waker(waker)) {
                 Poll::Ready(answer) => {
-                    Poll::Ready(answer.map_err(|error| self.blame(&error, idle)))
+                    Poll::Ready(answer.map_err(|error| self.classify(&error, idle)))
                 }
                 Poll::Pending => self.poll_silence(cx).map(Err),
             }
         });
         let response = answer.await?;
-        self.stated_timeout = crate::headers::seconds_in(response.headers(), KEEP_ALIVE, "timeout");
+        self.stated_timeout =
+            crate::http::headers::seconds_in(response.headers(), KEEP_ALIVE, "timeout");
         match self.forwarder().and_then(|proxy| proxy.own_answer(&response)) {
             Some(failure) => Err(failure),
             None => {
                 let is_delimited = self.is_shared()
                     || response.body().size_hint().exact().is_some()
-                    || crate::headers::list_has(response.headers(), TRANSFER_ENCODING, "chunked");
+                    || crate::http::headers::list_has(
+                        response.headers(),
+                        TRANSFER_ENCODING,
+                        "chunked",
+                    );
                 Ok(response.map(|body| Download::new(body, is_delimited, self, pool)))
             }
         }
@@ -90,7 +95,7 @@ impl Link {
     }
 
     /// Ready when nothing has moved since `last_active` for the whole read timeout.
-    pub(super) fn poll_silence(&mut self, cx: &mut Context<'_>) -> Poll<Failure> {
+    pub(super) fn poll_silence(&mut self, cx: &mut Context<'_>) -> Poll<UpstreamError> {
         let read_timeout = self.network.read_timeout();
         loop {
             ready!(self.read_timer.poll_unpin(cx));
@@ -104,10 +109,10 @@ impl Link {
         let message = format!(
             "nothing came from {} for {}{}",
             self.key.origin.authority(),
-            span(read_timeout),
+            format_duration(read_timeout),
             if self.upload.is_some() { ", nor more of the request's body" } else { "" }
         );
-        Poll::Ready(Failure::new(Fault::Timeout, message))
+        Poll::Ready(UpstreamError::new(ErrorKind::Timeout, message))
     }
 
     /// Writes the target in the form that this connection needs.
@@ -124,7 +129,7 @@ impl Link {
         }
         if self.is_shared() {
             *request.version_mut() = Version::HTTP_2;
-            crate::headers::retain(request.headers_mut(), |name| name != HOST);
+            crate::http::headers::retain(request.headers_mut(), |name| name != HOST);
         } else if std::mem::replace(request.version_mut(), Version::HTTP_11) == Version::HTTP_2 {
             join_cookies(request.headers_mut());
             // hyper would leave out a GET's body whose length is not known.
@@ -137,20 +142,20 @@ impl Link {
     }
 
     /// `idle` is for how long the connection had been unused, unless it was new.
-    fn blame(&self, error: &hyper::Error, idle: Option<Duration>) -> Failure {
-        let fault = if self.upload.as_ref().is_some_and(Activity::has_broken) {
-            return Failure::new(Fault::Client, "the request's body broke off");
+    fn classify(&self, error: &hyper::Error, idle: Option<Duration>) -> UpstreamError {
+        let kind = if self.upload.as_ref().is_some_and(Activity::has_broken) {
+            return UpstreamError::new(ErrorKind::Client, "the request's body broke off");
         } else if let Some(idle) = idle.filter(|_| !error.is_parse()) {
             self.network.idle_timeouts.observe(&self.key.origin, idle);
-            Fault::Stale
+            ErrorKind::Stale
         } else {
-            Fault::Other
+            ErrorKind::Other
         };
         let peer = match self.forwarder() {
             Some(proxy) => format!("the upstream proxy {}", proxy.url),
             None => self.key.origin.authority().into(),
         };
-        Failure::new(fault, format!("no usable answer from {peer}: {}", with_causes(error)))
+        UpstreamError::new(kind, format!("no usable answer from {peer}: {}", with_causes(error)))
     }
 }
 

@@ -15,7 +15,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::link::MAX_RESPONSE_HEADER_BYTES;
+use super::connection::MAX_RESPONSE_HEADER_BYTES;
 use super::{Stream, Upload};
 
 const PING_EVERY: Duration = Duration::from_secs(30);

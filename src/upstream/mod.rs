@@ -1,16 +1,16 @@
 //! The way out: from a target to a guarded, pooled connection, and one exchange on it.
 
 mod challenge;
+mod connection;
 mod decode;
 mod dial;
 mod dns;
 mod download;
+mod error;
 mod exchange;
-mod failure;
 mod guard;
 mod http2;
 mod keep_alive;
-mod link;
 mod pool;
 mod proxies;
 mod route;
@@ -18,11 +18,11 @@ mod stream;
 mod upload;
 
 pub use challenge::challenger;
+pub use connection::UpstreamConnection;
 pub use decode::{decode_start, decoder, gunzipped, read_decoded};
 pub use download::Download;
-pub use failure::{Failure, Fault};
+pub use error::{ErrorKind, UpstreamError};
 pub use guard::OwnAddresses;
-pub use link::Link;
 pub use pool::Pool;
 pub use proxies::{Proxies, Proxy};
 pub use route::{Network, Route, RouteKey};

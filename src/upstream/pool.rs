@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::proxies::Proxy;
-use super::{Failure, Link, Route, RouteKey};
+use super::{Route, RouteKey, UpstreamConnection, UpstreamError};
 use crate::target::Origin;
 
 const MAX_IDLE: usize = 2048;
@@ -41,20 +41,20 @@ pub struct Pool(Mutex<Idle>);
 #[derive(Default)]
 struct Idle {
     #[expect(clippy::vec_box, reason = "a link moves in and out on every request")]
-    links: HashMap<Key, Vec<Box<Link>>>,
+    connections: HashMap<Key, Vec<Box<UpstreamConnection>>>,
     count: usize,
     room: usize,
 }
 
 impl Idle {
-    fn keep(&mut self, mut link: Box<Link>) {
-        link.is_reused = true;
-        link.last_active = Instant::now();
+    fn keep(&mut self, mut connection: Box<UpstreamConnection>) {
+        connection.is_reused = true;
+        connection.last_active = Instant::now();
         if self.count < self.room {
             self.count += 1;
-            match self.links.get_mut(&link.key) {
-                Some(links) => links.push(link),
-                None => drop(self.links.insert(link.key.clone(), vec![link])),
+            match self.connections.get_mut(&connection.key) {
+                Some(connections) => connections.push(connection),
+                None => drop(self.connections.insert(connection.key.clone(), vec![connection])),
             }
         }
     }
@@ -64,7 +64,7 @@ impl Pool {
     /// Makes a pool, and starts tending it on the current runtime.
     pub fn start() -> Arc<Self> {
         let workers = std::thread::available_parallelism().map_or(1, usize::from);
-        let room = (crate::descriptors::share(2, usize::MAX) / workers).clamp(1, MAX_IDLE);
+        let room = (crate::util::descriptors::share(2, usize::MAX) / workers).clamp(1, MAX_IDLE);
         let pool = Arc::new(Self(Mutex::new(Idle { room, ..Idle::default() })));
         let tended = Arc::downgrade(&pool);
         tokio::spawn(async move {
@@ -76,44 +76,45 @@ impl Pool {
     }
 
     /// An idle connection that is fit for the request, or else a new one.
-    pub async fn link(
+    pub async fn connect(
         &self,
         route: &Route,
         origin: &Origin,
         can_repeat: bool,
-    ) -> Result<Box<Link>, Failure> {
+    ) -> Result<Box<UpstreamConnection>, UpstreamError> {
         let proxy = route.pick_proxy();
-        if let Some(link) = self.take(&Key::new(route, origin, proxy.map(Arc::as_ref)), can_repeat)
+        if let Some(connection) =
+            self.take(&Key::new(route, origin, proxy.map(Arc::as_ref)), can_repeat)
         {
-            return Ok(link);
+            return Ok(connection);
         }
         // Boxed, so that every request's future does not carry a handshake's worth of state.
-        let link = Box::new(Box::pin(route.dial(origin, proxy)).await?);
-        if let Some(shared) = link.share() {
+        let connection = Box::new(Box::pin(route.dial(origin, proxy)).await?);
+        if let Some(shared) = connection.share() {
             self.0.lock().keep(shared);
         }
-        Ok(link)
+        Ok(connection)
     }
 
-    fn take(&self, key: &Key, can_repeat: bool) -> Option<Box<Link>> {
-        let Idle { links, count, .. } = &mut *self.0.lock();
-        let links = links.get_mut(key)?;
-        for at in (0..links.len()).rev() {
-            let is_shared = links[at].is_shared();
-            let mut link = if is_shared {
-                let Some(shared) = links[at].share() else { continue };
-                links[at].last_active = Instant::now();
+    fn take(&self, key: &Key, can_repeat: bool) -> Option<Box<UpstreamConnection>> {
+        let Idle { connections, count, .. } = &mut *self.0.lock();
+        let connections = connections.get_mut(key)?;
+        for at in (0..connections.len()).rev() {
+            let is_shared = connections[at].is_shared();
+            let mut connection = if is_shared {
+                let Some(shared) = connections[at].share() else { continue };
+                connections[at].last_active = Instant::now();
                 shared
             } else {
                 *count -= 1;
-                links.remove(at)
+                connections.remove(at)
             };
-            if link.can_take(can_repeat) {
-                return Some(link);
+            if connection.can_take(can_repeat) {
+                return Some(connection);
             }
             if is_shared {
                 *count -= 1;
-                links.remove(at);
+                connections.remove(at);
             }
             // The new connection replaces one, so that a run of POSTs neither fills nor empties the pool.
             if !can_repeat {
@@ -124,10 +125,10 @@ impl Pool {
     }
 
     /// Takes back a connection whose exchange has ended, or never began.
-    pub fn put_back(&self, mut link: Box<Link>) {
+    pub fn put_back(&self, mut connection: Box<UpstreamConnection>) {
         // After an early answer, part of an upload may still be unsent.
-        if !link.is_shared() && (link.upload.is_none() || link.is_open()) {
-            self.0.lock().keep(link);
+        if !connection.is_shared() && (connection.upload.is_none() || connection.is_open()) {
+            self.0.lock().keep(connection);
         }
     }
 
@@ -135,10 +136,12 @@ impl Pool {
         let idle = &mut *self.0.lock();
         let limit = if idle.count > idle.room * 3 / 4 { IDLE_TIME_WHEN_CROWDED } else { IDLE_TIME };
         let now = Instant::now();
-        idle.links.retain(|_, links| {
-            links.retain_mut(|link| link.last_active + limit > now && link.is_open());
-            !links.is_empty()
+        idle.connections.retain(|_, connections| {
+            connections.retain_mut(|connection| {
+                connection.last_active + limit > now && connection.is_open()
+            });
+            !connections.is_empty()
         });
-        idle.count = idle.links.values().map(Vec::len).sum();
+        idle.count = idle.connections.values().map(Vec::len).sum();
     }
 }

@@ -13,11 +13,11 @@ use tokio_socks::TargetAddr;
 use tokio_socks::tcp::Socks5Stream;
 
 use super::route::unique_id;
-use super::{Failure, Fault, Network, Stream, Upload, stream};
+use super::{ErrorKind, Network, Stream, Upload, UpstreamError, stream};
 use crate::config::{ProxyKind, ProxyUrl};
-use crate::headers;
+use crate::http::headers;
 use crate::target::Origin;
-use crate::text::with_causes;
+use crate::util::text::with_causes;
 
 /// How long a member that failed is passed over.
 const REST: Duration = Duration::from_secs(30);
@@ -89,23 +89,23 @@ impl Proxy {
         *self.failed_at.lock() = None;
     }
 
-    pub fn down(&self, why: impl std::fmt::Display) -> Failure {
+    pub fn down(&self, why: impl std::fmt::Display) -> UpstreamError {
         let message = format!("the upstream proxy {} failed: {why}", self.url);
         if !self.is_resting() {
             tracing::warn!("{message}");
         }
         *self.failed_at.lock() = Some(Instant::now());
-        Failure::new(Fault::ProxyDown, message)
+        UpstreamError::new(ErrorKind::ProxyDown, message)
     }
 
-    fn refused(&self, answer: impl std::fmt::Display) -> Failure {
-        Failure::new(
-            Fault::ProxyRefused,
+    fn refused(&self, answer: impl std::fmt::Display) -> UpstreamError {
+        UpstreamError::new(
+            ErrorKind::ProxyRefused,
             format!("the upstream proxy {} answered {answer}", self.url),
         )
     }
 
-    fn refused_with(&self, status: StatusCode) -> Failure {
+    fn refused_with(&self, status: StatusCode) -> UpstreamError {
         if status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
             self.down("it answered 407, so it does not accept the credentials")
         } else {
@@ -114,7 +114,7 @@ impl Proxy {
     }
 
     /// The failure that an answer stands for, if it is marked as the proxy's own.
-    pub fn own_answer<B>(&self, response: &Response<B>) -> Option<Failure> {
+    pub fn own_answer<B>(&self, response: &Response<B>) -> Option<UpstreamError> {
         let (status, headers) = (response.status(), response.headers());
         if status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
             return Some(self.refused_with(status));
@@ -137,13 +137,13 @@ impl Proxy {
     }
 
     /// Connects to the proxy itself. The operator named it, so the guard has no say.
-    pub async fn connect(&self, network: &Network) -> Result<Stream, Failure> {
+    pub async fn connect(&self, network: &Network) -> Result<Stream, UpstreamError> {
         let connect = async {
             let addresses = network.resolve(&self.url.host).await?;
             let addresses: Vec<_> =
                 addresses.into_iter().map(|it| SocketAddr::new(it, self.url.port)).collect();
             if addresses.iter().any(|&address| network.own.holds(address)) {
-                return Err(Failure::new(Fault::Loop, "it is this gate"));
+                return Err(UpstreamError::new(ErrorKind::Loop, "it is this gate"));
             }
             let stream: Stream = Box::new(stream::connect(addresses).await?.0);
             match self.url.kind {
@@ -158,16 +158,21 @@ impl Proxy {
         connect.await.map_err(|failure| self.down(failure))
     }
 
-    pub async fn http_tunnel(&self, stream: Stream, origin: &Origin) -> Result<Stream, Failure> {
+    pub async fn http_tunnel(
+        &self,
+        stream: Stream,
+        origin: &Origin,
+    ) -> Result<Stream, UpstreamError> {
         let authority = format!("{}:{}", origin.host(), origin.port());
         let mut request = Request::connect(&authority).header(HOST, &authority);
         if let Some(authorization) = &self.authorization {
             request = request.header(PROXY_AUTHORIZATION, authorization);
         }
-        let request =
-            request.body(Upload::empty()).map_err(|error| Failure::new(Fault::Other, error))?;
+        let request = request
+            .body(Upload::empty())
+            .map_err(|error| UpstreamError::new(ErrorKind::Other, error))?;
         let broke = |error: hyper::Error| self.down(with_causes(&error));
-        let handshake = super::link::http1().handshake(TokioIo::new(stream));
+        let handshake = super::connection::http1().handshake(TokioIo::new(stream));
         let (mut sender, connection) = handshake.await.map_err(broke)?;
         let tunnel = async move {
             let response = sender.send_request(request).await.map_err(broke)?;
@@ -185,7 +190,7 @@ impl Proxy {
         &self,
         stream: Stream,
         target: TargetAddr<'_>,
-    ) -> Result<Stream, Failure> {
+    ) -> Result<Stream, UpstreamError> {
         use tokio_socks::Error::*;
         let tunnel = match &self.url.credentials {
             Some((user, password)) => {

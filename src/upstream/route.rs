@@ -9,7 +9,7 @@ use foldhash::HashMap;
 
 use super::dns::Dns;
 use super::keep_alive::IdleTimeouts;
-use super::{Failure, Fault, OwnAddresses, Proxies, guard};
+use super::{ErrorKind, OwnAddresses, Proxies, UpstreamError, guard};
 use crate::config::Settings;
 use crate::target::{Host, Origin};
 use crate::tls::OriginTls;
@@ -57,7 +57,7 @@ impl Network {
         host.address().or_else(|| Some(self.settings.network.resolve.get(host.as_str())?.0))
     }
 
-    pub(super) async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, Failure> {
+    pub(super) async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, UpstreamError> {
         match self.known_address(host) {
             Some(address) => Ok(vec![address]),
             None => {
@@ -108,11 +108,11 @@ impl Route {
         self.objection(address).is_none()
     }
 
-    fn check(&self, origin: &Origin, address: IpAddr) -> Result<SocketAddr, Failure> {
+    fn check(&self, origin: &Origin, address: IpAddr) -> Result<SocketAddr, UpstreamError> {
         let target = SocketAddr::new(address, origin.port());
         if self.network.own.holds(target) {
-            return Err(Failure::new(
-                Fault::Loop,
+            return Err(UpstreamError::new(
+                ErrorKind::Loop,
                 format!("{} is the gate's own address", origin.authority()),
             ));
         }
@@ -121,16 +121,18 @@ impl Route {
             .host()
             .address()
             .map_or(format!("{} is at {address}, which", origin.host()), |it| it.to_string());
-        Err(Failure::new(Fault::Private, format!("{name} is {kind} address")))
+        Err(UpstreamError::new(ErrorKind::Private, format!("{name} is {kind} address")))
     }
 
     /// The addresses of an origin that the guard lets through. Only these are ever dialled.
     pub(super) async fn guarded_addresses(
         &self,
         origin: &Origin,
-    ) -> Result<Vec<SocketAddr>, Failure> {
-        let mut failure =
-            Failure::new(Fault::UnknownName, format!("DNS has no address for {}", origin.host()));
+    ) -> Result<Vec<SocketAddr>, UpstreamError> {
+        let mut failure = UpstreamError::new(
+            ErrorKind::UnknownName,
+            format!("DNS has no address for {}", origin.host()),
+        );
         let found = self.network.resolve(origin.host()).await?.into_iter();
         let passed: Vec<_> =
             found.filter_map(|it| self.check(origin, it).map_err(|it| failure = it).ok()).collect();
@@ -138,7 +140,7 @@ impl Route {
     }
 
     /// All that the guard can check when an upstream proxy is going to resolve the name.
-    pub(super) fn guard_name(&self, origin: &Origin) -> Result<(), Failure> {
+    pub(super) fn guard_name(&self, origin: &Origin) -> Result<(), UpstreamError> {
         let is_localhost = origin.host().as_str().rsplit('.').next() == Some("localhost");
         let address = self
             .network
@@ -148,7 +150,7 @@ impl Route {
     }
 
     /// Asks the guard, without dialling.
-    pub async fn vet(&self, origin: &Origin) -> Result<(), Failure> {
+    pub async fn vet(&self, origin: &Origin) -> Result<(), UpstreamError> {
         match self.proxies {
             Some(_) => self.guard_name(origin),
             None => self.guarded_addresses(origin).await.map(drop),

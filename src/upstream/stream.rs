@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::{Failure, Fault};
+use super::{ErrorKind, UpstreamError};
 use crate::target::Host;
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -28,13 +28,13 @@ const HEAD_START: Duration = Duration::from_millis(250);
 /// rustls reads 4 KiB at a time, which is four system calls for one full record.
 const TLS_READ_BUFFER: usize = 32 << 10;
 
-pub async fn connect(addresses: Vec<SocketAddr>) -> Result<(TcpStream, SocketAddr), Failure> {
+pub async fn connect(addresses: Vec<SocketAddr>) -> Result<(TcpStream, SocketAddr), UpstreamError> {
     let attempt = |address| async move {
         let connected = TcpStream::connect(address)
             .await
             .and_then(|it| it.set_nodelay(true).map(|()| (it, address)));
         connected.map_err(|error| {
-            Failure::new(Fault::Other, format!("cannot connect to {address}: {error}"))
+            UpstreamError::new(ErrorKind::Other, format!("cannot connect to {address}: {error}"))
         })
     };
     let mut untried = addresses.into_iter();
@@ -46,7 +46,7 @@ pub async fn connect(addresses: Vec<SocketAddr>) -> Result<(TcpStream, SocketAdd
             ended = attempts.next() => match ended {
                 Some(Ok(connected)) => return Ok(connected),
                 Some(Err(failure)) => first_failure = first_failure.or(Some(failure)),
-                None => return Err(first_failure.unwrap_or(Failure::new(Fault::UnknownName, "no address"))),
+                None => return Err(first_failure.unwrap_or(UpstreamError::new(ErrorKind::UnknownName, "no address"))),
             },
             () = tokio::time::sleep(HEAD_START), if untried.len() > 0 => {}
         }
@@ -61,23 +61,28 @@ pub struct Secured {
     pub ended_abruptly: Arc<AtomicBool>,
 }
 
-pub async fn secure(tls: &TlsConnector, host: &Host, stream: Stream) -> Result<Secured, Failure> {
+pub async fn secure(
+    tls: &TlsConnector,
+    host: &Host,
+    stream: Stream,
+) -> Result<Secured, UpstreamError> {
     let name = host
         .unbracketed()
         .to_owned()
         .try_into()
-        .map_err(|error| Failure::new(Fault::Certificate, error))?;
+        .map_err(|error| UpstreamError::new(ErrorKind::Certificate, error))?;
     let stream = tls
         .connect(name, BufReader::with_capacity(TLS_READ_BUFFER, stream))
         .await
         .map_err(|error| match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            Some(rustls::Error::InvalidCertificate(why)) => Failure::new(
-                Fault::Certificate,
+            Some(rustls::Error::InvalidCertificate(why)) => UpstreamError::new(
+                ErrorKind::Certificate,
                 format!("the certificate of {host} is not trusted: {}", in_words(why)),
             ),
-            _ => {
-                Failure::new(Fault::Other, format!("the TLS handshake with {host} failed: {error}"))
-            }
+            _ => UpstreamError::new(
+                ErrorKind::Other,
+                format!("the TLS handshake with {host} failed: {error}"),
+            ),
         })?;
     let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
     let ended_abruptly = Arc::<AtomicBool>::default();

@@ -187,7 +187,7 @@ fn a_flood_of_news_is_cut_short_and_loses_no_pause() {
 fn a_fleet_runs_under_the_acl_in_the_manual() {
     let manual = include_str!("../../docs/fleet.md");
     let acl = manual.lines().find_map(|line| line.strip_prefix("ACL SETUSER ")).unwrap();
-    for call in include_str!("../../src/cluster/fleet.lua").split("call(\"").skip(1) {
+    for call in include_str!("../../src/fleet/fleet.lua").split("call(\"").skip(1) {
         let command = format!("+{}", call.split('"').next().unwrap().to_lowercase());
         assert!(acl.split(' ').any(|rule| rule == command), "{command}");
     }

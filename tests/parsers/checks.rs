@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use crawlgate::cache::rules::{Fit, Freshness, Selection, Wishes, may_share, select};
+use crawlgate::cache::rules::{Fit, Freshness, RequestDirectives, Selection, may_share, select};
 use crawlgate::journal::{Filter, Reader, latest_refusals};
 use crawlgate::review::{Format, Report, render};
 use crawlgate::robots::RobotsTxt;
@@ -86,11 +86,11 @@ fn cache_control(input: &[u8]) {
     let (fields, now) = (fields(input), SystemTime::UNIX_EPOCH + Duration::from_secs(784_111_780));
     let stored = Freshness::new(StatusCode::OK, &fields, now, now);
     assert!(
-        Wishes::of(&fields, &[]).fit(&stored, true, now) != Fit::Usable
+        RequestDirectives::of(&fields, &[]).fit(&stored, true, now) != Fit::Usable
             || !stored.always_revalidate
     );
     assert!(!may_share(StatusCode::OK, &fields) || !fields.contains_key("set-cookie"));
-    assert!(crawlgate::headers::retry_after(&fields, now) <= Some(Duration::from_hours(24)));
+    assert!(crawlgate::http::headers::retry_after(&fields, now) <= Some(Duration::from_hours(24)));
     if let Selection::Part(range) = select(&Method::GET, &fields, StatusCode::OK, &fields, 10) {
         assert!(range.start < range.end && range.end <= 10);
     }

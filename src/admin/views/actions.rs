@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Problem, place};
 use crate::admin::Admin;
 use crate::config::HostName;
-use crate::policy::{Checked, Grant};
+use crate::policy::{CheckResult, RunOptions};
 use crate::proxy::FINGERPRINT_MARK;
 use crate::target::Host;
 
@@ -26,7 +26,7 @@ pub struct Check {
     #[serde(skip)]
     asked: Asked,
     #[serde(flatten)]
-    checked: Option<Checked>,
+    checked: Option<CheckResult>,
 }
 place!(Check, "/check");
 
@@ -35,10 +35,12 @@ pub async fn check(admin: Arc<Admin>, asked: Asked) -> Result<Check, Problem> {
     let caller = admin
         .gate
         .policy()
-        .caller_for(&Grant { agent, is_own: true, ..Grant::default() })
+        .caller_for(&RunOptions { agent, is_internal: true, ..RunOptions::default() })
         .map_err(|refusal| Problem::bad(refusal.cause))?;
     Ok(Check {
-        checked: Some(Checked::by_gate(asked.url.clone(), &caller, &admin.pool, |_| true).await),
+        checked: Some(
+            CheckResult::by_gate(asked.url.clone(), &caller, &admin.pool, |_| true).await,
+        ),
         asked,
     })
 }
@@ -73,20 +75,20 @@ pub struct Setup {
 place!(Setup, "/setup");
 
 pub fn setup(admin: &Admin, fields: &HeaderMap) -> Setup {
-    let listener = admin.entrance.address;
+    let address = admin.listener.address;
     // Whoever reached this page by a name can reach the proxy by it too.
-    let reached_as = crate::headers::text(fields, "host")
+    let reached_as = crate::http::headers::text(fields, "host")
         .and_then(|it| Host::with_port(it).ok())
-        .filter(|_| listener.ip().is_unspecified());
-    let host = reached_as.map_or(listener.ip().into(), |(host, _)| host);
+        .filter(|_| address.ip().is_unspecified());
+    let host = reached_as.map_or(address.ip().into(), |(host, _)| host);
     let credentials =
         if admin.gate.policy().settings.has_passwords() { "NAME:PASSWORD@" } else { "" };
-    let proxy_url = format!("http://{credentials}{host}:{}", listener.port());
-    let fingerprint = crate::tls::fingerprint(&admin.gate.leaves.authority.chain[0]);
+    let proxy_url = format!("http://{credentials}{host}:{}", address.port());
+    let fingerprint = crate::tls::fingerprint(&admin.gate.certificates.authority.chain[0]);
     Setup {
         join_url: format!("{proxy_url}{FINGERPRINT_MARK}{fingerprint}"),
         proxy_url,
         fingerprint,
-        is_loopback_only: listener.ip().is_loopback(),
+        is_loopback_only: address.ip().is_loopback(),
     }
 }

@@ -12,7 +12,7 @@ use crate::pacing::HostState;
 use crate::policy::Policy;
 use crate::robots::OriginState;
 use crate::target::Origin;
-use crate::text::span;
+use crate::util::text::format_duration;
 
 const SHOWN: usize = 200;
 
@@ -44,7 +44,7 @@ struct Row {
 
 fn seconds(seconds: &Option<f64>) -> String {
     let rounded = |it: f64| if it < 10.0 { it } else { it.round() };
-    seconds.map(|it| span(Duration::from_secs_f64(rounded(it)))).unwrap_or_default()
+    seconds.map(|it| format_duration(Duration::from_secs_f64(rounded(it)))).unwrap_or_default()
 }
 
 pub async fn hosts(admin: Arc<Admin>, asked: Asked) -> Result<Hosts, Problem> {

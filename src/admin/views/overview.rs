@@ -13,7 +13,7 @@ use crate::journal::Filter;
 use crate::pacing::Load;
 use crate::review::Chart;
 use crate::store::Traffic;
-use crate::text::{grouped, size};
+use crate::util::text::{grouped, size};
 
 const PERIODS: [(u32, &str); 3] = [(1, "Hour"), (24, "Day"), (168, "Week")];
 const BARS: usize = 60;
@@ -68,7 +68,7 @@ pub async fn overview(admin: Arc<Admin>, asked: Asked) -> Result<Overview, Probl
             .then(|| "The journal cannot be written. Records wait in memory.".into()),
     );
     warnings.extend(
-        gate.settings_mistake
+        gate.settings_error
             .lock()
             .as_ref()
             .map(|it| format!("The old settings are still in force. {it}")),

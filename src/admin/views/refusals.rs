@@ -9,7 +9,7 @@ use super::{Problem, place};
 use crate::admin::Admin;
 use crate::config::HostName;
 use crate::journal::{Filter, Record, latest_refusals};
-use crate::review::Explained;
+use crate::review::RecordDetail;
 
 const SHOWN: usize = 200;
 
@@ -75,14 +75,14 @@ pub async fn refusals(admin: Arc<Admin>, asked: Asked) -> Result<Refusals, Probl
 #[template(path = "admin/record.html")]
 pub struct Detail {
     #[serde(flatten)]
-    decision: Explained,
+    decision: RecordDetail,
 }
 place!(Detail, "/refusals");
 
 pub async fn record(admin: Arc<Admin>, id: String) -> Result<Detail, Problem> {
     let id = id.parse().map_err(Problem::bad)?;
-    let found =
-        spawn_blocking(move || Explained::find(std::slice::from_ref(&admin.state), id)).await??;
+    let found = spawn_blocking(move || RecordDetail::find(std::slice::from_ref(&admin.state), id))
+        .await??;
     Ok(Detail {
         decision: found.ok_or(Problem::not_found("The journal has no record with this id."))?,
     })

@@ -174,8 +174,8 @@ impl RobotsTxt {
 
     /// Whether judging a path might take long enough to hold up the other requests on its thread.
     pub fn is_slow_for(&self, path: &str) -> bool {
-        const MOST_STEPS: usize = 4 << 20;
-        (self.wildcards + self.statements.len()) * path.len().max(256) > MOST_STEPS
+        const MAX_STEPS: usize = 4 << 20;
+        (self.wildcards + self.statements.len()) * path.len().max(256) > MAX_STEPS
     }
 
     pub fn has_group_for(&self, name: &str) -> bool {

@@ -11,10 +11,10 @@ use tokio::sync::watch;
 const SHARDS: usize = 64;
 /// How long a page that could not be stored is not waited for again.
 const PASS_FOR: Duration = Duration::from_mins(5);
-const MOST_PASSES_PER_SHARD: usize = 256;
+const MAX_PASSES_PER_SHARD: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Landing {
+pub enum LockStatus {
     /// Not yet: its body is on its way.
     Arriving,
     Stored,
@@ -23,51 +23,51 @@ pub enum Landing {
     Lost,
 }
 
-pub struct Flights([Arc<Mutex<Shard>>; SHARDS]);
+pub struct CacheLock([Arc<Mutex<Shard>>; SHARDS]);
 
 #[derive(Default)]
 struct Shard {
     /// The channel is made by the first follower, so most flights have none.
-    flying: HashMap<u64, Option<watch::Sender<Landing>>>,
-    passes: HashMap<u64, Instant>,
+    held: HashMap<u64, Option<watch::Sender<LockStatus>>>,
+    hit_for_pass: HashMap<u64, Instant>,
 }
 
 /// The duty to tell followers how a fetch ended. Dropping it says `Lost`.
-pub struct Lead {
+pub struct WritePermit {
     shard: Arc<Mutex<Shard>>,
     key: u64,
-    landing: Landing,
+    status: LockStatus,
 }
 
 pub enum Role {
-    Lead(Lead),
-    Follow(watch::Receiver<Landing>),
+    Lead(WritePermit),
+    Follow(watch::Receiver<LockStatus>),
     Alone,
 }
 
-impl Default for Flights {
+impl Default for CacheLock {
     fn default() -> Self {
         Self(std::array::from_fn(|_| Arc::default()))
     }
 }
 
-impl Flights {
+impl CacheLock {
     /// Only a request that is about to be sent may lead: nobody waits for one that is itself waiting.
     pub fn join(&self, key: u64, may_lead: bool) -> Role {
         let shard = &self.0[key as usize % SHARDS];
-        let Shard { flying, passes } = &mut *shard.lock();
-        match flying.entry(key) {
+        let Shard { held, hit_for_pass } = &mut *shard.lock();
+        match held.entry(key) {
             Entry::Vacant(place) if may_lead => {
                 place.insert(None);
-                Role::Lead(Lead { shard: shard.clone(), key, landing: Landing::Lost })
+                Role::Lead(WritePermit { shard: shard.clone(), key, status: LockStatus::Lost })
             }
             Entry::Occupied(flight)
-                if passes.get(&key).is_none_or(|since| since.elapsed() > PASS_FOR) =>
+                if hit_for_pass.get(&key).is_none_or(|since| since.elapsed() > PASS_FOR) =>
             {
                 Role::Follow(
                     flight
                         .into_mut()
-                        .get_or_insert_with(|| watch::Sender::new(Landing::Lost))
+                        .get_or_insert_with(|| watch::Sender::new(LockStatus::Lost))
                         .subscribe(),
                 )
             }
@@ -76,34 +76,34 @@ impl Flights {
     }
 }
 
-impl Lead {
+impl WritePermit {
     pub fn progress(&self) {
-        if let Some(followers) = self.shard.lock().flying.get_mut(&self.key) {
+        if let Some(followers) = self.shard.lock().held.get_mut(&self.key) {
             followers
-                .get_or_insert_with(|| watch::Sender::new(Landing::Lost))
-                .send_replace(Landing::Arriving);
+                .get_or_insert_with(|| watch::Sender::new(LockStatus::Lost))
+                .send_replace(LockStatus::Arriving);
         }
     }
 
-    pub fn land(mut self, landing: Landing) {
-        self.landing = landing;
+    pub fn release(mut self, status: LockStatus) {
+        self.status = status;
     }
 }
 
-impl Drop for Lead {
+impl Drop for WritePermit {
     fn drop(&mut self) {
         let mut shard = self.shard.lock();
-        if let Some(Some(followers)) = shard.flying.remove(&self.key) {
-            followers.send_replace(self.landing);
-            if self.landing == Landing::NotStorable {
-                if shard.passes.len() >= MOST_PASSES_PER_SHARD {
-                    shard.passes.clear();
+        if let Some(Some(followers)) = shard.held.remove(&self.key) {
+            followers.send_replace(self.status);
+            if self.status == LockStatus::NotStorable {
+                if shard.hit_for_pass.len() >= MAX_PASSES_PER_SHARD {
+                    shard.hit_for_pass.clear();
                 }
-                shard.passes.insert(self.key, Instant::now());
+                shard.hit_for_pass.insert(self.key, Instant::now());
             }
         }
-        if self.landing == Landing::Stored {
-            shard.passes.remove(&self.key);
+        if self.status == LockStatus::Stored {
+            shard.hit_for_pass.remove(&self.key);
         }
     }
 }

@@ -19,11 +19,11 @@ use crate::target::Host;
 
 const VALID_DAYS: u32 = 90;
 const KEPT_FOR: Duration = Duration::from_hours(24);
-const MOST_KEPT: u64 = 20_000;
+const MAX_KEPT: u64 = 20_000;
 /// X.509's limit on a common name. Clients read the alternative name anyway.
-const LONGEST_COMMON_NAME: usize = 64;
+const MAX_COMMON_NAME: usize = 64;
 
-pub struct Leaves {
+pub struct CertCache {
     pub authority: Authority,
     /// One key for every leaf. It is never written down.
     key: KeyPair,
@@ -32,7 +32,7 @@ pub struct Leaves {
     acceptors: Cache<Host, TlsAcceptor>,
 }
 
-impl Leaves {
+impl CertCache {
     pub fn new(authority: Authority) -> Result<Self> {
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let signer = sign::any_ecdsa_type(&PrivatePkcs8KeyDer::from(key.serialize_der()).into())?;
@@ -45,7 +45,7 @@ impl Leaves {
         base.ticketer = Ticketer::new()?;
         base.send_tls13_tickets = 1;
         let acceptors = Cache::builder()
-            .max_capacity(MOST_KEPT)
+            .max_capacity(MAX_KEPT)
             .time_to_live(KEPT_FOR)
             .eviction_policy(EvictionPolicy::lru())
             .build();
@@ -60,7 +60,7 @@ impl Leaves {
         let mut params = authority::params(vec![name.into()], VALID_DAYS)?;
         params
             .distinguished_name
-            .push(DnType::CommonName, &name[..name.len().min(LONGEST_COMMON_NAME)]);
+            .push(DnType::CommonName, &name[..name.len().min(MAX_COMMON_NAME)]);
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];

@@ -35,7 +35,7 @@ impl Histogram {
 }
 
 #[derive(Default)]
-pub struct Meters {
+pub struct Metrics {
     /// From a request's arrival in a queue to its end there.
     pub wait: Histogram,
     /// From sending a request to the head of its answer.

@@ -9,7 +9,7 @@ use hyper::header::{
     AsHeaderName, CONNECTION, DATE, HeaderName, HeaderValue, RETRY_AFTER, ValueIter,
 };
 
-const LONGEST_BELIEVED: Duration = Duration::from_hours(24);
+const MAX_RETRY_AFTER: Duration = Duration::from_hours(24);
 
 pub fn text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
     headers.get(name)?.to_str().ok().map(str::trim)
@@ -123,7 +123,7 @@ pub fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
         |at: SystemTime| at.duration_since(date(headers, DATE).unwrap_or(now)).unwrap_or_default();
     let asked =
         seconds(text(headers, RETRY_AFTER)?).or_else(|| date(headers, RETRY_AFTER).map(until))?;
-    Some(asked.min(LONGEST_BELIEVED))
+    Some(asked.min(MAX_RETRY_AFTER))
 }
 
 #[cfg(test)]

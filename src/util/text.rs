@@ -27,7 +27,7 @@ pub fn shell_word(text: &str) -> String {
 }
 
 /// A duration to the precision a person wants: `250 ms`, `1.5 s`, `3 h`.
-pub fn span(duration: Duration) -> String {
+pub fn format_duration(duration: Duration) -> String {
     let seconds = duration.as_secs_f64();
     let (amount, unit) = match duration.as_secs() {
         0 => (duration.subsec_millis().into(), "ms"),
@@ -95,7 +95,8 @@ mod tests {
 
     #[test]
     fn spans_use_the_unit_that_fits() {
-        let spans = [250, 1500, 600_000, 10_800_000].map(|ms| span(Duration::from_millis(ms)));
+        let spans =
+            [250, 1500, 600_000, 10_800_000].map(|ms| format_duration(Duration::from_millis(ms)));
         assert_eq!(spans, ["250 ms", "1.5 s", "10 min", "3 h"]);
     }
 }

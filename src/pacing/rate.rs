@@ -16,8 +16,8 @@ use super::{Clock, Pace, Quota};
 pub const LONG_DELAY: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Default, Clone)]
-pub struct Ledger {
-    pub(super) clocks: Vec<Stamp>,
+pub struct RateState {
+    pub(super) clocks: Vec<LastSend>,
     pub(super) pause: Pause,
     pub(super) count: DayCount,
     /// After a crash, the latest that a request can have gone out unrecorded.
@@ -28,12 +28,12 @@ pub struct Ledger {
 }
 
 #[derive(Debug, Clone)]
-pub struct Stamp {
+pub struct LastSend {
     pub clock: Clock,
     pub at: Option<Instant>,
     /// The delay in force at that time, which says how long the stamp must be kept.
     pub delay: Duration,
-    pub leases: u32,
+    pub reservations: u32,
     /// What is stored in place of `at` while a request is about to be sent.
     pub promised: Option<Instant>,
 }
@@ -50,13 +50,13 @@ impl DayCount {
     }
 }
 
-impl Ledger {
+impl RateState {
     /// When a request may go, and never before `now`. `None` until another request moves on.
     pub fn due(&self, pace: &Pace, now: Instant) -> Option<Instant> {
-        let is_leased = |&(clock, delay): &(Clock, Duration)| {
-            !delay.is_zero() && self.find(clock).is_some_and(|stamp| stamp.leases > 0)
+        let is_reserved = |&(clock, delay): &(Clock, Duration)| {
+            !delay.is_zero() && self.find(clock).is_some_and(|stamp| stamp.reservations > 0)
         };
-        let blocked = self.in_flight >= pace.max_in_flight || pace.gaps().iter().any(is_leased);
+        let blocked = self.in_flight >= pace.max_in_flight || pace.gaps().iter().any(is_reserved);
         (!blocked).then(|| self.earliest(pace, now))
     }
 
@@ -81,14 +81,14 @@ impl Ledger {
         self.deferred.push((pace.clocks(), until));
     }
 
-    pub fn lease(&mut self, pace: &Pace) {
+    pub fn reserve(&mut self, pace: &Pace) {
         self.in_flight += 1;
         for &(clock, _) in pace.gaps() {
-            self.entry(clock).leases += 1;
+            self.entry(clock).reservations += 1;
         }
     }
 
-    /// Ends a lease that was used. The request stays in flight until `land`.
+    /// Ends a lease that was used. The request stays in flight until `finish`.
     pub fn stamp(&mut self, pace: &Pace, now: Instant) {
         for &(clock, delay) in pace.gaps() {
             let stamp = self.entry(clock);
@@ -96,21 +96,26 @@ impl Ledger {
             let delay = delay.max(
                 stamp.at.map_or(delay, |at| (at + stamp.delay).saturating_duration_since(now)),
             );
-            *stamp =
-                Stamp { clock, at: Some(now), delay, leases: stamp.leases - 1, promised: None };
+            *stamp = LastSend {
+                clock,
+                at: Some(now),
+                delay,
+                reservations: stamp.reservations - 1,
+                promised: None,
+            };
         }
     }
 
     /// Ends a lease that was not used, at no cost.
     pub fn release(&mut self, pace: &Pace) {
-        self.land();
+        self.finish();
         for &(clock, _) in pace.gaps() {
             let stamp = self.entry(clock);
-            (stamp.leases, stamp.promised) = (stamp.leases - 1, None);
+            (stamp.reservations, stamp.promised) = (stamp.reservations - 1, None);
         }
     }
 
-    pub fn land(&mut self) {
+    pub fn finish(&mut self) {
         self.in_flight -= 1;
     }
 
@@ -149,18 +154,18 @@ impl Ledger {
         };
     }
 
-    fn find(&self, clock: Clock) -> Option<&Stamp> {
+    fn find(&self, clock: Clock) -> Option<&LastSend> {
         self.clocks.iter().find(|stamp| stamp.clock == clock)
     }
 
-    pub(super) fn entry(&mut self, clock: Clock) -> &mut Stamp {
+    pub(super) fn entry(&mut self, clock: Clock) -> &mut LastSend {
         let at = self.clocks.iter().position(|stamp| stamp.clock == clock).unwrap_or_else(|| {
             self.clocks.reserve_exact(1);
-            self.clocks.push(Stamp {
+            self.clocks.push(LastSend {
                 clock,
                 at: None,
                 delay: Duration::ZERO,
-                leases: 0,
+                reservations: 0,
                 promised: None,
             });
             self.clocks.len() - 1

@@ -9,14 +9,14 @@ use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode, Version};
 use jiff::Timestamp;
 
-use super::client::Client;
-use super::reply::Reply;
+use super::client::ClientConnection;
+use super::response::ResponseBody;
 use super::upgrade::{self, RUN_PATH};
-use super::visit::Visit;
+use super::visit::RequestContext;
 use crate::config::Mode;
-use crate::policy::{Errand, paused};
-use crate::refusal::Refusal;
-use crate::robots::{Lookup, RobotsCopy};
+use crate::http::refusal::Refusal;
+use crate::policy::{PolicyRequest, paused};
+use crate::robots::{CachedRobots, Lookup};
 use crate::target::Target;
 use crate::tls::ClientFiles;
 
@@ -33,17 +33,17 @@ pub(super) const PLAIN: HeaderValue = HeaderValue::from_static("text/plain");
 
 /// What a teammate's `run --gate` asks of the gate itself.
 pub fn about_the_gate(
-    client: &Client,
+    client: &ClientConnection,
     head: &Parts,
-) -> Option<BoxFuture<'static, Response<Reply>>> {
+) -> Option<BoxFuture<'static, Response<ResponseBody>>> {
     if client.tunnel.is_some() || head.uri.authority().is_some() || head.method != Method::GET {
         return None;
     }
     match head.uri.path() {
         CA_PATH => {
-            let pem = ClientFiles::pem(&client.gate().leaves.authority.chain[..1]);
+            let pem = ClientFiles::pem(&client.gate().certificates.authority.chain[..1]);
             let kind = HeaderValue::from_static("application/x-pem-file");
-            Some(Box::pin(ready(Reply::page(StatusCode::OK, kind, pem))))
+            Some(Box::pin(ready(ResponseBody::page(StatusCode::OK, kind, pem))))
         }
         COUNTS_PATH => {
             let summary =
@@ -52,7 +52,7 @@ pub fn about_the_gate(
             let journal = client.gate().journal.clone();
             Some(Box::pin(async move {
                 let kind = HeaderValue::from_static("application/json");
-                let mut page = Reply::page(StatusCode::OK, kind, summary);
+                let mut page = ResponseBody::page(StatusCode::OK, kind, summary);
                 if let Some(problem) = journal.problem().await.and_then(|it| it.parse().ok()) {
                     page.headers_mut().insert(JOURNAL_PROBLEM_HEADER, problem);
                 }
@@ -65,31 +65,37 @@ pub fn about_the_gate(
 }
 
 /// For an OPTIONS or TRACE that may go no further. A TRACE is not echoed, as it may hold credentials.
-pub fn as_last_hop(head: &Parts) -> Option<Response<Reply>> {
+pub fn as_last_hop(head: &Parts) -> Option<Response<ResponseBody>> {
     super::fields::forwards_left(head).filter(|&left| left == 0)?;
     let status =
         if head.method == Method::TRACE { StatusCode::NOT_IMPLEMENTED } else { StatusCode::OK };
-    Some(Reply::page(status, PLAIN, ""))
+    Some(ResponseBody::page(status, PLAIN, ""))
 }
 
 /// The gate's copy of robots.txt, so that a crawler which checks for itself costs the site nothing.
 /// `None` if this request is to be forwarded like any other.
 pub async fn robots_txt(
-    visit: &mut Visit,
+    context: &mut RequestContext,
     head: &Parts,
     target: &Target,
-) -> Result<Option<Response<Reply>>, Refusal> {
-    let caller = &visit.identify(&head.headers)?.clone().caller;
-    let errand =
-        Errand::new(caller, target, &visit.client.worker.pool, head.version == Version::HTTP_2);
-    if errand.passes_through() || !matches!(head.method, Method::GET | Method::HEAD) {
+) -> Result<Option<Response<ResponseBody>>, Refusal> {
+    let caller = &context.identify(&head.headers)?.clone().caller;
+    let policy_request = PolicyRequest::new(
+        caller,
+        target,
+        &context.client.worker.pool,
+        head.version == Version::HTTP_2,
+    );
+    if policy_request.passes_through() || !matches!(head.method, Method::GET | Method::HEAD) {
         return Ok(None);
     }
-    if let Some(objection) = errand.site_objection().filter(|_| caller.mode == Mode::Enforce) {
+    if let Some(objection) =
+        policy_request.site_objection().filter(|_| caller.mode == Mode::Enforce)
+    {
         return Err(objection);
     }
     let uses_last_copy = caller.policy.settings.robots.uses_last_copy();
-    let copy = match errand.robots_txt(Duration::ZERO, Timestamp::now()).await? {
+    let copy = match policy_request.robots_txt(Duration::ZERO, Timestamp::now()).await? {
         Lookup::Copy(copy) => copy,
         Lookup::Unreachable { expired: Some(copy), .. } if uses_last_copy => copy,
         Lookup::Paused(left) => return Err(paused(target, left)),
@@ -99,21 +105,21 @@ pub async fn robots_txt(
             else {
                 return Err(Refusal::from(cause.failure.clone()).retry_after(retry_in));
             };
-            let mut page = Reply::page(status, PLAIN, "");
+            let mut page = ResponseBody::page(status, PLAIN, "");
             page.headers_mut().insert(hyper::header::RETRY_AFTER, (retry_in.as_secs() + 1).into());
             return Ok(Some(page));
         }
     };
     let page = page_of(&copy);
-    visit.verdict.copy = Some(copy);
+    context.verdict.copy = Some(copy);
     Ok(Some(page))
 }
 
-fn page_of(copy: &RobotsCopy) -> Response<Reply> {
+fn page_of(copy: &CachedRobots) -> Response<ResponseBody> {
     // Redirects that loop mean no rules, which is what a 404 says.
     let status = StatusCode::from_u16(copy.answer.status).ok().filter(|it| !it.is_redirection());
     let content_type = copy.answer.content_type.as_deref().and_then(|it| it.parse().ok());
-    Reply::page(
+    ResponseBody::page(
         status.unwrap_or(StatusCode::NOT_FOUND),
         content_type.unwrap_or(PLAIN),
         copy.whole_lines(),

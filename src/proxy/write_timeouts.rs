@@ -10,25 +10,25 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
 use parking_lot::Mutex;
 
-use super::reply::Reply;
-use crate::upstream::{Failure, Fault};
+use super::response::ResponseBody;
+use crate::upstream::{ErrorKind, UpstreamError};
 
 /// The replies of one connection.
 #[derive(Default)]
-pub struct Stalls(Mutex<Vec<Weak<Mutex<Delivery>>>>);
+pub struct StreamWriteTimeouts(Mutex<Vec<Weak<Mutex<Delivery>>>>);
 
-pub struct Watched(Arc<Mutex<Delivery>>);
+pub struct TimedBody(Arc<Mutex<Delivery>>);
 
 struct Delivery {
-    reply: Option<Reply>,
+    body: Option<ResponseBody>,
     /// `None` while it is the site that is being waited for.
     clients_turn_since: Option<Instant>,
 }
 
-impl Stalls {
-    pub fn watch(&self, reply: Reply) -> Watched {
+impl StreamWriteTimeouts {
+    pub fn watch(&self, body: ResponseBody) -> TimedBody {
         let delivery = Arc::new(Mutex::new(Delivery {
-            reply: Some(reply),
+            body: Some(body),
             clients_turn_since: Some(Instant::now()),
         }));
         let mut all = self.0.lock();
@@ -36,48 +36,49 @@ impl Stalls {
             all.retain(|it| it.strong_count() > 0);
         }
         all.push(Arc::downgrade(&delivery));
-        Watched(delivery)
+        TimedBody(delivery)
     }
 
     /// Never returns.
-    pub async fn patrol(&self, patience: Duration) {
+    pub async fn run(&self, write_timeout: Duration) {
         loop {
-            tokio::time::sleep(patience / 4).await;
+            tokio::time::sleep(write_timeout / 4).await;
             for delivery in self.0.lock().iter().filter_map(Weak::upgrade) {
                 let mut delivery = delivery.lock();
-                if delivery.clients_turn_since.is_some_and(|since| since.elapsed() > patience) {
-                    delivery.reply = None;
+                if delivery.clients_turn_since.is_some_and(|since| since.elapsed() > write_timeout)
+                {
+                    delivery.body = None;
                 }
             }
         }
     }
 }
 
-impl Body for Watched {
+impl Body for TimedBody {
     type Data = Bytes;
-    type Error = Failure;
+    type Error = UpstreamError;
 
     fn poll_frame(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, UpstreamError>>> {
         let mut delivery = self.0.lock();
-        let Some(reply) = &mut delivery.reply else {
-            return Poll::Ready(Some(Err(Failure::new(
-                Fault::Client,
+        let Some(body) = &mut delivery.body else {
+            return Poll::Ready(Some(Err(UpstreamError::new(
+                ErrorKind::Client,
                 "the client stopped reading",
             ))));
         };
-        let polled = Pin::new(reply).poll_frame(cx);
+        let polled = Pin::new(body).poll_frame(cx);
         delivery.clients_turn_since = polled.is_ready().then(Instant::now);
         polled
     }
 
     fn is_end_stream(&self) -> bool {
-        self.0.lock().reply.as_ref().is_some_and(Reply::is_end_stream)
+        self.0.lock().body.as_ref().is_some_and(ResponseBody::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.0.lock().reply.as_ref().map(Reply::size_hint).unwrap_or_default()
+        self.0.lock().body.as_ref().map(ResponseBody::size_hint).unwrap_or_default()
     }
 }

@@ -23,7 +23,7 @@ struct Dialer {
     trust: Option<Vec<u8>>,
 }
 
-pub struct Finder {
+pub struct Connector {
     dialer: Dialer,
     /// The primary that Sentinel last named, and when it was asked.
     named: watch::Sender<Option<(String, Instant)>>,
@@ -88,7 +88,7 @@ impl Dialer {
     }
 }
 
-impl Finder {
+impl Connector {
     pub fn new(url: &ClusterUrl, settings: &config::Cluster) -> Result<Self> {
         let trust = settings.trust.as_deref().map(crate::tls::read_certificates).transpose()?;
         let dialer = Dialer {
@@ -107,7 +107,7 @@ impl Finder {
             loop {
                 for sentinel in &dialer.url.addresses {
                     let Err(error) = dialer.follow(sentinel, name, &named).await;
-                    let error = crate::text::with_causes(error.as_ref());
+                    let error = crate::util::text::with_causes(error.as_ref());
                     log.warn(&format!("cannot use the Sentinel at {sentinel}: {error}"));
                 }
                 tokio::time::sleep(ASK_SENTINEL_EVERY).await;

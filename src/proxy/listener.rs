@@ -12,25 +12,25 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::client::Client;
+use super::client::ClientConnection;
 use super::socket::Socket;
 use super::workers::Worker;
 use super::{Gate, Workers, connection};
 use crate::journal::Counts;
-use crate::policy::Grant;
-use crate::text::printable;
+use crate::policy::RunOptions;
+use crate::util::text::printable;
 
 const BACKLOG: u32 = 4096;
 /// After a failed accept, such as when file descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-const MOST_HINTS: usize = 10_000;
-const MOST_HINTS_KEPT: usize = 10;
+const MAX_HINTS: usize = 10_000;
+const MAX_HINTS_KEPT: usize = 10;
 
-pub struct Entrance {
+pub struct Listener {
     pub address: SocketAddr,
     pub(super) gate: Arc<Gate>,
     /// Set on a run's own port.
-    pub grant: Option<Grant>,
+    pub run_options: Option<RunOptions>,
     /// Kept only with a grant.
     pub counts: Counts,
     hints: Mutex<Hints>,
@@ -46,12 +46,12 @@ struct Hints {
     first: Vec<String>,
 }
 
-impl Entrance {
+impl Listener {
     pub fn open(
         gate: &Arc<Gate>,
         workers: &Workers,
         address: SocketAddr,
-        grant: Option<Grant>,
+        run_options: Option<RunOptions>,
     ) -> io::Result<Arc<Self>> {
         let _inside = workers.all[0].runtime.enter();
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
@@ -59,28 +59,28 @@ impl Entrance {
         // Accepted sockets inherit this.
         socket.set_nodelay(true)?;
         socket.bind(address)?;
-        let listener = socket.listen(BACKLOG)?;
-        let entrance = Arc::new(Self {
-            address: listener.local_addr()?,
+        let socket = socket.listen(BACKLOG)?;
+        let listener = Arc::new(Self {
+            address: socket.local_addr()?,
             gate: gate.clone(),
-            grant,
+            run_options,
             counts: Counts::default(),
             hints: Mutex::default(),
             closing: CancellationToken::new(),
             is_closing: AtomicBool::new(false),
             tasks: TaskTracker::new(),
         });
-        gate.policy().network.own.add(entrance.address);
-        entrance.tasks.spawn(entrance.clone().accept(listener, workers.all.clone()));
-        Ok(entrance)
+        gate.policy().network.own.add(listener.address);
+        listener.tasks.spawn(listener.clone().accept(socket, workers.all.clone()));
+        Ok(listener)
     }
 
-    /// Stops accepting, turns waiters away, and gives transfers up to `patience` to end.
-    pub async fn close(&self, patience: Duration) {
+    /// Stops accepting, turns waiters away, and gives transfers up to `drain_timeout` to end.
+    pub async fn close(&self, drain_timeout: Duration) {
         self.is_closing.store(true, Ordering::Release);
         self.closing.cancel();
         self.tasks.close();
-        _ = tokio::time::timeout(patience, self.tasks.wait()).await;
+        _ = tokio::time::timeout(drain_timeout, self.tasks.wait()).await;
     }
 
     pub fn is_closing(&self) -> bool {
@@ -90,10 +90,10 @@ impl Entrance {
     /// Logs advice, once for each topic.
     pub(super) fn hint(&self, topic: String, advice: impl FnOnce() -> String) {
         let mut hints = self.hints.lock();
-        if hints.topics.len() < MOST_HINTS && hints.topics.insert(topic) {
+        if hints.topics.len() < MAX_HINTS && hints.topics.insert(topic) {
             let advice = printable(&advice()).into_owned();
             tracing::warn!("{advice}");
-            if hints.first.len() < MOST_HINTS_KEPT {
+            if hints.first.len() < MAX_HINTS_KEPT {
                 hints.first.push(advice);
             }
         }
@@ -104,10 +104,10 @@ impl Entrance {
         self.hints.lock().first.clone()
     }
 
-    async fn accept(self: Arc<Self>, listener: TcpListener, workers: Vec<Arc<Worker>>) {
+    async fn accept(self: Arc<Self>, socket: TcpListener, workers: Vec<Arc<Worker>>) {
         let accepting = async {
             for (number, worker) in workers.iter().enumerate().cycle() {
-                let handed = listener
+                let handed = socket
                     .accept()
                     .await
                     .and_then(|(stream, peer)| self.hand_over(stream, peer, worker, number == 0));
@@ -134,13 +134,17 @@ impl Entrance {
             let _there = worker.runtime.enter();
             stream = TcpStream::from_std(stream.into_std()?)?;
         }
-        let seat = self.gate.seats.clone().try_acquire_owned().ok();
-        let client =
-            Client::new(self.clone(), worker.clone(), peer.ip().to_canonical(), seat.map(Arc::new));
+        let connection_permit = self.gate.connection_permits.clone().try_acquire_owned().ok();
+        let client = ClientConnection::new(
+            self.clone(),
+            worker.clone(),
+            peer.ip().to_canonical(),
+            connection_permit.map(Arc::new),
+        );
         let socket = Socket::new(
             stream,
             self.gate.policy.load().settings.network.read_timeout.0,
-            client.needs.clone(),
+            client.flags.clone(),
         );
         self.tasks.spawn_on(connection::serve_http1(client, socket), &worker.runtime);
         Ok(())

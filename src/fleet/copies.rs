@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::Cluster;
+use super::Fleet;
 use super::session::{arguments, micros, text};
 use crate::store::StoredCopy;
 use crate::target::Target;
@@ -21,7 +21,7 @@ pub enum Claimed {
     Ours(Option<Box<StoredCopy>>),
 }
 
-impl Cluster {
+impl Fleet {
     /// A copy that is younger than `oldest`, waiting for one that another gate is fetching.
     pub async fn claim_copy(
         &self,
@@ -33,7 +33,7 @@ impl Cluster {
         loop {
             let arguments = arguments![url, agent, oldest.as_micros(), time_to_fetch.as_micros()];
             let Ok(reply) = self
-                .ask("claim", self.gate(), self.copies_key(url.origin.host().as_str()), arguments)
+                .call("claim", self.gate(), self.copies_key(url.origin.host().as_str()), arguments)
                 .await
             else {
                 return Claimed::Ours(None);
@@ -80,7 +80,7 @@ impl Cluster {
         let mut arguments = arguments![url, agent, good_for.as_micros(), size];
         arguments.extend(content);
         if self.is_up() {
-            self.tell(
+            self.send(
                 "publish",
                 self.gate(),
                 self.copies_key(url.origin.host().as_str()),

@@ -9,13 +9,13 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 
 use super::fleet::Leasing;
-use super::ledger::{DayCount, LONG_DELAY};
-use super::pacer::{Flight, Host, State};
+use super::pacer::{HostLimiter, InFlight, State};
 use super::pause::Pushback;
-use super::queue::{Signal, Ticket};
+use super::queue::{Ticket, WaiterState};
+use super::rate::{DayCount, LONG_DELAY};
 use super::{Pace, Quota, now};
-use crate::cluster::Lease;
-use crate::headers::retry_after;
+use crate::fleet::Lease;
+use crate::http::headers::retry_after;
 use crate::store::{Pending, StoreError};
 
 /// How long before its slot the next waiter may dial.
@@ -28,8 +28,8 @@ const RETRY_WHEN_MOVED: Duration = Duration::from_millis(10);
 const MAX_WAITERS_PER_CRAWLER: usize = 10_000;
 const MAX_WAITERS: usize = 50_000;
 
-pub struct Turn {
-    host: Arc<Host>,
+pub struct Permit {
+    host: Arc<HostLimiter>,
     /// The name of the host that it is for, which is the key unless the pace is shared.
     member: Arc<str>,
     pace: Pace,
@@ -41,8 +41,8 @@ pub struct Turn {
 
 enum Stage {
     /// In the queue, unless the signal says `Granted`.
-    Waiting(watch::Receiver<Signal>),
-    Leased,
+    Waiting(watch::Receiver<WaiterState>),
+    Reserved,
     Sent(Instant),
 }
 
@@ -54,16 +54,16 @@ pub enum Progress {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Clearing {
+pub enum CommitOutcome {
     Go,
     /// A pause began, another gate goes first, or its host has a new key, so it is waiting again.
     Later,
     DayUsedUp,
 }
 
-impl Turn {
+impl Permit {
     pub(super) fn request(
-        host: Arc<Host>,
+        host: Arc<HostLimiter>,
         member: Arc<str>,
         crawler: &Arc<str>,
         pace: Pace,
@@ -106,7 +106,7 @@ impl Turn {
 
     pub fn is_granted(&self) -> bool {
         match &self.stage {
-            Stage::Waiting(signal) => *signal.borrow() == Signal::Granted,
+            Stage::Waiting(signal) => *signal.borrow() == WaiterState::Granted,
             _ => true,
         }
     }
@@ -116,9 +116,9 @@ impl Turn {
         let Stage::Waiting(signal) = &mut self.stage else { return Progress::Granted };
         loop {
             let due = match *signal.borrow_and_update() {
-                Signal::Granted => return Progress::Granted,
-                Signal::Next(due) => Some(due),
-                Signal::Behind => None,
+                WaiterState::Granted => return Progress::Granted,
+                WaiterState::Next(due) => Some(due),
+                WaiterState::Behind => None,
             };
             let Some(due) = due else {
                 // An error means that the sender is gone, which follows only a grant.
@@ -142,28 +142,28 @@ impl Turn {
     /// most, since by then everyone in it has been served or refused.
     pub fn retry_after(&self, max_wait: Duration) -> Duration {
         let (state, now) = (self.host.state.lock(), now());
-        let first_slot = state.ledger.earliest(&self.pace, now) - now;
+        let first_slot = state.rate.earliest(&self.pace, now) - now;
         let others = state.queue.len().saturating_sub(1) as u32;
         first_slot
             + self.pace.longest().saturating_mul(others).min(max_wait.saturating_sub(first_slot))
     }
 
     /// The last step before sending: counts the request, and stores what a crash must not lose.
-    pub async fn clear(
+    pub async fn commit(
         &mut self,
         crawler: &Arc<str>,
         quota: Option<Quota>,
-    ) -> Result<Clearing, StoreError> {
+    ) -> Result<CommitOutcome, StoreError> {
         if !self.host.paces(&self.member) {
             Box::pin(tokio::time::sleep(RETRY_WHEN_MOVED)).await;
         }
         let mut fleet_count = None;
-        if let Some(cluster) = &self.host.cluster {
-            match Box::pin(self.host.lease(cluster, &self.member, &self.pace, quota)).await {
+        if let Some(fleet) = &self.host.fleet {
+            match Box::pin(self.host.lease(fleet, &self.member, &self.pace, quota)).await {
                 Leasing::Got(lease, count) => {
                     (self.lease, fleet_count) = (Some(lease), Some(count))
                 }
-                Leasing::DayUsedUp => return Ok(Clearing::DayUsedUp),
+                Leasing::DayUsedUp => return Ok(CommitOutcome::DayUsedUp),
                 Leasing::Later => {}
             }
         }
@@ -171,13 +171,13 @@ impl Turn {
         loop {
             let (write, reserved) = {
                 let mut state = self.host.state.lock();
-                let has_window = self.host.cluster.is_none()
+                let has_window = self.host.fleet.is_none()
                     || self.lease.as_ref().is_some_and(|it| now() < it.window.end);
-                let is_paused = state.ledger.pause.until.is_some_and(|until| until > now());
+                let is_paused = state.rate.pause.until.is_some_and(|until| until > now());
                 if !has_window || is_paused || !self.host.paces(&self.member) {
                     drop(state);
                     self.rejoin(crawler, self.pace);
-                    return Ok(Clearing::Later);
+                    return Ok(CommitOutcome::Later);
                 }
                 // The cluster has counted it already.
                 let quota = quota.filter(|&it| {
@@ -186,17 +186,17 @@ impl Turn {
                 let quota = quota.map(|quota| (quota, Timestamp::now()));
                 match self.write_ahead(&mut state, quota, stamp_is_stored) {
                     Some(write) => (write, state.reserved),
-                    None if quota.is_none_or(|(quota, wall)| state.ledger.spend(quota, wall)) => {
-                        state.flights.push(Flight {
+                    None if quota.is_none_or(|(quota, wall)| state.rate.spend(quota, wall)) => {
+                        state.flights.push(InFlight {
                             ticket: self.ticket,
                             member: self.member.clone(),
                             pace: self.pace,
                             is_sent: false,
                             successors: Vec::new(),
                         });
-                        return Ok(Clearing::Go);
+                        return Ok(CommitOutcome::Go);
                     }
-                    None => return Ok(Clearing::DayUsedUp),
+                    None => return Ok(CommitOutcome::DayUsedUp),
                 }
             };
             match write.await {
@@ -220,7 +220,7 @@ impl Turn {
         let needs_stamp =
             !stamp_is_stored && (longest > LONG_DELAY || !state.is_stored && !longest.is_zero());
         let reservation = quota.and_then(|(quota, wall)| {
-            let sent = state.ledger.count.on(wall);
+            let sent = state.rate.count.on(wall);
             let block = (quota.limit / 100).clamp(1, 1000);
             let more = DayCount {
                 sent: sent.saturating_add(block).min(quota.limit),
@@ -234,7 +234,7 @@ impl Turn {
         }
         state.reserved = reservation.unwrap_or(state.reserved);
         for &(clock, delay) in self.pace.gaps().iter().filter(|(_, delay)| *delay > LONG_DELAY) {
-            let stamp = state.ledger.entry(clock);
+            let stamp = state.rate.entry(clock);
             (stamp.promised, stamp.delay) = (Some(now() + STORE_AHEAD), delay);
         }
         Some(self.host.save(state))
@@ -244,20 +244,16 @@ impl Turn {
     pub fn stamp(&mut self) {
         debug_assert!(self.is_granted());
         self.stage = Stage::Sent(now());
-        match (&mut self.lease, &self.host.cluster) {
+        match (&mut self.lease, &self.host.fleet) {
             (Some(lease), _) => lease.confirm(),
-            (None, Some(cluster)) if cluster.is_up() => {
-                cluster.stamp(
-                    &self.host.names(&self.member),
-                    &self.pace.numbered(),
-                    Duration::ZERO,
-                );
+            (None, Some(fleet)) if fleet.is_up() => {
+                fleet.stamp(&self.host.names(&self.member), &self.pace.numbered(), Duration::ZERO);
             }
             (None, _) => {}
         }
         self.in_each_ledger(|host, state| {
             let now = now();
-            state.ledger.stamp(&self.pace, now);
+            state.rate.stamp(&self.pace, now);
             if self.pace.longest() > LONG_DELAY {
                 host.save(state).detach();
             }
@@ -266,7 +262,7 @@ impl Turn {
     }
 
     /// Once it is sent: its own ledger, and those that its host has moved to since it was cleared.
-    fn in_each_ledger(&self, mut change: impl FnMut(&Host, &mut State)) {
+    fn in_each_ledger(&self, mut change: impl FnMut(&HostLimiter, &mut State)) {
         let mut state = self.host.state.lock();
         change(&self.host, &mut state);
         let Some(flight) = state.flight(self.ticket) else { return };
@@ -281,8 +277,8 @@ impl Turn {
         for host in flight.iter().flat_map(|flight| &flight.successors) {
             let mut state = host.state.lock();
             match self.stage {
-                Stage::Sent(_) => state.ledger.land(),
-                _ => state.ledger.release(&self.pace),
+                Stage::Sent(_) => state.rate.finish(),
+                _ => state.rate.release(&self.pace),
             }
             state.advance(now);
         }
@@ -299,8 +295,8 @@ impl Turn {
         let Stage::Sent(sent_at) = self.stage else { return None };
         if !matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
             self.in_each_ledger(|host, state| {
-                if !status.is_server_error() && !state.ledger.pause.backoff.is_zero() {
-                    state.ledger.pause.succeed(sent_at);
+                if !status.is_server_error() && !state.rate.pause.backoff.is_zero() {
+                    state.rate.pause.succeed(sent_at);
                     host.publish_pause_of(&self.member, state);
                 }
             });
@@ -314,8 +310,8 @@ impl Turn {
         };
         let (now, mut left) = (now(), None);
         self.in_each_ledger(|host, state| {
-            state.ledger.pause.push_back(&pushback, now);
-            left = state.ledger.pause.left(now);
+            state.rate.pause.push_back(&pushback, now);
+            left = state.rate.pause.left(now);
             if left.is_some() {
                 host.publish_pause_of(&self.member, state);
                 host.save(state).detach();
@@ -334,11 +330,11 @@ fn enter(
     had_turn: bool,
 ) -> Stage {
     let now = now();
-    if state.queue.is_empty() && state.ledger.due(&pace, now) == Some(now) {
-        state.ledger.lease(&pace);
-        return Stage::Leased;
+    if state.queue.is_empty() && state.rate.due(&pace, now) == Some(now) {
+        state.rate.reserve(&pace);
+        return Stage::Reserved;
     }
-    let (sender, signal) = watch::channel(Signal::Behind);
+    let (sender, signal) = watch::channel(WaiterState::Behind);
     state.queue.join(ticket, crawler, pace, sender);
     if had_turn {
         state.queue.give_back_turn(crawler);
@@ -350,12 +346,12 @@ fn enter(
 fn withdraw(state: &mut State, stage: &Stage, ticket: Ticket, pace: &Pace) {
     match stage {
         Stage::Waiting(_) if state.queue.leave(ticket).is_some() => {}
-        Stage::Waiting(_) | Stage::Leased => state.ledger.release(pace),
-        Stage::Sent(_) => state.ledger.land(),
+        Stage::Waiting(_) | Stage::Reserved => state.rate.release(pace),
+        Stage::Sent(_) => state.rate.finish(),
     }
 }
 
-impl Drop for Turn {
+impl Drop for Permit {
     fn drop(&mut self) {
         self.end_flight();
         let mut state = self.host.state.lock();

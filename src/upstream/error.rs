@@ -2,10 +2,10 @@
 
 use std::fmt::Display;
 
-use crate::refusal::{Reason, Refusal};
+use crate::http::refusal::{Reason, Refusal};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Fault {
+pub enum ErrorKind {
     /// The address guard refused.
     Private,
     /// The target is the gate itself.
@@ -26,48 +26,50 @@ pub enum Fault {
 
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{message}")]
-pub struct Failure {
-    pub fault: Fault,
+pub struct UpstreamError {
+    pub kind: ErrorKind,
     message: String,
 }
 
-impl Failure {
-    pub fn new(fault: Fault, message: impl Display) -> Self {
-        Self { fault, message: message.to_string() }
+impl UpstreamError {
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self { kind, message: message.to_string() }
     }
 
     pub fn is_guard(&self) -> bool {
-        matches!(self.fault, Fault::Private | Fault::Loop)
+        matches!(self.kind, ErrorKind::Private | ErrorKind::Loop)
     }
 
     pub fn advice(&self) -> &'static str {
-        match self.fault {
-            Fault::Private => {
+        match self.kind {
+            ErrorKind::Private => {
                 "To crawl private addresses, pass --allow-private, or list the range in network.allow_private."
             }
-            Fault::Certificate => {
+            ErrorKind::Certificate => {
                 "If the site has a private or self-signed certificate, name that PEM file in tls.extra_roots, \
                  or as `trust` in the site's [[site]] entry."
             }
-            Fault::UnknownName => "Check the host's spelling.",
-            Fault::Timeout => "The limits are network.connect_timeout and network.read_timeout.",
-            Fault::ProxyDown | Fault::ProxyRefused => {
+            ErrorKind::UnknownName => "Check the host's spelling.",
+            ErrorKind::Timeout => {
+                "The limits are network.connect_timeout and network.read_timeout."
+            }
+            ErrorKind::ProxyDown | ErrorKind::ProxyRefused => {
                 "This comes from the upstream proxy, not from the site."
             }
-            Fault::Loop | Fault::Stale | Fault::Client | Fault::Other => "",
+            ErrorKind::Loop | ErrorKind::Stale | ErrorKind::Client | ErrorKind::Other => "",
         }
     }
 }
 
-impl From<Failure> for Refusal {
-    fn from(failure: Failure) -> Self {
-        let reason = match failure.fault {
-            Fault::Private | Fault::Loop => Reason::PrivateAddress,
-            Fault::Timeout => Reason::UpstreamTimeout,
-            Fault::Client => Reason::Abandoned,
+impl From<UpstreamError> for Refusal {
+    fn from(error: UpstreamError) -> Self {
+        let reason = match error.kind {
+            ErrorKind::Private | ErrorKind::Loop => Reason::PrivateAddress,
+            ErrorKind::Timeout => Reason::UpstreamTimeout,
+            ErrorKind::Client => Reason::Abandoned,
             _ => Reason::UpstreamFailed,
         };
-        let advice = failure.advice();
-        Self::new(reason, failure.message).advise(advice)
+        let advice = error.advice();
+        Self::new(reason, error.message).advise(advice)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::session::{arguments, micros, text};
-use super::{Cluster, Unavailable};
+use super::{Fleet, Unavailable};
 
 /// As in the script, less a little for clocks that run at different rates.
 const WINDOW: Duration = Duration::from_millis(490);
@@ -32,7 +32,7 @@ pub enum Offer {
 
 /// Dropping it ends the request's flight, or gives back a window that was not used.
 pub struct Lease {
-    cluster: Arc<Cluster>,
+    fleet: Arc<Fleet>,
     gate: Arc<str>,
     names: String,
     number: u64,
@@ -60,13 +60,13 @@ fn lines(names: &[String]) -> String {
     names.join("\n")
 }
 
-impl Cluster {
+impl Fleet {
     pub async fn lease(self: &Arc<Self>, ask: Ask) -> Result<Offer, Unavailable> {
         self.check()?;
         let (asked, (limit, day, count)) = (Instant::now(), ask.quota.unwrap_or_default());
         // Made first, so that a request which is dropped while it asks gives back what it was given.
         let mut lease = Lease {
-            cluster: self.clone(),
+            fleet: self.clone(),
             gate: self.gate(),
             names: lines(&ask.names),
             number: self.last_lease.fetch_add(1, Relaxed) + 1,
@@ -84,7 +84,7 @@ impl Cluster {
             day,
             count
         ];
-        let reply = self.ask("lease", lease.gate.clone(), None, arguments).await?;
+        let reply = self.call("lease", lease.gate.clone(), None, arguments).await?;
         let (answered, ahead, count) =
             (Instant::now(), micros(text(&reply, 1)), text(&reply, 3).parse().unwrap_or_default());
         if text(&reply, 0) == "go" {
@@ -103,13 +103,13 @@ impl Cluster {
     /// For a slot that was used with no lease, as by a dial that failed, or under other names.
     pub fn stamp(&self, names: &[String], gaps: &[(u64, Duration)], ago: Duration) {
         let arguments = arguments![lines(names), 0, gap_text(gaps), ago.as_micros()];
-        self.tell("sent", self.gate(), None, arguments);
+        self.send("sent", self.gate(), None, arguments);
     }
 
     /// Never shortens a pause. After an outage, the gate publishes all of its own again.
     pub fn publish_pause(&self, key: &str, names: &[String], pause: SharedPause) {
         if self.is_up() {
-            self.tell(
+            self.send(
                 "pause",
                 self.gate(),
                 None,
@@ -126,12 +126,12 @@ impl Cluster {
 
     /// Never lowers a count.
     pub fn publish_count(&self, names: &[String], day: i64, count: u32) {
-        self.tell("count", self.gate(), None, arguments![lines(names), day, count]);
+        self.send("count", self.gate(), None, arguments![lines(names), day, count]);
     }
 
     /// Ends the pause and drops the copies of robots.txt, for every gate.
     pub async fn resume(&self, host: &str, key: &str) -> Result<(), Unavailable> {
-        self.ask("resume", self.gate(), self.copies_key(host), arguments![host, key])
+        self.call("resume", self.gate(), self.copies_key(host), arguments![host, key])
             .await
             .map(drop)
     }
@@ -140,7 +140,7 @@ impl Cluster {
 impl Lease {
     pub fn confirm(&mut self) {
         self.counted_day = None;
-        self.cluster.tell(
+        self.fleet.send(
             "sent",
             self.gate.clone(),
             None,
@@ -153,7 +153,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         if self.number > 0 {
             let arguments = arguments![self.names, self.number, self.counted_day.unwrap_or(-1)];
-            self.cluster.tell("done", self.gate.clone(), None, arguments);
+            self.fleet.send("done", self.gate.clone(), None, arguments);
         }
     }
 }

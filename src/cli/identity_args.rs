@@ -6,14 +6,14 @@ use anyhow::Result;
 use indicatif::ProgressBar;
 
 use super::local::attach;
-use super::{Place, variables};
+use super::{GlobalArgs, variables};
 use crate::config::Purpose;
-use crate::policy::Grant;
-use crate::survey::{Progress, Scout};
-use crate::text::printable;
+use crate::policy::RunOptions;
+use crate::survey::{GateClient, Progress};
+use crate::util::text::printable;
 
 #[derive(clap::Args)]
-pub struct Asker {
+pub struct IdentityArgs {
     /// The name to be judged as, or a whole User-Agent. The site is sent it too [default: identity.user_agent]
     #[arg(long, value_name = "NAME")]
     pub agent: Option<String>,
@@ -36,25 +36,25 @@ pub struct Crawling {
 }
 
 impl Crawling {
-    pub fn options(&self) -> Grant {
+    pub fn options(&self) -> RunOptions {
         let (crawler, purposes) = (self.crawler.clone(), self.purpose.clone());
-        Grant {
+        RunOptions {
             crawler,
             purposes,
             allow_private: self.allow_private,
             proxy_urls: variables::inherited_proxies(),
-            ..Grant::default()
+            ..RunOptions::default()
         }
     }
 }
 
-impl Asker {
-    pub fn options(&self) -> Grant {
-        Grant { agent: self.agent.clone(), is_own: true, ..self.crawling.options() }
+impl IdentityArgs {
+    pub fn options(&self) -> RunOptions {
+        RunOptions { agent: self.agent.clone(), is_internal: true, ..self.crawling.options() }
     }
 
-    pub async fn scout(&self, place: &Place, is_reviewing: bool) -> Result<Scout> {
-        Scout::new(attach(place).await?, Grant { is_reviewing, ..self.options() }).await
+    pub async fn client(&self, global: &GlobalArgs, is_reviewing: bool) -> Result<GateClient> {
+        GateClient::new(attach(global).await?, RunOptions { is_reviewing, ..self.options() }).await
     }
 }
 

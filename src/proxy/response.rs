@@ -11,38 +11,38 @@ use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Response, StatusCode};
 use serde::Serialize;
 
-use super::visit::Visit;
+use super::visit::RequestContext;
 use crate::cache::{Filling, Stored};
-use crate::headers;
+use crate::http::headers;
+use crate::http::refusal::{Reason, Refusal};
 use crate::journal::Record;
-use crate::refusal::{Reason, Refusal};
-use crate::text::printable;
-use crate::upstream::{Download, Failure};
+use crate::upstream::{Download, UpstreamError};
+use crate::util::text::printable;
 
 #[derive(Default)]
-pub struct Reply {
+pub struct ResponseBody {
     /// What is at hand, which goes first.
     text: Bytes,
     rest: Option<Rest>,
-    visit: Option<Box<Visit>>,
+    context: Option<Box<RequestContext>>,
 }
 
 /// A site's body as it is, or any other.
-type Rest = Either<Download, UnsyncBoxBody<Bytes, Failure>>;
+type Rest = Either<Download, UnsyncBoxBody<Bytes, UpstreamError>>;
 
-impl From<Download> for Reply {
+impl From<Download> for ResponseBody {
     fn from(download: Download) -> Self {
         Self { rest: Some(Either::Left(download)), ..Self::default() }
     }
 }
 
-impl From<Filling> for Reply {
+impl From<Filling> for ResponseBody {
     fn from(filling: Filling) -> Self {
         Self { rest: Some(Either::Right(filling.boxed_unsync())), ..Self::default() }
     }
 }
 
-impl From<Stored> for Reply {
+impl From<Stored> for ResponseBody {
     fn from(stored: Stored) -> Self {
         match stored {
             Stored::Memory(text) => Self { text, ..Self::default() },
@@ -53,9 +53,9 @@ impl From<Stored> for Reply {
     }
 }
 
-impl Reply {
+impl ResponseBody {
     /// The start of the body, which is still delivered whole. It can be a little longer than asked.
-    pub async fn peek(&mut self, length: usize) -> Result<Bytes, Failure> {
+    pub async fn peek(&mut self, length: usize) -> Result<Bytes, UpstreamError> {
         let Some(mut rest) = self.rest.take() else { return Ok(self.text.clone()) };
         let mut start = Vec::from(std::mem::take(&mut self.text));
         self.rest = loop {
@@ -103,24 +103,24 @@ impl Reply {
     }
 
     /// Keeps the visit open until the body has ended.
-    pub fn recording(mut self, mut visit: Box<Visit>, has_no_body: bool) -> Self {
+    pub fn recording(mut self, mut context: Box<RequestContext>, has_no_body: bool) -> Self {
         if has_no_body || self.is_end_stream() {
-            visit.outcome = Some(Ok(()));
+            context.outcome = Some(Ok(()));
         } else {
-            self.visit = Some(visit);
+            self.context = Some(context);
         }
         self
     }
 }
 
-impl Body for Reply {
+impl Body for ResponseBody {
     type Data = Bytes;
-    type Error = Failure;
+    type Error = UpstreamError;
 
     fn poll_frame(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, UpstreamError>>> {
         let this = self.get_mut();
         let mut next = match &mut this.rest {
             _ if !this.text.is_empty() => Some(Ok(Frame::data(std::mem::take(&mut this.text)))),
@@ -133,24 +133,24 @@ impl Body for Reply {
             headers::retain(trailers, |name| !super::fields::is_ours(name));
         }
         let is_last = this.is_end_stream();
-        if let Some(visit) = &mut this.visit {
-            visit.outcome = match &next {
+        if let Some(context) = &mut this.context {
+            context.outcome = match &next {
                 Some(Ok(frame)) => {
-                    visit.bytes += frame.data_ref().map_or(0, |data| data.len() as u64);
+                    context.bytes += frame.data_ref().map_or(0, |data| data.len() as u64);
                     (is_last || frame.is_trailers()).then_some(Ok(()))
                 }
                 Some(Err(failure)) => {
-                    visit
+                    context
                         .client
-                        .needs
+                        .flags
                         .must_reset
-                        .store(!visit.knows_chunks, std::sync::atomic::Ordering::Relaxed);
+                        .store(!context.knows_chunks, std::sync::atomic::Ordering::Relaxed);
                     Some(Err(failure.clone().into()))
                 }
                 None => Some(Ok(())),
             };
         }
-        this.visit.take_if(|visit| visit.outcome.is_some());
+        this.context.take_if(|context| context.outcome.is_some());
         Poll::Ready(next)
     }
 
@@ -183,7 +183,7 @@ struct Problem<'a> {
     record: Record<'a>,
 }
 
-pub fn refusal(refusal: &Refusal, record: &Record, request: &HeaderMap) -> Response<Reply> {
+pub fn refusal(refusal: &Refusal, record: &Record, request: &HeaderMap) -> Response<ResponseBody> {
     let Refusal { reason, status, cause, advice, .. } = refusal;
     let retry_after = refusal.retry_after.map(|wait| (wait.as_secs_f64().ceil() as u64).max(1));
     let names_json = |range: &str| {
@@ -211,7 +211,7 @@ pub fn refusal(refusal: &Refusal, record: &Record, request: &HeaderMap) -> Respo
     };
 
     let (mut response, (phrase, name, proxy_status)) =
-        (Reply::page(*status, content_type, body), reason.on_the_wire());
+        (ResponseBody::page(*status, content_type, body), reason.on_the_wire());
     response.extensions_mut().insert(phrase);
     let fields = response.headers_mut();
     fields.insert(const { HeaderName::from_static("crawlgate-refusal") }, name);

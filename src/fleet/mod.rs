@@ -14,5 +14,5 @@ mod unavailable;
 
 pub use copies::Claimed;
 pub use leases::{Ask, Lease, Offer, SharedPause};
-pub use session::{Cluster, News};
+pub use session::{Event, Fleet};
 pub use unavailable::Unavailable;

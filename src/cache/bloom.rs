@@ -2,19 +2,19 @@
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-const FEWEST_WORDS: usize = 1 << 8;
+const MIN_WORDS: usize = 1 << 8;
 /// With this many URLs to a word, about one look in 100 is a false alarm.
 const URLS_PER_WORD: usize = 5;
 
-pub struct Presence {
+pub struct BloomFilter {
     words: Box<[AtomicU64]>,
     added: AtomicUsize,
 }
 
-impl Presence {
+impl BloomFilter {
     /// With room for twice that many.
     pub fn for_about(urls: usize) -> Self {
-        let words = (2 * urls / URLS_PER_WORD).next_power_of_two().max(FEWEST_WORDS);
+        let words = (2 * urls / URLS_PER_WORD).next_power_of_two().max(MIN_WORDS);
         Self { words: (0..words).map(|_| AtomicU64::new(0)).collect(), added: AtomicUsize::new(0) }
     }
 

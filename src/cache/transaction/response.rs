@@ -8,18 +8,18 @@ use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Method, Response, StatusCode};
 
-use super::Consult;
+use super::CacheTransaction;
 use crate::cache::answer::{self, CACHE_STATUS};
 use crate::cache::entry::{Entry, Head, Provenance, Url};
 use crate::cache::fill::{Fill, Filling};
-use crate::cache::flights::Landing;
+use crate::cache::lock::LockStatus;
 use crate::cache::outcome::{Forward, Outcome};
 use crate::cache::sessions::sets_cookies;
 use crate::cache::tiers::{Epoch, Purge};
 use crate::cache::{Stored, freshness, key};
 use crate::upstream::{Download, challenger};
 
-pub enum Concluded {
+pub enum ResponseAction {
     Pass(Response<Download>),
     Fill(Response<Filling>),
     Revalidated(Response<Stored>),
@@ -27,9 +27,9 @@ pub enum Concluded {
     AskAgain,
 }
 
-impl Consult<'_> {
+impl CacheTransaction<'_> {
     /// Just before the request is written.
-    pub fn sending(&mut self, fields: &mut HeaderMap, address: Option<IpAddr>) {
+    pub fn on_request(&mut self, fields: &mut HeaderMap, address: Option<IpAddr>) {
         if fields.contains_key(header::COOKIE) {
             self.note_any_login();
         }
@@ -71,8 +71,8 @@ impl Consult<'_> {
         }
     }
 
-    pub fn conclude(&mut self, mut response: Response<Download>) -> Concluded {
-        let Some(forward) = self.forward else { return Concluded::Pass(response) };
+    pub fn on_response(&mut self, mut response: Response<Download>) -> ResponseAction {
+        let Some(forward) = self.forward else { return ResponseAction::Pass(response) };
         if self.replay.is_some()
             && (self.request.headers.contains_key(header::COOKIE)
                 || !self.request.method.is_safe() && sets_cookies(response.headers()))
@@ -102,16 +102,19 @@ impl Consult<'_> {
             .then(|| self.head(response.status(), phrase(), response.headers()))
             .flatten()
         else {
-            self.lead.take().into_iter().for_each(|lead| lead.land(Landing::NotStorable));
+            self.write_permit
+                .take()
+                .into_iter()
+                .for_each(|write_permit| write_permit.release(LockStatus::NotStorable));
             response.headers_mut().append(CACHE_STATUS, HeaderValue::from_static(forward.status()));
-            return Concluded::Pass(response);
+            return ResponseAction::Pass(response);
         };
         response.headers_mut().append(CACHE_STATUS, forward.status_with("stored"));
         if let Some(replay) = self.replay.as_ref().filter(|_| sets_cookies(&head.fields)) {
             self.cache.sessions.hold(replay, &head);
         }
-        let fill = Fill::new(self.cache.clone(), head, epoch, self.lead.take());
-        Concluded::Fill(response.map(|body| Filling::new(body, fill)))
+        let fill = Fill::new(self.cache.clone(), head, epoch, self.write_permit.take());
+        ResponseAction::Fill(response.map(|body| Filling::new(body, fill)))
     }
 
     fn may_store(&self, status: StatusCode, fields: &HeaderMap) -> bool {
@@ -154,28 +157,28 @@ impl Consult<'_> {
         body: Stored,
         news: &HeaderMap,
         forward: Forward,
-    ) -> Concluded {
+    ) -> ResponseAction {
         let fields = answer::freshened(&old.head.fields, news);
         let Some((head, epoch)) = fields.and_then(|fields| {
             self.head(old.head.status, old.head.provenance.phrase.clone(), &fields)
         }) else {
             self.cache.discard(old);
             self.may_revalidate = false;
-            return Concluded::AskAgain;
+            return ResponseAction::AskAgain;
         };
         let entry = Entry { head, content: old.content.clone() };
         let response =
             self.answer(&entry, body, SystemTime::now(), forward.status_with("fwd-status=304"));
-        let landing = if self.may_store(entry.head.status, &entry.head.fields)
+        let status = if self.may_store(entry.head.status, &entry.head.fields)
             && entry.head.slot() == old.head.slot()
         {
             self.cache.put(entry, epoch);
-            Landing::Stored
+            LockStatus::Stored
         } else {
             self.cache.discard(old);
-            Landing::NotStorable
+            LockStatus::NotStorable
         };
-        self.lead.take().into_iter().for_each(|lead| lead.land(landing));
-        Concluded::Revalidated(response)
+        self.write_permit.take().into_iter().for_each(|write_permit| write_permit.release(status));
+        ResponseAction::Revalidated(response)
     }
 }

@@ -18,18 +18,18 @@ use super::http2::Http2;
 use super::pool::Key;
 use super::proxies::Proxy;
 use super::upload::Activity;
-use super::{Failure, Fault, Network, Route, Upload};
+use super::{ErrorKind, Network, Route, Upload, UpstreamError};
 use crate::target::Origin;
-use crate::text::with_causes;
+use crate::util::text::with_causes;
 
 const MAX_RESPONSE_HEADERS: usize = 1000;
 pub(super) const MAX_RESPONSE_HEADER_BYTES: u32 = 256 << 10;
 /// A connection is dialled shortly before its slot, and counts as new for this long.
 const MAX_AGE_WHEN_NEW: Duration = Duration::from_millis(500);
 
-pub struct Link {
+pub struct UpstreamConnection {
     pub(super) key: Key,
-    pub(super) wire: Wire,
+    pub(super) protocol: Protocol,
     /// The site's address, if the gate resolved it.
     pub address: Option<IpAddr>,
     pub proxy: Option<Arc<Proxy>>,
@@ -49,7 +49,7 @@ pub struct Link {
     ended_abruptly: Option<Arc<AtomicBool>>,
 }
 
-pub(super) enum Wire {
+pub(super) enum Protocol {
     /// The connection has no task: the request that holds it polls it. `None` once it has ended.
     Http1(http1::SendRequest<Upload>, Option<BoxFuture<'static, hyper::Result<()>>>),
     Http2(Http2),
@@ -71,23 +71,23 @@ pub(super) fn http1() -> http1::Builder {
     builder
 }
 
-impl Link {
+impl UpstreamConnection {
     pub(super) async fn new(
         route: &Route,
         origin: &Origin,
         opened: Opened,
-    ) -> Result<Self, Failure> {
-        let failed = |error| Failure::new(Fault::Other, with_causes(&error));
-        let wire = if opened.http2 {
-            Wire::Http2(Http2::handshake(opened.stream).await.map_err(failed)?)
+    ) -> Result<Self, UpstreamError> {
+        let failed = |error| UpstreamError::new(ErrorKind::Other, with_causes(&error));
+        let protocol = if opened.http2 {
+            Protocol::Http2(Http2::handshake(opened.stream).await.map_err(failed)?)
         } else {
             let (sender, connection) =
                 http1().handshake(TokioIo::new(opened.stream)).await.map_err(failed)?;
-            Wire::Http1(sender, Some(connection.with_upgrades().boxed()))
+            Protocol::Http1(sender, Some(connection.with_upgrades().boxed()))
         };
         Ok(Self {
             key: Key::new(route, origin, opened.proxy.as_deref()),
-            wire,
+            protocol,
             address: opened.address,
             proxy: opened.proxy,
             ends_at_proxy: opened.ends_at_proxy,
@@ -104,12 +104,12 @@ impl Link {
 
     /// Another handle on the same connection, if it can carry one more request.
     pub(super) fn share(&self) -> Option<Box<Self>> {
-        let Wire::Http2(connection) = &self.wire else { return None };
+        let Protocol::Http2(connection) = &self.protocol else { return None };
         let is_busy = self.is_reused && connection.streams_in_use() > 0;
         (!self.is_reused || connection.has_free_stream()).then(|| {
             Box::new(Self {
                 key: self.key.clone(),
-                wire: Wire::Http2(connection.clone()),
+                protocol: Protocol::Http2(connection.clone()),
                 proxy: self.proxy.clone(),
                 is_busy,
                 last_active: if is_busy { Instant::now() } else { self.last_active },
@@ -127,14 +127,14 @@ impl Link {
     }
 
     pub(super) fn is_shared(&self) -> bool {
-        matches!(self.wire, Wire::Http2(_))
+        matches!(self.protocol, Protocol::Http2(_))
     }
 
     pub(super) fn has_ended_abruptly(&self) -> bool {
         self.ended_abruptly.as_ref().is_some_and(|it| it.load(Relaxed))
     }
 
-    pub fn follows(&self, route: &Route) -> bool {
+    pub fn matches_route(&self, route: &Route) -> bool {
         self.key.route == route.key()
     }
 
@@ -159,15 +159,15 @@ impl Link {
     /// Not if the site has closed it, or has sent bytes that nobody asked for.
     pub(super) fn is_open(&mut self) -> bool {
         self.drive(&mut Context::from_waker(Waker::noop()));
-        match &self.wire {
-            Wire::Http1(sender, connection) => connection.is_some() && sender.is_ready(),
-            Wire::Http2(connection) => connection.sender.is_ready(),
+        match &self.protocol {
+            Protocol::Http1(sender, connection) => connection.is_some() && sender.is_ready(),
+            Protocol::Http2(connection) => connection.sender.is_ready(),
         }
     }
 
     /// Polls an HTTP/1 connection. Its error reaches the request or the body that it concerns.
     pub(super) fn drive(&mut self, cx: &mut Context<'_>) {
-        if let Wire::Http1(_, connection) = &mut self.wire
+        if let Protocol::Http1(_, connection) = &mut self.protocol
             && connection.as_mut().is_some_and(|it| it.poll_unpin(cx).is_ready())
         {
             *connection = None;

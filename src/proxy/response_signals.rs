@@ -2,22 +2,24 @@
 
 use hyper::{Response, StatusCode};
 
-use super::reply::Reply;
-use super::visit::Visit;
+use super::response::ResponseBody;
+use super::visit::RequestContext;
 use crate::config::Mode;
-use crate::headers::is_html;
-use crate::refusal::Refusal;
+use crate::http::headers::is_html;
+use crate::http::refusal::Refusal;
 use crate::signals::{HTML_BYTES, in_fields, in_html};
 use crate::target::Target;
 use crate::upstream::decode_start;
 
 /// The response as it was, unless it reserves what the caller would use it for.
 pub async fn unless_reserved(
-    visit: &mut Visit,
+    context: &mut RequestContext,
     target: &Target,
-    response: &mut Response<Reply>,
+    response: &mut Response<ResponseBody>,
 ) -> Result<(), Refusal> {
-    let (verdict, Some(identity)) = (&mut visit.verdict, &visit.identity) else { return Ok(()) };
+    let (verdict, Some(identity)) = (&mut context.verdict, &context.identity) else {
+        return Ok(());
+    };
     if verdict.pace.is_none() {
         return Ok(());
     }
@@ -30,10 +32,10 @@ pub async fn unless_reserved(
         verdict.signals.extend(signals);
         return Ok(());
     }
-    verdict.heed(signals, caller, target);
+    verdict.apply_signals(signals, caller, target);
     if verdict.objection.is_none() && is_html(response.headers()) {
         let start = Box::pin(response.body_mut().peek(HTML_BYTES)).await?;
-        verdict.heed(
+        verdict.apply_signals(
             in_html(&decode_start(response.headers(), &start, HTML_BYTES), agent),
             caller,
             target,

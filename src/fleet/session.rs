@@ -15,7 +15,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::clock::Reading;
 use super::log::Log;
-use super::server::{Finder, Server};
+use super::server::{Connector, Server};
 use super::{SharedPause, Unavailable};
 use crate::config;
 
@@ -28,7 +28,7 @@ const RECONNECT_AFTER: Duration = Duration::from_millis(100);
 const FOUND_AFTER: Duration = Duration::from_millis(600);
 const REPLY_TIME: Duration = Duration::from_millis(1500);
 
-pub enum News {
+pub enum Event {
     /// The server may know nothing of this gate's pauses and counts.
     Joined,
     Pause(String, SharedPause),
@@ -47,11 +47,11 @@ struct Call {
     reply: Option<oneshot::Sender<Reply>>,
 }
 
-pub struct Cluster {
+pub struct Fleet {
     pub name: String,
     prefix: String,
     calls: mpsc::UnboundedSender<Call>,
-    standing: ArcSwap<Standing>,
+    liveness: ArcSwap<Liveness>,
     pub round_trips: AtomicU64,
     pub has_other_ca: AtomicBool,
     pub(super) last_lease: AtomicU64,
@@ -60,7 +60,7 @@ pub struct Cluster {
     pub(super) log: Arc<Log>,
 }
 
-struct Standing {
+struct Liveness {
     /// New with each connection, so that whatever was lost with the last one lapses with it.
     gate: Arc<str>,
     trusted_until: Instant,
@@ -68,10 +68,10 @@ struct Standing {
     cause: Unavailable,
 }
 
-struct Keeper {
-    cluster: Arc<Cluster>,
-    finder: Finder,
-    news: mpsc::UnboundedSender<News>,
+struct ConnectionTask {
+    fleet: Arc<Fleet>,
+    connector: Connector,
+    events: mpsc::UnboundedSender<Event>,
     ca: String,
     /// Remembers the epoch over a restart of the gate.
     token_file: PathBuf,
@@ -103,22 +103,22 @@ fn random_name() -> String {
     format!("{:016x}", u64::from_le_bytes(bytes))
 }
 
-impl Cluster {
+impl Fleet {
     /// `None` if the settings name no cluster. `ca` is the fingerprint of this gate's CA.
     pub fn start(
         settings: &config::Cluster,
         ca: &str,
         token_file: PathBuf,
-        news: mpsc::UnboundedSender<News>,
+        events: mpsc::UnboundedSender<Event>,
     ) -> Result<Option<Arc<Self>>> {
         let Some(url) = &settings.url else { return Ok(None) };
         let (calls, queue) = mpsc::unbounded_channel();
         let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let cluster = Arc::new(Self {
+        let fleet = Arc::new(Self {
             name: settings.name.clone().unwrap_or_else(host_name),
             prefix: settings.prefix.clone(),
             calls,
-            standing: ArcSwap::from_pointee(Standing {
+            liveness: ArcSwap::from_pointee(Liveness {
                 gate: "".into(),
                 trusted_until: Instant::now(),
                 cause: Unavailable::Unreachable,
@@ -129,10 +129,10 @@ impl Cluster {
             room_for_copies: AtomicUsize::new(0),
             log: Arc::default(),
         });
-        let keeper = Keeper {
-            cluster: cluster.clone(),
-            finder: Finder::new(url, settings)?,
-            news,
+        let task = ConnectionTask {
+            fleet: fleet.clone(),
+            connector: Connector::new(url, settings)?,
+            events,
             ca: ca[..16].into(),
             token: std::fs::read_to_string(&token_file).unwrap_or_default(),
             token_file,
@@ -144,11 +144,11 @@ impl Cluster {
             is_logged_as_down: false,
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.spawn(keeper.finder.watch_sentinels(cluster.log.clone()));
+        runtime.spawn(task.connector.watch_sentinels(fleet.log.clone()));
         std::thread::Builder::new()
             .name("cluster".into())
-            .spawn(move || runtime.block_on(keeper.keep(queue)))?;
-        Ok(Some(cluster))
+            .spawn(move || runtime.block_on(task.keep(queue)))?;
+        Ok(Some(fleet))
     }
 
     pub fn is_up(&self) -> bool {
@@ -156,12 +156,12 @@ impl Cluster {
     }
 
     pub fn check(&self) -> Result<(), Unavailable> {
-        let standing = self.standing.load();
-        if Instant::now() < standing.trusted_until { Ok(()) } else { Err(standing.cause) }
+        let liveness = self.liveness.load();
+        if Instant::now() < liveness.trusted_until { Ok(()) } else { Err(liveness.cause) }
     }
 
     pub(super) fn gate(&self) -> Arc<str> {
-        self.standing.load().gate.clone()
+        self.liveness.load().gate.clone()
     }
 
     pub(super) fn copies_key(&self, host: &str) -> Option<String> {
@@ -169,7 +169,7 @@ impl Cluster {
     }
 
     /// Calls reach the server in the order that they are made. One made while it is away waits for it.
-    pub(super) fn tell(
+    pub(super) fn send(
         &self,
         operation: &'static str,
         gate: Arc<str>,
@@ -179,7 +179,7 @@ impl Cluster {
         _ = self.calls.send(Call { operation, gate, key, arguments, reply: None });
     }
 
-    pub(super) async fn ask(
+    pub(super) async fn call(
         &self,
         operation: &'static str,
         gate: Arc<str>,
@@ -190,12 +190,12 @@ impl Cluster {
         let (sender, reply) = oneshot::channel();
         _ = self.calls.send(Call { operation, gate, key, arguments, reply: Some(sender) });
         let reply = tokio::time::timeout(REPLY_TIME, reply).await.ok().and_then(Result::ok);
-        reply.ok_or_else(|| self.standing.load().cause)
+        reply.ok_or_else(|| self.liveness.load().cause)
     }
 
     /// Frees this gate's places at once, after all that it has told the server.
     pub async fn leave(&self) {
-        _ = self.ask("leave", self.gate(), None, Vec::new()).await;
+        _ = self.call("leave", self.gate(), None, Vec::new()).await;
     }
 }
 
@@ -205,7 +205,7 @@ macro_rules! arguments {
 }
 pub(super) use arguments;
 
-impl Keeper {
+impl ConnectionTask {
     async fn keep(mut self, mut calls: mpsc::UnboundedReceiver<Call>) {
         let began = Instant::now();
         loop {
@@ -222,13 +222,13 @@ impl Keeper {
     }
 
     fn stand_down(&mut self, failure: &anyhow::Error) {
-        let (gate, cause) = (self.cluster.gate(), Unavailable::of(failure));
-        self.cluster.standing.store(Standing { gate, trusted_until: Instant::now(), cause }.into());
+        let (gate, cause) = (self.fleet.gate(), Unavailable::of(failure));
+        self.fleet.liveness.store(Liveness { gate, trusted_until: Instant::now(), cause }.into());
         let mut message = format!("{cause}, so no request is sent");
         if !failure.is::<Unavailable>() {
-            message = format!("{message}: {}", crate::text::with_causes(failure.as_ref()));
+            message = format!("{message}: {}", crate::util::text::with_causes(failure.as_ref()));
         }
-        if self.cluster.log.is_due(&message) {
+        if self.fleet.log.is_due(&message) {
             tracing::error!("{message}");
             self.is_logged_as_down = true;
         }
@@ -241,8 +241,8 @@ impl Keeper {
         key: Option<&str>,
         arguments: &[Vec<u8>],
     ) -> Cmd {
-        let common = ["state", "news", "epoch", "gates"]
-            .map(|name| format!("{}:{name}", self.cluster.prefix));
+        let common =
+            ["state", "news", "epoch", "gates"].map(|name| format!("{}:{name}", self.fleet.prefix));
         let mut command = cmd("EVALSHA");
         command
             .arg(&self.script)
@@ -258,7 +258,7 @@ impl Keeper {
 
     /// `None` while an empty server is being left for others to speak up about.
     async fn join(&mut self, may_found: bool) -> Result<Option<(Server, Arc<str>)>> {
-        let mut server = self.finder.connect().await?;
+        let mut server = self.connector.connect().await?;
         if let Some(policy) = &server.eviction_policy
             && !server.evicts_only_volatile()
             && self.script.is_empty()
@@ -292,7 +292,7 @@ impl Keeper {
                 let hint = server.eviction_policy.as_ref().map(|policy| {
                     format!(". If it is full, maxmemory-policy {policy} has evicted the clocks")
                 });
-                self.cluster.log.warn(&format!(
+                self.fleet.log.warn(&format!(
                     "the cluster's server has changed or lost its data, so every host counts as just visited{}",
                     hint.unwrap_or_default()
                 ));
@@ -319,7 +319,7 @@ impl Keeper {
         if std::mem::take(&mut self.is_logged_as_down) {
             tracing::warn!("the cluster's server at {} can be used again", server.address);
         }
-        _ = self.news.send(News::Joined);
+        _ = self.events.send(Event::Joined);
         let (mut pending, mut beats) = (FuturesUnordered::new(), tokio::time::interval(BEAT_EVERY));
         beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
@@ -331,7 +331,7 @@ impl Keeper {
                     self.has_left |= call.operation == "leave";
                     // An answer that nobody waits for any more would only take a slot.
                     if call.reply.as_ref().is_none_or(|reply| !reply.is_closed()) {
-                        self.cluster.round_trips.fetch_add(1, Relaxed);
+                        self.fleet.round_trips.fetch_add(1, Relaxed);
                         let command = self.command(call.operation, &call.gate, call.key.as_deref(), &call.arguments);
                         pending.push(perform(command, server.connection.clone()).map(|answer| (answer, call.reply)));
                     }
@@ -365,7 +365,7 @@ impl Keeper {
 
     async fn beat(&mut self, server: &mut Server, gate: &Arc<str>) -> Result<()> {
         let began = Instant::now();
-        let trusted_until = self.finder.primary_at(server).await? + TRUST;
+        let trusted_until = self.connector.primary_at(server).await? + TRUST;
         ensure!(began < trusted_until, Unavailable::NoSentinel);
         let beat = self.command(
             "beat",
@@ -376,20 +376,20 @@ impl Keeper {
         let reply = self.accept(perform(beat, server.connection.clone()).await)?;
         let now = self.reading.map_or(0, |it| it.time.as_micros() as u64);
         let is_catching_up = std::mem::replace(&mut self.cursor, now) == 0;
-        for news in (2..reply.len())
-            .filter_map(|at| News::parse(text(&reply, at), gate, now, is_catching_up))
+        for events in (2..reply.len())
+            .filter_map(|at| Event::parse(text(&reply, at), gate, now, is_catching_up))
         {
-            _ = self.news.send(news);
+            _ = self.events.send(events);
         }
         let has_other_ca = text(&reply, 0).split(' ').any(|other| !other.ends_with(&self.ca));
-        if !self.cluster.has_other_ca.swap(has_other_ca, Relaxed) && has_other_ca {
+        if !self.fleet.has_other_ca.swap(has_other_ca, Relaxed) && has_other_ca {
             tracing::error!(
                 "ANOTHER GATE IN THE CLUSTER HAS A DIFFERENT CA. Clients that trust one will fail at the other: \
                  give every gate the same tls.ca_cert and tls.ca_key"
             );
         }
         if text(&reply, 1) == "1" {
-            self.cluster.log.warn(
+            self.fleet.log.warn(
                 "a gate of version 0.1 uses the cluster's server, so this one sends nothing until that has stopped",
             );
         }
@@ -398,7 +398,7 @@ impl Keeper {
         } else {
             Unavailable::Unreachable
         };
-        self.cluster.standing.store(Standing { gate: gate.clone(), trusted_until, cause }.into());
+        self.fleet.liveness.store(Liveness { gate: gate.clone(), trusted_until, cause }.into());
         Ok(())
     }
 }
@@ -410,7 +410,7 @@ async fn perform(command: Cmd, mut connection: MultiplexedConnection) -> Result<
     Ok((reply, Reading { time, asked, answered: Instant::now() }))
 }
 
-impl News {
+impl Event {
     /// Of an old resume, only its end to the pause still matters, and not its refetch.
     fn parse(text: &str, own_gate: &str, now: u64, is_old: bool) -> Option<Self> {
         let (_, text) = text.split_once(' ').filter(|(gate, _)| *gate != own_gate)?;

@@ -6,7 +6,7 @@ use hyper::header::{self, HeaderMap, HeaderName};
 
 use super::freshness::{Freshness, delta_seconds, directives};
 use crate::config::FieldName;
-use crate::headers;
+use crate::http::headers;
 
 const CREDENTIAL_WORDS: &[&str] = &[
     "cookie",
@@ -42,7 +42,7 @@ pub fn is_credential(name: &HeaderName) -> bool {
 }
 
 #[derive(Debug, Default)]
-pub struct Wishes {
+pub struct RequestDirectives {
     pub has_credentials: bool,
     /// It carries a condition that only the site can decide, or asks for another protocol.
     pub is_for_site_alone: bool,
@@ -62,27 +62,27 @@ pub enum Fit {
     Unwanted,
 }
 
-impl Wishes {
+impl RequestDirectives {
     pub fn of(fields: &HeaderMap, ignored: &[FieldName]) -> Self {
-        let mut wishes = Self::default();
+        let mut directives = Self::default();
         for name in fields.keys() {
             match *name {
-                header::CACHE_CONTROL => wishes.read_directives(fields),
+                header::CACHE_CONTROL => directives.read_directives(fields),
                 header::PRAGMA if !fields.contains_key(header::CACHE_CONTROL) => {
-                    wishes.no_cache = headers::list_has(fields, name, "no-cache")
+                    directives.no_cache = headers::list_has(fields, name, "no-cache")
                 }
                 header::IF_MATCH | header::IF_UNMODIFIED_SINCE | header::UPGRADE => {
-                    wishes.is_for_site_alone = true
+                    directives.is_for_site_alone = true
                 }
                 // The fields that it names would select a response without reaching the site.
                 header::CONNECTION => {
-                    wishes.is_for_site_alone |= !headers::nominated(fields).is_empty()
+                    directives.is_for_site_alone |= !headers::nominated(fields).is_empty()
                 }
                 _ if ignored.iter().any(|it| it.0 == name) => {}
-                _ => wishes.has_credentials |= is_credential(name),
+                _ => directives.has_credentials |= is_credential(name),
             }
         }
-        wishes
+        directives
     }
 
     fn read_directives(&mut self, fields: &HeaderMap) {
@@ -100,11 +100,11 @@ impl Wishes {
         }
     }
 
-    pub fn fit(&self, stored: &Freshness, may_guess: bool, now: SystemTime) -> Fit {
+    pub fn fit(&self, stored: &Freshness, heuristic_freshness: bool, now: SystemTime) -> Fit {
         let Some(age) = stored.age(now).filter(|_| !stored.always_revalidate) else {
             return Fit::Stale;
         };
-        let lifetime = stored.lifetime(may_guess);
+        let lifetime = stored.lifetime(heuristic_freshness);
         let tolerated = lifetime
             .saturating_add(self.max_stale.filter(|_| !stored.never_stale).unwrap_or_default());
         if age + self.min_fresh < tolerated

@@ -12,15 +12,15 @@ use tokio::net::TcpStream;
 
 use crate::app::Channel;
 use crate::app::protocol::{PortClosed, Request};
-use crate::policy::{Facts, Grant, Sifted};
-use crate::refusal::Reason;
+use crate::http::refusal::Reason;
+use crate::policy::{BriefVerdict, RunOptions, SiteSummary};
 use crate::target::Target;
 
-const MOST_REDIRECTS: usize = 10;
+const MAX_REDIRECTS: usize = 10;
 
-pub struct Scout {
+pub struct GateClient {
     gate: Channel,
-    options: Grant,
+    options: RunOptions,
     port: SocketAddr,
 }
 
@@ -37,46 +37,47 @@ pub struct Page {
 #[error("the site answered {0}")]
 pub struct Unsuccessful(pub StatusCode);
 
-impl Scout {
-    pub async fn new(mut gate: Channel, options: Grant) -> Result<Self> {
+impl GateClient {
+    pub async fn new(mut gate: Channel, options: RunOptions) -> Result<Self> {
         // Purposes are held against the URLs that a site lists, not against reading the list.
-        let port =
-            gate.ask(&Request::OpenPort(Grant { is_looking: true, ..options.clone() })).await?;
+        let port = gate
+            .ask(&Request::OpenPort(RunOptions { metadata_only: true, ..options.clone() }))
+            .await?;
         Ok(Self { gate, options, port })
     }
 
     /// The root of a site given as a URL or a bare host, and the gate's facts about it.
     /// A bare host means https, or http if only that answers.
-    pub async fn find(&mut self, site: &str, is_audit: bool) -> Result<(Target, Facts)> {
+    pub async fn find(&mut self, site: &str, is_audit: bool) -> Result<(Target, SiteSummary)> {
         let schemes: &[&str] = if site.contains("://") { &[""] } else { &["https://", "http://"] };
         let mut first = None;
         for scheme in schemes {
             let url = Target::parse(&format!("{scheme}{}", site.trim()))
                 .with_context(|| format!("`{site}` is not a site"))?;
-            let request = Request::Facts {
+            let request = Request::SiteSummary {
                 options: self.options.clone(),
                 origin: url.origin.to_string(),
                 is_audit,
             };
-            let facts: Facts = self.gate.ask(&request).await?;
+            let summary: SiteSummary = self.gate.ask(&request).await?;
             let is_silent = |(reason, cause): &(Reason, String)| {
                 *reason == Reason::RobotsUnreachable && !cause.contains("the site answered")
             };
-            if !facts.refusal.as_ref().is_some_and(is_silent) {
-                return Ok((url, facts));
+            if !summary.refusal.as_ref().is_some_and(is_silent) {
+                return Ok((url, summary));
             }
-            first.get_or_insert((url, facts));
+            first.get_or_insert((url, summary));
         }
         first.context("no scheme was tried")
     }
 
-    pub async fn sift(&mut self, urls: Vec<String>) -> Result<Vec<Sifted>> {
-        self.gate.ask(&Request::Sift { options: self.options.clone(), urls }).await
+    pub async fn check_brief(&mut self, urls: Vec<String>) -> Result<Vec<BriefVerdict>> {
+        self.gate.ask(&Request::CheckBrief { options: self.options.clone(), urls }).await
     }
 
     /// Follows redirects, and reads up to `limit` bytes.
     pub async fn get(&self, mut url: Target, limit: usize) -> Result<Page> {
-        for _ in 0..=MOST_REDIRECTS {
+        for _ in 0..=MAX_REDIRECTS {
             let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
                 .max_headers(1100)
                 .handshake(TokioIo::new(
@@ -106,7 +107,7 @@ impl Scout {
                     &frame.context("it broke off")?.into_data().unwrap_or_default(),
                 );
             }
-            if let Some(reason) = crate::headers::text(&head.headers, "crawlgate-refusal") {
+            if let Some(reason) = crate::http::headers::text(&head.headers, "crawlgate-refusal") {
                 let text = String::from_utf8_lossy(&body);
                 bail!(
                     "{reason}: {}",
@@ -123,7 +124,7 @@ impl Scout {
             }
             return Ok(Page { url, fields: head.headers, is_cut: body.len() > limit, body });
         }
-        bail!("it redirects more than {MOST_REDIRECTS} times")
+        bail!("it redirects more than {MAX_REDIRECTS} times")
     }
 
     /// Returns when the journal has every fetch.

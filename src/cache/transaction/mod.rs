@@ -1,6 +1,6 @@
 //! One request's dealings with the cache: a look before each wait, and a conclusion after the answer.
 
-mod conclude;
+mod response;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -13,39 +13,39 @@ use hyper::{Method, Response, StatusCode};
 use tokio::sync::watch;
 
 use super::answer::{self, Selection};
+use super::directives::{Fit, RequestDirectives};
 use super::entry::{Entry, Head, Url};
-use super::flights::{Landing, Lead, Role};
+use super::lock::{LockStatus, Role, WritePermit};
 use super::outcome::Forward;
 use super::tiers::{Cache, Epoch};
-use super::wishes::{Fit, Wishes};
 use super::{Replay, Stored, freshness, key};
 use crate::config::FieldName;
 use crate::target::Target;
 use crate::upstream::Route;
 
-pub use conclude::Concluded;
+pub use response::ResponseAction;
 
 /// How many lost fetches a request follows before it goes by itself.
-const MOST_FOLLOWED: u8 = 2;
-const LONGEST_STALL: Duration = Duration::from_secs(2);
+const MAX_FOLLOWED: u8 = 2;
+const MAX_STALL: Duration = Duration::from_secs(2);
 
 /// Whom the cache is being asked for.
-pub struct Viewer<'a> {
+pub struct CacheScope<'a> {
     /// A digest of the User-Agent sent, and of the crawler's name if it replays.
     pub identity: u64,
     pub route: &'a Route,
     pub replay: Option<Replay>,
     pub ignored_headers: &'a [FieldName],
-    pub may_guess: bool,
+    pub heuristic_freshness: bool,
     /// Whether a page's meta tags will be looked at, which a range of it could leave out.
     pub reads_pages: bool,
 }
 
-pub struct Consult<'a> {
+pub struct CacheTransaction<'a> {
     cache: &'a Arc<Cache>,
     request: &'a Parts,
     target: &'a Target,
-    wishes: Wishes,
+    directives: RequestDirectives,
     hash: u64,
     /// `None` until the first look, and so for as long as the cache is off.
     forward: Option<Forward>,
@@ -56,20 +56,20 @@ pub struct Consult<'a> {
     reads_pages: bool,
     /// What would not do as it is, with its body if the site will be asked about it.
     candidate: Option<Box<(Arc<Entry>, Option<Stored>)>>,
-    lead: Option<Lead>,
+    write_permit: Option<WritePermit>,
     followed: u8,
     is_collapsed: bool,
     sent: Option<(SystemTime, Epoch, Option<IpAddr>)>,
     may_revalidate: bool,
 }
 
-impl<'a> Consult<'a> {
+impl<'a> CacheTransaction<'a> {
     pub fn new(cache: &'a Arc<Cache>, request: &'a Parts, target: &'a Target) -> Self {
         Self {
             cache,
             request,
             target,
-            wishes: Wishes::default(),
+            directives: RequestDirectives::default(),
             hash: 0,
             forward: None,
             scope: 0,
@@ -77,7 +77,7 @@ impl<'a> Consult<'a> {
             replay: None,
             reads_pages: false,
             candidate: None,
-            lead: None,
+            write_permit: None,
             followed: 0,
             is_collapsed: false,
             sent: None,
@@ -86,19 +86,23 @@ impl<'a> Consult<'a> {
     }
 
     /// The stored answer, if one will do.
-    pub async fn look(&mut self, viewer: &Viewer<'_>, has_body: bool) -> Option<Response<Stored>> {
+    pub async fn lookup(
+        &mut self,
+        cache_scope: &CacheScope<'_>,
+        has_body: bool,
+    ) -> Option<Response<Stored>> {
         let (method, fields) = (&self.request.method, &self.request.headers);
-        self.wishes = Wishes::of(fields, viewer.ignored_headers);
+        self.directives = RequestDirectives::of(fields, cache_scope.ignored_headers);
         self.hash = Url::hash_of(self.target);
-        self.key = key::of_request(fields, viewer.ignored_headers);
-        self.scope = viewer.identity ^ viewer.route.exit();
-        self.replay = viewer.replay.clone();
+        self.key = key::of_request(fields, cache_scope.ignored_headers);
+        self.scope = cache_scope.identity ^ cache_scope.route.exit();
+        self.replay = cache_scope.replay.clone();
         let replays = self.replay.is_some();
-        (self.candidate, self.reads_pages) = (None, viewer.reads_pages);
-        let is_personal = (self.wishes.has_credentials || self.wishes.no_store) && !replays;
+        (self.candidate, self.reads_pages) = (None, cache_scope.reads_pages);
+        let is_personal = (self.directives.has_credentials || self.directives.no_store) && !replays;
         self.forward = Some(match *method {
             Method::GET | Method::HEAD
-                if has_body || is_personal || self.wishes.is_for_site_alone =>
+                if has_body || is_personal || self.directives.is_for_site_alone =>
             {
                 Forward::Bypass
             }
@@ -109,19 +113,21 @@ impl<'a> Consult<'a> {
             return None;
         }
 
-        let entry =
-            match self.cache.in_memory(self.hash).and_then(|variants| self.pick(&variants, viewer))
-            {
-                Some(entry) => entry,
-                None => {
-                    let variants = Box::pin(self.cache.on_disk(self.target)).await;
-                    self.pick(&variants, viewer)?
-                }
-            };
+        let entry = match self
+            .cache
+            .in_memory(self.hash)
+            .and_then(|variants| self.pick(&variants, cache_scope))
+        {
+            Some(entry) => entry,
+            None => {
+                let variants = Box::pin(self.cache.on_disk(self.target)).await;
+                self.pick(&variants, cache_scope)?
+            }
+        };
         let (now, freshness) = (SystemTime::now(), &entry.head.freshness);
         let is_replayed = (self.replay.as_ref().zip(freshness.time_held(now)))
             .is_some_and(|(replay, held)| held < replay.min_ttl);
-        let fit = match self.wishes.fit(freshness, viewer.may_guess, now) {
+        let fit = match self.directives.fit(freshness, cache_scope.heuristic_freshness, now) {
             _ if is_replayed => Fit::Usable,
             Fit::Usable
                 if replays && !freshness::may_share(entry.head.status, &entry.head.fields) =>
@@ -161,7 +167,7 @@ impl<'a> Consult<'a> {
         !matches!(self.forward, None | Some(Forward::Bypass | Forward::Method))
     }
 
-    fn pick(&mut self, variants: &[Arc<Entry>], viewer: &Viewer) -> Option<Arc<Entry>> {
+    fn pick(&mut self, variants: &[Arc<Entry>], cache_scope: &CacheScope) -> Option<Arc<Entry>> {
         let for_url = variants.iter().filter(|entry| entry.head.url.is(self.target));
         if for_url.clone().next().is_some() {
             self.forward = Some(Forward::VaryMiss);
@@ -171,7 +177,7 @@ impl<'a> Consult<'a> {
             let Head { provenance, vary, .. } = &entry.head;
             provenance.scope == self.scope
                 && provenance.variant == key::with_vary(self.key, vary, request)
-                && provenance.address.is_none_or(|address| viewer.route.may_reach(address))
+                && provenance.address.is_none_or(|address| cache_scope.route.may_reach(address))
         });
         match &self.replay {
             // Oldest first, so that a run gets its sessions in the order that the last one did.
@@ -197,14 +203,16 @@ impl<'a> Consult<'a> {
             &head.fields,
             content.len(),
         ) {
-            Selection::Part(_) if self.reads_pages && crate::headers::is_html(&head.fields) => {
+            Selection::Part(_)
+                if self.reads_pages && crate::http::headers::is_html(&head.fields) =>
+            {
                 Selection::Whole
             }
             selection => selection,
         };
         let mut fields = head.served(now, cache_status);
         if selection == Selection::NotModified {
-            crate::headers::retain(&mut fields, |name| answer::IN_A_304.contains(name));
+            crate::http::headers::retain(&mut fields, |name| answer::IN_A_304.contains(name));
         }
         let mut describe_part = |range: String, length: u64| {
             fields.insert(header::CONTENT_LENGTH, length.into());
@@ -243,24 +251,24 @@ impl<'a> Consult<'a> {
     }
 
     pub fn is_only_if_cached(&self) -> bool {
-        self.wishes.only_if_cached
+        self.directives.only_if_cached
     }
 
     /// Another request's fetch of the same page, if one is worth waiting for.
     /// Otherwise a request that has its turn becomes the one that others wait for.
-    pub fn flight_to_follow(&mut self, has_turn: bool) -> Option<watch::Receiver<Landing>> {
-        self.lead.take_if(|_| !has_turn);
-        if !self.takes_part() || self.lead.is_some() {
+    pub fn fetch_to_follow(&mut self, has_turn: bool) -> Option<watch::Receiver<LockStatus>> {
+        self.write_permit.take_if(|_| !has_turn);
+        if !self.takes_part() || self.write_permit.is_some() {
             return None;
         }
         let fields = &self.request.headers;
         let is_whole = || !fields.contains_key(header::RANGE);
-        match self.cache.flights.join(
+        match self.cache.lock.join(
             self.hash ^ self.scope ^ self.key,
             has_turn && self.request.method == Method::GET && is_whole(),
         ) {
-            Role::Lead(lead) => self.lead = Some(lead),
-            Role::Follow(flight) if self.followed < MOST_FOLLOWED => return Some(flight),
+            Role::Lead(write_permit) => self.write_permit = Some(write_permit),
+            Role::Follow(flight) if self.followed < MAX_FOLLOWED => return Some(flight),
             Role::Follow(_) | Role::Alone => {}
         }
         None
@@ -269,32 +277,32 @@ impl<'a> Consult<'a> {
     /// Waits for that fetch, until `deadline` at most. The caller then looks again.
     pub async fn follow(
         &mut self,
-        mut flight: watch::Receiver<Landing>,
+        mut flight: watch::Receiver<LockStatus>,
         deadline: std::time::Instant,
     ) {
         let mut gives_up = deadline;
-        if *flight.borrow() == Landing::Arriving {
+        if *flight.borrow() == LockStatus::Arriving {
             flight.mark_changed();
         }
-        let landing = loop {
+        let status = loop {
             match tokio::time::timeout_at(gives_up.into(), flight.changed())
                 .await
                 .map(|_| *flight.borrow_and_update())
             {
                 // From here on it moves at the pace of its own client, who may have stopped reading.
-                Ok(Landing::Arriving) => {
-                    gives_up = deadline.min(std::time::Instant::now() + LONGEST_STALL)
+                Ok(LockStatus::Arriving) => {
+                    gives_up = deadline.min(std::time::Instant::now() + MAX_STALL)
                 }
                 ended => break ended.ok(),
             }
         };
-        self.is_collapsed = landing == Some(Landing::Stored);
+        self.is_collapsed = status == Some(LockStatus::Stored);
         self.followed =
-            if landing == Some(Landing::Lost) { self.followed + 1 } else { MOST_FOLLOWED };
+            if status == Some(LockStatus::Lost) { self.followed + 1 } else { MAX_FOLLOWED };
     }
 
     /// While it waits again, or if the cache has been turned off, the request stands in nobody's way.
-    pub fn stand_down(&mut self) {
-        (self.lead, self.candidate, self.forward) = (None, None, None);
+    pub fn release(&mut self) {
+        (self.write_permit, self.candidate, self.forward) = (None, None, None);
     }
 }

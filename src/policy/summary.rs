@@ -5,31 +5,31 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Caller, Errand, explain, is_anonymous};
+use super::{Caller, PolicyRequest, explain, is_anonymous};
 use crate::config::{Purpose, Purposes};
-use crate::refusal::{Reason, Refusal};
+use crate::http::refusal::{Reason, Refusal};
 use crate::robots::{Citation, Note, RobotsTxt};
 use crate::signals::{Signal, TdmRep, all_in_robots_txt};
 use crate::target::Target;
 use crate::upstream::Pool;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Facts {
-    pub robots: RobotsFacts,
+pub struct SiteSummary {
+    pub robots: RobotsSummary,
     /// Why the site's root may not be fetched, if it may not.
     pub refusal: Option<(Reason, String)>,
     pub ai_crawlers: Vec<AiCrawler>,
     pub purposes: Purposes,
     pub signals: Vec<Signal>,
     pub identity: Identity,
-    pub pace: PaceFacts,
-    pub review: Option<ReviewFacts>,
+    pub pace: PaceSummary,
+    pub review: Option<ReviewSummary>,
     /// The settings that would record a review, if it has none.
     pub site_block: Option<String>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct RobotsFacts {
+pub struct RobotsSummary {
     /// `None` if it gave no usable answer.
     pub status: Option<u16>,
     pub redirected_to: Option<String>,
@@ -60,7 +60,7 @@ pub struct Identity {
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct PaceFacts {
+pub struct PaceSummary {
     /// The one in force, in seconds.
     pub delay: f64,
     pub hours_per_day: f64,
@@ -68,13 +68,13 @@ pub struct PaceFacts {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct ReviewFacts {
+pub struct ReviewSummary {
     pub by: String,
     pub on: String,
     pub note: Option<String>,
 }
 
-impl Facts {
+impl SiteSummary {
     /// With `is_thorough`, it fetches tdmrep.json too, whatever the purposes.
     pub async fn gather(
         caller: &Caller,
@@ -82,18 +82,18 @@ impl Facts {
         pool: &Arc<Pool>,
         is_thorough: bool,
     ) -> Result<Self, Refusal> {
-        let (errand, settings, agent) = (
-            Errand::new(caller, root, pool, false),
+        let (policy_request, settings, agent) = (
+            PolicyRequest::new(caller, root, pool, false),
             &caller.policy.settings,
             caller.agent.as_deref(),
         );
-        let verdict = errand.judge_rules(Duration::ZERO).await?;
+        let verdict = policy_request.judge_rules(Duration::ZERO).await?;
         let user_agent = caller
             .user_agent
             .as_ref()
             .map(|it| String::from_utf8_lossy(it.as_bytes()).into_owned())
             .unwrap_or_default();
-        let mut facts = Self {
+        let mut summary = Self {
             refusal: verdict
                 .objection
                 .filter(|it| it.reason != Reason::UsageReserved)
@@ -105,27 +105,25 @@ impl Facts {
                 agent: agent.map(Into::into),
                 user_agent,
             },
-            pace: PaceFacts {
+            pace: PaceSummary {
                 delay: verdict.pace.map_or(0.0, |pace| pace.longest().as_secs_f64()),
-                hours_per_day: errand
+                hours_per_day: policy_request
                     .site
                     .and_then(|site| site.hours.as_ref())
                     .map_or(24.0, |hours| hours.length()),
-                daily_limit: errand.site.and_then(|site| site.daily_limit).map(u32::from),
+                daily_limit: policy_request.site.and_then(|site| site.daily_limit).map(u32::from),
             },
-            site_block: errand
+            site_block: policy_request
                 .site
                 .is_none_or(|site| site.review.is_none())
-                .then(|| explain::review_block(root.origin.host(), errand.site)),
-            review: errand.site.and_then(|site| site.review.as_ref()).map(|it| ReviewFacts {
-                by: it.by.clone(),
-                on: it.on.to_string(),
-                note: it.note.clone(),
+                .then(|| explain::review_block(root.origin.host(), policy_request.site)),
+            review: policy_request.site.and_then(|site| site.review.as_ref()).map(|it| {
+                ReviewSummary { by: it.by.clone(), on: it.on.to_string(), note: it.note.clone() }
             }),
             ..Self::default()
         };
-        let Some(copy) = verdict.copy else { return Ok(facts) };
-        facts.robots = RobotsFacts {
+        let Some(copy) = verdict.copy else { return Ok(summary) };
+        summary.robots = RobotsSummary {
             status: Some(copy.answer.status),
             redirected_to: copy.answer.final_url.clone(),
             group: verdict.group,
@@ -138,20 +136,24 @@ impl Facts {
             .signals
             .lists()
             .flat_map(|(purpose, names)| names.iter().map(move |name| (purpose, &name.0)));
-        facts.ai_crawlers =
+        summary.ai_crawlers =
             lists.map(|(purpose, name)| AiCrawler::in_file(&copy.file, name, purpose)).collect();
-        facts.signals = all_in_robots_txt(&copy.file, agent, &settings.signals);
+        summary.signals = all_in_robots_txt(&copy.file, agent, &settings.signals);
         if is_thorough {
-            match errand.tdm_rep(Duration::ZERO, caller.max_wait).await.and_then(|found| found) {
-                Ok(copy) => facts.signals.extend(copy.derived(TdmRep::parse).signals()),
-                Err(refusal) => facts.robots.notes.push(Note {
+            match policy_request
+                .tdm_rep(Duration::ZERO, caller.max_wait)
+                .await
+                .and_then(|found| found)
+            {
+                Ok(copy) => summary.signals.extend(copy.derived(TdmRep::parse).signals()),
+                Err(refusal) => summary.robots.notes.push(Note {
                     line: 0,
                     text: String::new(),
                     why: refusal.cause,
                 }),
             }
         }
-        Ok(facts)
+        Ok(summary)
     }
 }
 

@@ -1,0 +1,4 @@
+//! HTTP as every layer needs it: reading headers, and the gate's reasons for refusing a request.
+
+pub mod headers;
+pub mod refusal;

@@ -1,0 +1,4 @@
+//! Helpers that know nothing about crawling.
+
+pub mod descriptors;
+pub mod text;
