@@ -13,13 +13,14 @@ pub struct Args {
     #[arg(long, value_name = "URL", env = GATE_VARIABLE, hide_env_values = true)]
     gate: Option<String>,
     /// The crawler to act as at this machine's gate
-    #[arg(long, value_name = "NAME", conflicts_with = "gate")]
+    #[arg(long, value_name = "NAME")]
     crawler: Option<String>,
 }
 
 pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
     let (url, files) = match args.gate {
         Some(url) => {
+            Remote::rule_out("--crawler", args.crawler.is_some())?;
             let remote = Remote::parse(&url)?;
             let files = remote.client_files().await?;
             remote

@@ -71,7 +71,7 @@ fn reason() -> impl TypedValueParser<Value = Reason> {
 }
 
 impl Scope {
-    pub fn states(&self, global: &GlobalArgs) -> Result<Vec<StateDir>> {
+    pub async fn states(&self, global: &GlobalArgs) -> Result<Vec<StateDir>> {
         let mut states = vec![global.state_to_read()?];
         for state in self.merge.iter().map(|path| StateDir::new(path)) {
             ensure!(
@@ -82,6 +82,9 @@ impl Scope {
             state.check_format()?;
             let real = |it: &StateDir| it.path().canonicalize().ok();
             states.extend(states.iter().all(|known| real(known) != real(&state)).then_some(state));
+        }
+        for state in &states {
+            super::status::warn_if_journal_is_incomplete(state).await;
         }
         Ok(states)
     }
@@ -102,8 +105,8 @@ impl Scope {
     }
 }
 
-pub fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
-    let states = args.scope.states(global)?;
+pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
+    let states = args.scope.states(global).await?;
     let state = &states[0];
     if let Some(id) = args.id {
         let found = RecordDetail::find(&states, id)?.with_context(|| {

@@ -22,7 +22,7 @@ use crate::http::headers;
 use crate::journal::Summary;
 use crate::proxy::{
     CA_PATH, COUNTS_PATH, FINGERPRINT_MARK, JOURNAL_PROBLEM_HEADER, RUN_HEADER, RUN_PATH,
-    RUN_PROTOCOL, RemoteRunOptions,
+    RUN_PROTOCOL, RemoteRunOptions, STARTED_HEADER,
 };
 use crate::tls::{ClientFiles, fingerprint};
 
@@ -41,6 +41,7 @@ pub struct Remote {
 pub struct Counts {
     /// The crawler's totals since the gate started.
     pub summary: Summary,
+    pub started: Option<String>,
     pub journal_problem: Option<String>,
 }
 
@@ -59,6 +60,15 @@ impl Remote {
         let url: ProxyUrl = url.parse().map_err(|why| anyhow!("the gate's URL is wrong: {why}"))?;
         ensure!(url.kind == ProxyKind::Http, "a gate's URL starts with http://");
         Ok(Self { url, fingerprint: fingerprint.replace(':', "").to_lowercase() })
+    }
+
+    /// For a flag that only a local gate takes. clap would blame `--gate` even when the variable is the cause.
+    pub fn rule_out(flag: &str, is_given: bool) -> Result<()> {
+        ensure!(
+            !is_given,
+            "{flag} cannot be used with a team's gate, which --gate or {GATE_VARIABLE} names"
+        );
+        Ok(())
     }
 
     /// What `parse` reads.
@@ -86,8 +96,12 @@ impl Remote {
     /// This also proves the credentials.
     pub async fn counts(&self) -> Result<Counts> {
         let (headers, body) = self.get(COUNTS_PATH, true).await?;
-        let problem = headers::text(&headers, JOURNAL_PROBLEM_HEADER).map(String::from);
-        Ok(Counts { summary: serde_json::from_slice(&body)?, journal_problem: problem })
+        let text = |name| headers::text(&headers, name).map(String::from);
+        Ok(Counts {
+            summary: serde_json::from_slice(&body)?,
+            started: text(STARTED_HEADER),
+            journal_problem: text(JOURNAL_PROBLEM_HEADER),
+        })
     }
 
     /// What this machine's settings declare for the URL's crawler.

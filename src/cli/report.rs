@@ -27,8 +27,8 @@ pub struct Args {
     json: bool,
 }
 
-pub fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
-    let (states, filter) = (args.scope.states(global)?, args.scope.filter()?);
+pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
+    let (states, filter) = (args.scope.states(global).await?, args.scope.filter()?);
     let mut reader = Reader::new(states.iter().map(StateDir::journal), filter.clone());
     // It draws only on a terminal.
     let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template(

@@ -29,22 +29,16 @@ const PASSED_ON: [Signal; 6] =
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exit code: the command's. In place of 0 it is 2 if the gate stopped, hung or could not write its journal."
+    after_help = "Exit code: the command's. In place of 0 it is 2 if the gate stopped, restarted, hung or could not write its journal."
 )]
 pub struct Args {
     #[command(flatten)]
     crawling: Crawling,
     /// Keep this crawler's pages for this long, such as 12h, whatever the site says, and serve them again. Not with --gate
-    #[arg(long, value_name = "DURATION", conflicts_with = "gate")]
+    #[arg(long, value_name = "DURATION")]
     replay: Option<ConfigDuration>,
     /// Use the team's gate on another machine, as `crawlgate ca --join` prints it. The variable keeps its password out of `ps`
-    #[arg(
-        long,
-        value_name = "URL",
-        env = GATE_VARIABLE,
-        hide_env_values = true,
-        conflicts_with = "crawler"
-    )]
+    #[arg(long, value_name = "URL", env = GATE_VARIABLE, hide_env_values = true)]
     gate: Option<String>,
     /// The scraper and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND", value_hint = clap::ValueHint::CommandWithArguments)]
@@ -127,6 +121,8 @@ async fn report_trouble(state: &StateDir) -> Infallible {
 }
 
 async fn through_remote(args: &Args, global: &GlobalArgs, remote: &Remote) -> Result<Outcome> {
+    Remote::rule_out("--crawler", args.crawling.crawler.is_some())?;
+    Remote::rule_out("--replay", args.replay.is_some())?;
     ensure!(
         !args.crawling.allow_private,
         "--allow-private has no say at another machine's gate: that is for its network.allow_private"
@@ -154,6 +150,11 @@ async fn through_remote(args: &Args, global: &GlobalArgs, remote: &Remote) -> Re
 
     let ended = supervise(&args.command, variables).await;
     let accounted = remote.counts().await.context("no summary").and_then(|after| {
+        ensure!(
+            after.started == before.started,
+            "the gate at {} restarted while the command ran, so requests may have failed and there is no summary",
+            remote.url
+        );
         // With no name, the gate counts by a User-Agent that is not known here.
         if ended.is_ok() && remote.url.credentials.is_some() {
             sum_up(

@@ -23,7 +23,7 @@ local SETTLE = 2 * SECOND
 local UNSHARED = 60 * SECOND
 -- How many records a sweep looks at. Each new record pays for one, so sweeps keep up.
 local SWEEP = 20
--- How long the state outlives the last gate.
+-- How long the state outlives the last gate, unless an expiry would let the server evict it.
 local STATE_LIFE = 90 * DAY
 -- An expired copy tells a gate that is new to a site which rules to keep if the file has gone missing.
 local KEEP_EXPIRED = 2 * DAY
@@ -109,22 +109,24 @@ local operations = {}
 
 -- Returns the token of the epoch, which is one unbroken life of this data.
 -- A gate that remembers another has seen data lost, so every host counts as just stamped.
--- The same goes if it has seen the clock leap.
-function operations.join(server, new_token, may_found, has_leapt)
+-- The same goes if it has seen the clock leap, or if the server may have evicted an earlier epoch.
+-- The second value says whether that last is the only cause.
+function operations.join(server, new_token, may_found, has_leapt, has_evicted)
   local known = redis.call("HMGET", state_key, "server", "token", "since")
   local is_witness = token ~= "" and token ~= known[2]
   if not known[1] and not is_witness and may_found ~= "1" then
     return { "" }
   end
+  local suspects_eviction = not known[1] and not is_witness and has_evicted == "1"
   if known[1] ~= server then
-    local has_past = known[1] or is_witness or redis.call("EXISTS", old_epoch_key) == 1
+    local has_past = known[1] or is_witness or suspects_eviction or redis.call("EXISTS", old_epoch_key) == 1
     local since = has_past and now + SETTLE or 0
     redis.call("HSET", state_key, "server", server, "token", new_token, "since", whole(since))
     keep_until(state_key, now + STATE_LIFE)
   elseif has_leapt == "1" or is_witness and known[3] == "0" then
     redis.call("HSET", state_key, "since", whole(now + SETTLE))
   end
-  return { redis.call("HGET", state_key, "token") }
+  return { redis.call("HGET", state_key, "token"), suspects_eviction and "1" or "0" }
 end
 
 -- Returns the living gates, whether an old one runs, and each piece of news since `cursor`.
@@ -157,9 +159,6 @@ function operations.leave()
   local gates = living_gates()
   gates[gate] = nil
   write("gates", gates)
-  if not next(gates) then
-    keep_until(state_key, now + STATE_LIFE)
-  end
   return {}
 end
 

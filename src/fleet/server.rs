@@ -38,12 +38,17 @@ pub struct Server {
     pub identity: String,
     /// Its `maxmemory-policy`, if that lets it evict keys.
     pub eviction_policy: Option<String>,
+    evicted_keys: u64,
 }
 
 impl Server {
     /// Such a server never evicts a key that has no expiry.
     pub fn evicts_only_volatile(&self) -> bool {
         self.eviction_policy.as_ref().is_some_and(|policy| policy.starts_with("volatile"))
+    }
+
+    pub fn may_have_evicted_clocks(&self) -> bool {
+        self.evicted_keys > 0 && !self.evicts_only_volatile()
     }
 }
 
@@ -138,6 +143,7 @@ impl Connector {
             eviction_policy: info
                 .get::<String>("maxmemory_policy")
                 .filter(|policy| has_limit && policy != "noeviction"),
+            evicted_keys: info.get("evicted_keys").unwrap_or_default(),
             connection,
             address,
         })

@@ -278,7 +278,8 @@ impl ConnectionTask {
                 server.identity,
                 random_name(),
                 u8::from(may_found),
-                u8::from(self.has_leapt)
+                u8::from(self.has_leapt),
+                u8::from(server.may_have_evicted_clocks())
             ],
         );
         let reply: Reply = join.query_async(&mut server.connection).await?;
@@ -286,7 +287,13 @@ impl ConnectionTask {
         if token.is_empty() {
             return Ok(None);
         }
-        (self.reading, self.has_leapt) = (None, false);
+        self.reading = None;
+        self.has_leapt = false;
+        if text(&reply, 1) == "1" {
+            self.fleet.log.warn(
+                "the cluster's server has no clocks and has been evicting keys, so every host counts as just visited",
+            );
+        }
         if token != self.token {
             if !self.token.is_empty() {
                 let hint = server.eviction_policy.as_ref().map(|policy| {

@@ -20,7 +20,8 @@ fn places(journal: &Path) -> impl Iterator<Item = PathBuf> {
     let state = journal.parent().and_then(|it| it.canonicalize().ok()).unwrap_or(journal.into());
     let name = format!("crawlgate-journal-{:016x}", xxh3_64(state.as_os_str().as_bytes()));
     let chosen = std::env::var_os("TMPDIR").map(PathBuf::from).filter(|it| it.is_absolute());
-    chosen.into_iter().chain(TEMPORARY.map(PathBuf::from)).map(move |it| it.join(&name))
+    // $TMPDIR comes last, because the next gate may have another.
+    TEMPORARY.map(PathBuf::from).into_iter().chain(chosen).map(move |it| it.join(&name))
 }
 
 /// Anyone can make a folder of that name, to read records or to plant some.

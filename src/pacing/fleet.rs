@@ -62,8 +62,9 @@ impl HostLimiter {
     pub(super) fn publish_stamps(&self, member: &str, rate: &RateState) {
         let Some(fleet) = &self.fleet else { return };
         for stamp in &rate.clocks {
-            let ago = stamp.at.map(|at| now().saturating_duration_since(at));
-            if let Some(ago) = ago.filter(|&ago| ago < stamp.delay) {
+            // Even one whose delay has passed, since the new key may have a longer delay.
+            if let Some(at) = stamp.at {
+                let ago = now().saturating_duration_since(at);
                 fleet.stamp(&self.names(member), &[(stamp.clock.number(), stamp.delay)], ago);
             }
         }

@@ -27,6 +27,7 @@ const MAX_CONNECTIONS: usize = 100_000;
 pub struct Gate {
     /// Empty unless it is one of a fleet.
     pub name: String,
+    pub started_at: Timestamp,
     pub(super) policy: ArcSwap<Policy>,
     pub certificates: CertCache,
     pub journal: Arc<Journal>,
@@ -55,6 +56,7 @@ impl Gate {
     ) -> Self {
         Self {
             name: policy.pacer.fleet.as_ref().map(|it| it.name.clone()).unwrap_or_default(),
+            started_at: Timestamp::now(),
             policy: ArcSwap::from_pointee(policy),
             certificates,
             buffer: journal.buffer(),

@@ -26,6 +26,8 @@ pub const CA_PATH: &str = "/ca.pem";
 pub const FINGERPRINT_MARK: &str = "#sha256=";
 /// The totals of the crawler that asks.
 pub const COUNTS_PATH: &str = "/counts";
+/// When the totals began.
+pub const STARTED_HEADER: &str = "crawlgate-started";
 /// Comes with the totals if some of their records are not in the journal.
 pub const JOURNAL_PROBLEM_HEADER: &str = "crawlgate-journal-problem";
 
@@ -50,9 +52,11 @@ pub fn about_the_gate(
                 serde_json::to_string(&client.identify(&head.headers).ok()?.counts.summary())
                     .ok()?;
             let journal = client.gate().journal.clone();
+            let started = client.gate().started_at.as_microsecond();
             Some(Box::pin(async move {
                 let kind = HeaderValue::from_static("application/json");
                 let mut page = ResponseBody::page(StatusCode::OK, kind, summary);
+                page.headers_mut().insert(STARTED_HEADER, started.into());
                 if let Some(problem) = journal.problem().await.and_then(|it| it.parse().ok()) {
                     page.headers_mut().insert(JOURNAL_PROBLEM_HEADER, problem);
                 }

@@ -21,6 +21,8 @@ mod write_timeouts;
 
 pub use gate::Gate;
 pub use listener::Listener;
-pub use local_responses::{CA_PATH, COUNTS_PATH, FINGERPRINT_MARK, JOURNAL_PROBLEM_HEADER};
+pub use local_responses::{
+    CA_PATH, COUNTS_PATH, FINGERPRINT_MARK, JOURNAL_PROBLEM_HEADER, STARTED_HEADER,
+};
 pub use upgrade::{RUN_HEADER, RUN_PATH, RUN_PROTOCOL, RemoteRunOptions};
 pub use workers::Workers;

@@ -283,6 +283,18 @@ fn a_reload_brings_a_hosts_clock_to_its_new_group() {
 
 #[test]
 #[ignore = "needs Redis: tests/fleet"]
+fn a_new_groups_longer_delay_counts_from_a_request_whose_own_had_passed() {
+    let (redis, site) = (Redis::start(&[]), Site::with_robots("http", ""));
+    let gates = fleet::<2>(&redis.settings());
+    assert_eq!(gates[0].get(&site.url("/")).status(), 200);
+    let slow = "site = [{ hosts = ['*.test'], shared_pace = true, delay = '1h' }]";
+    gates.iter().for_each(|gate| gate.reconfigure(&(redis.settings() + slow)));
+    gates[1].client().with("Prefer: wait=1").get(&site.url_at("other.test", "/"));
+    assert_eq!(site.pages().len(), 1);
+}
+
+#[test]
+#[ignore = "needs Redis: tests/fleet"]
 fn a_groups_pause_binds_a_gate_without_the_group_and_ends_with_a_resume_of_any_member() {
     let redis = Redis::start(&[]);
     let gates = [&group("'*.test'"), ""].map(|sites| Gate::start(&(redis.settings() + sites)));

@@ -28,6 +28,9 @@ fn run_fails_and_the_idle_gate_stays_until_it_can_write() {
     assert!(ran.code == Some(2) && ran.err.contains("1 record only in memory"), "{ran:?}");
     assert_eq!(home.run(&["run", "sh", "-c", "exit 42"]).code, Some(42));
     assert!(home.run(&["status"]).success().err.contains("cannot write its journal"));
+    for command in ["log", "report"] {
+        assert!(home.run(&[command]).err.contains("1 record only in memory"), "{command}");
+    }
 
     fs::copy(home.path("gate.toml"), home.path("other.toml")).unwrap();
     let gate = home.gate_process();
@@ -54,8 +57,10 @@ fn the_next_gate_takes_in_what_a_stopped_one_could_not_write() {
     let names_a_folder = || home.run(&["status"]).err.contains("crawlgate-journal-");
     eventually("the saved records", || names_a_folder().then_some(()));
 
+    assert!(home.run(&["log"]).err.contains("crawlgate-journal-"));
+
     unblock_journal(&home);
-    home.run(&["run", "true"]).success();
+    Ran::of(home.command(&["run", "true"]).env_remove("TMPDIR")).success();
     assert_eq!(home.records(2)[1]["url"], site.url("/x"));
     assert!(!names_a_folder());
 }

@@ -62,7 +62,7 @@ fn evictions_for_another_application_shorten_no_gap_and_starve_no_host() {
 
 #[test]
 #[ignore = "needs Redis: tests/fleet"]
-fn a_volatile_policy_cannot_evict_the_clocks_while_a_gate_runs() {
+fn a_volatile_policy_cannot_evict_the_clocks() {
     let redis = Redis::start(&["maxmemory 8mb", "maxmemory-policy volatile-lru"]);
     let (gate, site) = (Gate::start(&redis.settings()), Site::with_robots("http", HOURLY));
     assert_eq!(gate.get(&site.url("/")).status(), 200);
@@ -74,7 +74,27 @@ fn a_volatile_policy_cannot_evict_the_clocks_while_a_gate_runs() {
     // Its name from before the outage must lapse first.
     std::thread::sleep(Duration::from_secs(6));
     gate.stop();
-    assert!(!redis.ask("PTTL crawlgate:state").starts_with(":-"));
+    redis.ask("CONFIG SET maxmemory 1\r\nPING\r\nCONFIG SET maxmemory 8mb");
+    let next = Gate::start(&redis.settings());
+    wait_until_ready(&next);
+    assert_eq!(at_once(&next, &site.url("/")), "429 wait_exceeded");
+    assert!(!next.log().contains("just visited"));
+}
+
+#[test]
+#[ignore = "needs Redis: tests/fleet"]
+fn an_eviction_that_no_gate_saw_shortens_no_gap() {
+    let redis = Redis::start(&["maxmemory 8mb", "maxmemory-policy allkeys-lru"]);
+    let (gate, site) = (Gate::start(&redis.settings()), Site::with_robots("http", HOURLY));
+    assert_eq!(gate.get(&site.url("/")).status(), 200);
+    gate.stop();
+    redis.ask("CONFIG SET maxmemory 1");
+    eventually("evictions", || redis.ask("DBSIZE").starts_with(":0").then_some(()));
+    redis.ask("CONFIG SET maxmemory 8mb");
+    let next = Gate::start(&redis.settings());
+    next.wait_for_log("has been evicting keys");
+    next.client().with("Prefer: wait=3").get(&site.url("/"));
+    assert_eq!(site.pages().len(), 1);
 }
 
 #[test]

@@ -101,3 +101,14 @@ fn a_gate_that_cannot_take_purposes_is_not_used_without_them() {
     let unknown = "GET /run HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: crawlgate\r\nCrawlgate-Run: {\"later\":1}\r\n\r\n";
     assert!(gate.client().connect().ask(unknown).text().contains("unknown field `later`"));
 }
+
+#[test]
+fn a_run_fails_if_the_teams_gate_restarts_under_it() {
+    let home = Home::new(&format!("listen = '127.0.0.1:{}'", free_port()));
+    let (gate, teammate) = (home.serve(), Home::new(""));
+    let run = Run::start(&teammate, &["--gate", &gate.join_url(&["--crawler", "prices"])]);
+    gate.stop();
+    let _next = home.serve();
+    let ran = run.finish();
+    assert!(ran.code == Some(2) && ran.err.contains("restarted"), "{ran:?}");
+}
