@@ -77,7 +77,7 @@ fn wildcards() {
                     .is_some()
             })
             .for_each(drop);
-        let (file, path) = (RobotsTxt::parse(text.clone().into()), format!("/{path}"));
+        let (file, path) = (RobotsTxt::parse(text.clone()), format!("/{path}"));
         file.judge(None, "/");
         let began = Instant::now();
         let (allowed, judged) = (file.judge(None, &path).allowed(), began.elapsed());

@@ -1,26 +1,42 @@
-//! A forward proxy that keeps a team's crawlers to robots.txt and Crawl-delay.
+//! crawlgate is a forward proxy that keeps a team's crawlers to robots.txt and Crawl-delay.
 //!
-//! This library exists for the `crawlgate` binary, its tests and its benchmarks, and its API may
-//! change in any release. ARCHITECTURE.md is the map.
+//! As a library it offers [`robots`], the proxy's parser and matcher for robots.txt.
 
-pub mod admin;
-pub mod app;
-pub mod cache;
-pub mod cli;
-pub mod config;
-pub mod fleet;
-pub mod http;
-pub mod journal;
-pub mod metrics;
-pub mod pacing;
-pub mod policy;
-pub mod proxy;
-pub mod review;
 pub mod robots;
+
+// The rest is public only for the binary, its tests and its benchmarks, and may change in any
+// release. ARCHITECTURE.md is the map.
+mod admin;
+#[doc(hidden)]
+pub mod app;
+#[doc(hidden)]
+pub mod cache;
+#[doc(hidden)]
+pub mod cli;
+#[doc(hidden)]
+pub mod config;
+mod fleet;
+mod gate;
+#[doc(hidden)]
+pub mod http;
+#[doc(hidden)]
+pub mod journal;
+#[doc(hidden)]
+pub mod pacing;
+#[doc(hidden)]
+pub mod policy;
+mod proxy;
+#[doc(hidden)]
+pub mod review;
+#[doc(hidden)]
 pub mod signals;
+#[doc(hidden)]
 pub mod store;
-pub mod survey;
+mod survey;
+#[doc(hidden)]
 pub mod target;
+#[doc(hidden)]
 pub mod tls;
-pub mod upstream;
+mod upstream;
+#[doc(hidden)]
 pub mod util;

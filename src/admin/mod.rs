@@ -13,9 +13,9 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
-use crate::proxy::{Gate, Listener};
+use crate::gate::{Gate, Worker};
+use crate::proxy::Listener;
 use crate::store::StateDir;
-use crate::upstream::Pool;
 
 const MAX_CONNECTIONS: usize = 256;
 const IDLE_TIME: Duration = Duration::from_secs(75);
@@ -25,7 +25,7 @@ pub struct Admin {
     pub state: StateDir,
     /// The proxy's port.
     pub listener: Arc<Listener>,
-    pub pool: Arc<Pool>,
+    pub worker: Arc<Worker>,
 }
 
 impl Admin {
@@ -34,7 +34,7 @@ impl Admin {
             TowerToHyperService::new(routes::router(self.into())),
             Arc::new(Semaphore::new(MAX_CONNECTIONS)),
         );
-        while let Ok(seat) = room.clone().acquire_owned().await {
+        while let Ok(permit) = room.clone().acquire_owned().await {
             let Ok((stream, _)) = listener.accept().await else {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
@@ -44,14 +44,13 @@ impl Admin {
                 .timer(TokioTimer::new())
                 .header_read_timeout(IDLE_TIME)
                 .serve_connection(TokioIo::new(stream), service.clone());
-            tokio::spawn(async move { drop((connection.await, seat)) });
+            tokio::spawn(async move { drop((connection.await, permit)) });
         }
     }
 
     /// What keeps the gate from taking requests.
     fn obstacles(&self) -> Vec<String> {
-        let (cut_off, is_full) =
-            (self.gate.policy().pacer.cut_off(), self.gate.journal.health.is_full());
+        let (cut_off, is_full) = (self.gate.pacer.cut_off(), self.gate.journal.health.is_full());
         let obstacles = [
             self.listener.is_closing().then(|| "The gate is stopping.".into()),
             cut_off.map(|cause| format!("No request is sent, because {cause}.")),

@@ -155,7 +155,8 @@ async fn ca(State(admin): Shared) -> impl IntoResponse {
 }
 
 async fn metrics(State(admin): Shared) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], metrics::render(&admin))
+    let text = metrics::render(&admin).expect("the names are valid and distinct");
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 
 async fn ready(State(admin): Shared) -> (StatusCode, String) {

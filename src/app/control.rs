@@ -14,16 +14,16 @@ use parking_lot::Mutex;
 use tokio::net::UnixStream;
 use tokio::task::coop::consume_budget;
 
+use super::logging::Verbose;
 use super::protocol::{Attached, CacheStatus, PortClosed, Request, Status, VERSION};
 use super::running::DRAIN_TIME;
 use super::{App, Channel, Role};
 use crate::cache::{Purge, Usage};
 use crate::config::{ProxyUrl, Source};
+use crate::gate::{BriefVerdict, Gate, SiteSummary};
 use crate::journal::Record;
-use crate::policy::{
-    BriefVerdict, Caller, CheckResult, Policy, RunOptions, SiteSummary, check_brief,
-};
-use crate::proxy::{Gate, Listener};
+use crate::policy::{Caller, CheckResult, Policy, RunOptions};
+use crate::proxy::Listener;
 use crate::store::Traffic;
 use crate::target::Target;
 use crate::upstream::Proxies;
@@ -36,6 +36,7 @@ const CHECKS_AT_ONCE: usize = 64;
 struct Session {
     app: Arc<App>,
     is_attached: bool,
+    verbose: Option<Verbose>,
     port: Option<Arc<Listener>>,
     /// The journal's count of lost records when the session began.
     unrecorded_before: usize,
@@ -49,6 +50,7 @@ pub async fn serve(app: Arc<App>, stream: UnixStream) {
     let mut session = Session {
         app: app.clone(),
         is_attached: false,
+        verbose: None,
         port: None,
         unrecorded_before: app.gate.journal.health.unrecorded.load(Relaxed),
         check_options: None,
@@ -78,6 +80,7 @@ impl Session {
             Request::Status => channel.reply(status(app).map(Ok)).await,
             Request::GiveWay => channel.reply(ready(app.leave_if_idle_for(Duration::ZERO))).await,
             Request::Attach(source) => channel.reply(ready(self.attach(&source))).await,
+            Request::Verbose => channel.reply(ready(Ok(self.be_verbose()))).await,
             Request::OpenPort(options) => channel.reply(ready(self.open_port(options))).await,
             Request::ClosePort => channel.reply(self.close_port().map(Ok)).await,
             Request::Check { options, urls } => channel.reply(self.check(options, urls)).await,
@@ -114,6 +117,14 @@ impl Session {
         app.reload_if_changed();
         app.users.lock().count += usize::from(!std::mem::replace(&mut self.is_attached, true));
         Ok(Attached::Yes)
+    }
+
+    fn be_verbose(&mut self) -> String {
+        self.verbose = Some(Verbose::start());
+        match self.app.role {
+            Role::OnDemand => self.app.state.log().display().to_string(),
+            Role::Serving => format!("the stderr of process {}", std::process::id()),
+        }
     }
 
     fn open_port(&mut self, options: RunOptions) -> Result<SocketAddr> {
@@ -165,7 +176,7 @@ impl Session {
         is_audit: bool,
     ) -> Result<SiteSummary> {
         let (caller, root) = (self.caller(options)?, Target::parse(origin)?);
-        let summary = SiteSummary::gather(&caller, &root, &self.app.pool, is_audit).await;
+        let summary = SiteSummary::gather(&caller, &root, self.app.workers.first(), is_audit).await;
         if is_audit {
             self.app.gate.note(Record {
                 crawler: (*caller.crawler).into(),
@@ -182,7 +193,7 @@ impl Session {
     ) -> Result<Vec<BriefVerdict>> {
         let (caller, mut verdicts) = (self.caller(options)?, Vec::with_capacity(urls.len()));
         for url in urls {
-            verdicts.push(check_brief(url, &caller, &self.app.pool).await);
+            verdicts.push(self.app.workers.first().check_brief(&url, &caller).await);
             // A long list must leave room for heartbeats.
             consume_budget().await;
         }
@@ -193,7 +204,7 @@ impl Session {
         let caller = self.caller(options)?;
         let is_new = |sha256: &str| self.files_noted.lock().insert(sha256.into());
         let checks = futures_util::stream::iter(urls)
-            .map(|url| CheckResult::by_gate(url, &caller, &self.app.pool, is_new));
+            .map(|url| self.app.workers.first().check(url, &caller, is_new));
         Ok(checks.buffered(CHECKS_AT_ONCE).collect().await)
     }
 }

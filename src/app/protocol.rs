@@ -24,6 +24,8 @@ pub enum Request {
     GiveWay,
     /// Answered with `Attached`.
     Attach(Box<Source>),
+    /// Turns debug events on until the connection closes. Answered with where the gate logs, in words.
+    Verbose,
     /// Answered with the port's address.
     OpenPort(RunOptions),
     /// Answered with `PortClosed`.

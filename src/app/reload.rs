@@ -8,6 +8,7 @@ use anyhow::Result;
 
 use super::App;
 use crate::config::{Settings, Source};
+use crate::policy::Policy;
 use crate::tls::ClientFiles;
 use crate::upstream::Network;
 
@@ -97,9 +98,9 @@ impl App {
         let network = Arc::new(Network::new(settings.clone(), old.network.own.clone())?);
         ClientFiles::in_folder(self.state.path())
             .write(&self.gate.certificates.authority.chain, &settings.tls.extra_roots)?;
-        old.pacer.regroup(&settings);
+        self.gate.pacer.regroup(&settings);
         self.gate.journal.set_retention((&settings.journal).into());
-        self.gate.replace_policy(|old| old.with(settings.clone(), network.clone()));
+        self.gate.replace_policy(|_| Policy::new(settings.clone(), network.clone()));
         Ok(settings)
     }
 }

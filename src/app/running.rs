@@ -19,14 +19,14 @@ use crate::admin::Admin;
 use crate::cache::Cache;
 use crate::config::{self, Listen, Settings, Source};
 use crate::fleet::Fleet;
+use crate::gate::{Gate, Workers};
 use crate::journal::Journal;
 use crate::pacing::Pacer;
 use crate::policy::Policy;
-use crate::proxy::{Gate, Listener, Workers};
-use crate::robots::{Document, RobotsCache};
+use crate::proxy::Listener;
 use crate::store::{StateDir, Store};
 use crate::tls::{Authority, CertCache, ClientFiles, fingerprint};
-use crate::upstream::{Network, Pool};
+use crate::upstream::Network;
 
 const TICK: Duration = Duration::from_millis(250);
 /// How long a gate that was started on demand outlives its last user.
@@ -52,8 +52,6 @@ pub struct App {
     pub(super) workers: Workers,
     main: Option<Arc<Listener>>,
     pub admin_address: Option<SocketAddr>,
-    /// For what commands ask of the gate itself.
-    pub(super) pool: Arc<Pool>,
     pub(super) watch: Mutex<Watch>,
     pub(super) users: Mutex<Users>,
     /// Those of runs.
@@ -97,20 +95,21 @@ impl App {
             state.cluster_epoch(),
             event,
         )?;
-        let pacer = Arc::new(
-            Pacer::restore(store.clone(), fleet.clone(), &settings)
-                .await
-                .context("cannot read the state database")?,
-        );
-
-        let documents = [Document::RobotsTxt, Document::TdmRep]
-            .map(|it| Arc::new(RobotsCache::new(it, store.clone(), fleet.clone())));
-        let policy = Policy::new(settings.clone(), network, documents, pacer, journal.buffer());
+        let pacer = Pacer::restore(store.clone(), fleet.clone(), &settings)
+            .await
+            .context("cannot read the state database")?;
+        let policy = Policy::new(settings.clone(), network);
         let cache = Cache::open(&state.cache(), &settings.cache)
             .await
             .with_context(|| format!("cannot use {}", state.cache().display()))?;
-        let gate =
-            Arc::new(Gate::new(policy, CertCache::new(authority)?, journal.clone(), store, cache));
+        let gate = Arc::new(Gate::new(
+            policy,
+            pacer,
+            CertCache::new(authority)?,
+            journal.clone(),
+            store,
+            cache,
+        ));
         if let Some(fleet) = fleet {
             let gate = gate.clone();
             tokio::spawn(async move {
@@ -124,7 +123,7 @@ impl App {
                 tokio::time::sleep(Duration::from_millis(5)).await;
             }
         }
-        let workers = Workers::start(&journal)?;
+        let workers = Workers::start(&gate)?;
         let control = socket::listen(&state)?;
         let listen = settings.listen.0;
         let main = (role == Role::Serving)
@@ -133,13 +132,18 @@ impl App {
         let main = main.with_context(|| {
             format!("cannot listen on {listen} (another address can be given with --listen)")
         })?;
-        let (pool, mut admin_address) = (Pool::start(), None);
+        let mut admin_address = None;
         if let Some(listener) = main.clone().filter(|_| settings.admin.enabled) {
             let incoming = admin_listener(settings.admin.listen).await?;
             gate.policy().network.own.add(*admin_address.insert(incoming.local_addr()?));
             tokio::spawn(
-                Admin { gate: gate.clone(), state: state.clone(), listener, pool: pool.clone() }
-                    .serve(incoming),
+                Admin {
+                    gate: gate.clone(),
+                    state: state.clone(),
+                    listener,
+                    worker: workers.first().clone(),
+                }
+                .serve(incoming),
             );
         }
         Ok(Arc::new(Self {
@@ -150,7 +154,6 @@ impl App {
             gate,
             workers,
             main,
-            pool,
             admin_address,
             users: Mutex::new(Users { count: 0, last_seen: Instant::now() }),
             ports: Mutex::default(),
@@ -191,15 +194,14 @@ impl App {
         sessions.join_all().await;
         self.workers.stop();
         upkeep.stop();
-        if let Some(fleet) = &self.gate.policy().pacer.fleet {
+        if let Some(fleet) = &self.gate.pacer.fleet {
             fleet.leave().await;
         }
         self.gate.store_traffic();
         self.gate.refusal_log.end_second();
         // This waits for the cache's writes, whose failure has been logged.
         _ = self.gate.cache.usage().await;
-        let stored =
-            self.gate.policy().pacer.close().await.context("cannot store the hosts' clocks");
+        let stored = self.gate.pacer.close().await.context("cannot store the hosts' clocks");
         self.gate.journal.close().and(stored)
     }
 

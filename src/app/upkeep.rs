@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use crate::proxy::Gate;
+use crate::gate::Gate;
 
 const TICK: Duration = Duration::from_secs(1);
 const TIDY_EVERY: Duration = Duration::from_secs(60);
@@ -42,8 +42,8 @@ fn work(gate: &Gate, stop: &mpsc::Receiver<()>) {
     while stop.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
         gate.store_traffic();
         gate.refusal_log.end_second();
-        if gate.policy().pacer.is_crowded() {
-            gate.policy().pacer.sweep();
+        if gate.pacer.is_crowded() {
+            gate.pacer.sweep();
         }
         let state = gate.journal.state_of_files();
         if tidied_state.replace(state) == Some(state)
@@ -52,7 +52,7 @@ fn work(gate: &Gate, stop: &mpsc::Receiver<()>) {
             continue;
         }
         tidied_at = Some(Instant::now());
-        gate.policy().pacer.sweep();
+        gate.pacer.sweep();
         match gate.journal.tidy(|| stop.try_recv() == Err(TryRecvError::Disconnected)) {
             Ok(oldest_record) if is_due(forgot_at, FORGET_EVERY) => {
                 gate.store.forget_before(oldest_record.unwrap_or_else(Timestamp::now)).detach();

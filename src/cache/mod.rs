@@ -21,6 +21,7 @@ mod transaction;
 pub use body::Stored;
 pub use disk::Usage;
 pub use fill::Filling;
+pub use lock::LockStatus;
 pub use outcome::Outcome;
 pub use sessions::{Replay, SessionOwner};
 pub use tiers::{Cache, Purge};

@@ -79,7 +79,7 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
 fn read_robots(path: &Path) -> io::Result<RobotsTxt> {
     let mut body = Vec::new();
     File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut body)?;
-    Ok(RobotsTxt::parse(body.into()))
+    Ok(RobotsTxt::parse(body))
 }
 
 impl Checker<'_> {

@@ -16,7 +16,7 @@ use crate::store::StateDir;
 use crate::tls::{Authority, ClientFiles};
 
 /// Longer than a gate takes to drain.
-const PATIENCE: Duration = Duration::from_secs(30);
+const START_TIMEOUT: Duration = Duration::from_secs(30);
 /// A wait is explained once it is this long.
 const MAX_QUIET_WAIT: Duration = Duration::from_secs(3);
 const WATCH_EVERY: Duration = Duration::from_secs(1);
@@ -42,7 +42,7 @@ impl<'a> Attempts<'a> {
                 self.state.lock_holder().map_or("a process".into(), |id| format!("process {id}"));
             format!("{process} holds the lock in {}", self.state.path().display())
         };
-        ensure!(waited < PATIENCE, "{} and does not answer", holder());
+        ensure!(waited < START_TIMEOUT, "{} and does not answer", holder());
         if waited >= MAX_QUIET_WAIT && !std::mem::replace(&mut self.has_explained, true) {
             output::tell(format_args!("{}: waiting for it to start or stop", holder()));
         }
@@ -112,7 +112,15 @@ pub async fn attach_in(state: &StateDir, global: &GlobalArgs) -> Result<Channel>
         match running(state).await? {
             Some((mut gate, _)) => {
                 match gate.try_ask(&Request::Attach(source.clone().into())).await? {
-                    Some(Ok(Attached::Yes)) => return Ok(gate),
+                    Some(Ok(Attached::Yes)) => {
+                        if global.verbose {
+                            let place: String = gate.ask(&Request::Verbose).await?;
+                            output::tell(format_args!(
+                                "each step of each request is logged to {place}"
+                            ));
+                        }
+                        return Ok(gate);
+                    }
                     Some(Err(why)) => bail!(why),
                     Some(Ok(Attached::Leaving)) | None => {}
                 }
@@ -145,7 +153,7 @@ async fn start(source: &Source) -> Result<()> {
     input.write_all(&serde_json::to_vec(source)?).await.context("cannot start a gate")?;
     drop(input);
     let mut complaint = String::new();
-    let Ok(read) = tokio::time::timeout(PATIENCE, output.read_to_string(&mut complaint)).await
+    let Ok(read) = tokio::time::timeout(START_TIMEOUT, output.read_to_string(&mut complaint)).await
     else {
         bail!(
             "the gate (process {}) is starting, and does not answer yet",

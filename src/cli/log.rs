@@ -23,7 +23,7 @@ const FOLLOW_EVERY: Duration = Duration::from_millis(100);
 #[derive(clap::Args)]
 pub struct Args {
     /// Show this one record, with the robots.txt that was in force then
-    #[arg(conflicts_with_all = ["denied", "reason", "host", "crawler", "since", "until", "follow"])]
+    #[arg(conflicts_with_all = ["denied", "reason", "host", "crawler", "since", "until", "follow", "all"])]
     id: Option<Id>,
     /// Only refusals, and what report mode would have refused
     #[arg(long)]
@@ -33,6 +33,9 @@ pub struct Args {
     reason: Option<Reason>,
     #[command(flatten)]
     scope: Scope,
+    /// Also the gate's own fetches, such as those of robots.txt
+    #[arg(long)]
+    all: bool,
     /// Keep reading as records are written
     #[arg(long, short)]
     follow: bool,
@@ -118,7 +121,12 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
             found.to_string().trim_end().into()
         })?);
     }
-    let filter = Filter { denied: args.denied, reason: args.reason, ..args.scope.filter()? };
+    let filter = Filter {
+        denied: args.denied,
+        reason: args.reason,
+        own_fetches: args.all,
+        ..args.scope.filter()?
+    };
     let mut reader = Reader::new(states.iter().map(StateDir::journal), filter);
     let (mut out, zone) =
         (BufWriter::with_capacity(64 << 10, io::stdout().lock()), TimeZone::system());
@@ -166,12 +174,17 @@ fn write_row(out: &mut impl Write, record: &Record, zone: &TimeZone) -> io::Resu
         Decision::Deny => Colour::Red,
         Decision::WouldDeny | Decision::Error => Colour::Yellow,
     };
+    let crawler = match &*record.crawler {
+        _ if record.is_own_fetch() => "(gate)",
+        "" => "-",
+        name => name,
+    };
     write!(
         out,
         "{}  {}  {:12}  {}  {:6}  {} {}",
         zone.to_datetime(record.time.0).strftime("%F %T"),
         paint(Colour::Dim, record.id),
-        printable(if record.crawler.is_empty() { "-" } else { &record.crawler }),
+        printable(crawler),
         paint(colour, format_args!("{:10}", record.decision.name())),
         record.status.map_or("-".into(), |status| status.to_string()),
         printable(&record.method),

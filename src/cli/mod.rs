@@ -96,6 +96,9 @@ struct GlobalArgs {
     /// Where the CA, the journal and the hosts' clocks are kept [default: ~/.local/state/crawlgate]
     #[arg(long, global = true, value_name = "DIR")]
     state_dir: Option<PathBuf>,
+    /// Have this machine's gate log each step of each request, for as long as the command runs
+    #[arg(long, short, global = true)]
+    verbose: bool,
 }
 
 impl GlobalArgs {

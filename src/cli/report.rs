@@ -28,7 +28,8 @@ pub struct Args {
 }
 
 pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
-    let (states, filter) = (args.scope.states(global).await?, args.scope.filter()?);
+    let (states, mut filter) = (args.scope.states(global).await?, args.scope.filter()?);
+    filter.own_fetches = filter.host.is_some();
     let mut reader = Reader::new(states.iter().map(StateDir::journal), filter.clone());
     // It draws only on a terminal.
     let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template(

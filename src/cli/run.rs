@@ -123,6 +123,7 @@ async fn report_trouble(state: &StateDir) -> Infallible {
 async fn through_remote(args: &Args, global: &GlobalArgs, remote: &Remote) -> Result<Outcome> {
     Remote::rule_out("--crawler", args.crawling.crawler.is_some())?;
     Remote::rule_out("--replay", args.replay.is_some())?;
+    Remote::rule_out("--verbose", global.verbose)?;
     ensure!(
         !args.crawling.allow_private,
         "--allow-private has no say at another machine's gate: that is for its network.allow_private"

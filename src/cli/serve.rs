@@ -10,6 +10,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::local::{Attempts, ask_to_leave};
 use super::{GlobalArgs, output};
+use crate::app::logging::{LogFormat, Verbose};
 use crate::app::protocol::{Request, Status};
 use crate::app::{App, Role, connect, logging};
 use crate::config::{Listen, Source};
@@ -23,6 +24,9 @@ pub struct Args {
     /// Let requests reach loopback and private addresses
     #[arg(long, env = "CRAWLGATE_ALLOW_PRIVATE", value_parser = clap::builder::FalseyValueParser::new())]
     allow_private: bool,
+    /// How to write the log on stderr. RUST_LOG sets its level
+    #[arg(long, value_enum, value_name = "FORMAT", default_value_t)]
+    log_format: LogFormat,
 }
 
 pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
@@ -32,7 +36,8 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
     let is_stdout_for_records = settings.journal.stdout;
     let crawler = if settings.has_passwords() { " --crawler NAME" } else { "" };
     let lock = take_over(&StateDir::new(&settings.state_dir)).await?;
-    let _log = logging::start(LevelFilter::INFO);
+    let _log = logging::start(LevelFilter::INFO, args.log_format);
+    let _verbose = global.verbose.then(Verbose::start);
     let app = App::start(source, settings, Role::Serving, lock).await?;
     obey_signals(&app)?;
 
@@ -92,7 +97,7 @@ pub async fn on_demand() -> Result<()> {
         let Some(lock) = state.lock()? else { return anyhow::Ok(None) };
         rustix::stdio::dup2_stderr(std::fs::File::create(state.log())?)?;
         // Refusals are in the journal, and nobody watches this log grow.
-        let log = logging::start(LevelFilter::WARN);
+        let log = logging::start(LevelFilter::WARN, LogFormat::Text);
         let app = App::start(source, settings, Role::OnDemand, lock).await?;
         obey_signals(&app)?;
         Ok(Some((app, log)))

@@ -12,7 +12,6 @@ use jiff::{SpanRelativeTo, civil::Date};
 use serde::Deserialize;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{Error, MapAccess, Visitor};
-use subtle::ConstantTimeEq;
 
 use crate::target::{Host, Pattern};
 
@@ -350,7 +349,11 @@ impl Secret {
     /// Compares digests, so that the time taken shows neither the content nor the length.
     pub fn is(&self, offered: &[u8]) -> bool {
         let digest = |bytes| aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes);
-        digest(self.0.as_bytes()).as_ref().ct_eq(digest(offered).as_ref()).into()
+        aws_lc_rs::constant_time::verify_slices_are_equal(
+            digest(self.0.as_bytes()).as_ref(),
+            digest(offered).as_ref(),
+        )
+        .is_ok()
     }
 }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
-use super::{Decision, Time};
+use super::{Decision, Record, Time};
 
 const NAME_TIME: &str = "%Y%m%dT%H%M%S%.6fZ";
 const READ_BUFFER: usize = 128 << 10;
@@ -19,17 +19,31 @@ pub enum Stream {
     Allowed,
     /// Every other decision.
     Refused,
+    /// The gate's own fetches, whatever their decision.
+    Own,
 }
 
 impl Stream {
-    pub const ALL: [Self; 2] = [Self::Allowed, Self::Refused];
+    pub const ALL: [Self; 3] = [Self::Allowed, Self::Refused, Self::Own];
 
-    pub fn of(decision: Decision) -> Self {
-        if decision == Decision::Allow { Self::Allowed } else { Self::Refused }
+    pub fn of(record: &Record) -> Self {
+        match record.decision {
+            _ if record.is_own_fetch() => Self::Own,
+            Decision::Allow => Self::Allowed,
+            _ => Self::Refused,
+        }
     }
 
     fn name(self) -> &'static str {
-        ["allowed", "refused"][self as usize]
+        ["allowed", "refused", "own"][self as usize]
+    }
+
+    /// The gate's own fetches are beside the journal, so that it holds one record for each client request.
+    pub fn folder(self, journal: &Path) -> PathBuf {
+        match self {
+            Self::Own => journal.with_file_name("journal-own"),
+            _ => journal.into(),
+        }
     }
 }
 
@@ -87,6 +101,14 @@ impl Segment {
             entries.iter().filter_map(|entry| Self::from_path(&entry.path())).collect();
         segments.sort();
         segments.dedup_by_key(|segment| (segment.first, segment.stream));
+        Ok(segments)
+    }
+
+    /// With the gate's own fetches.
+    pub fn list_all(journal: &Path) -> io::Result<Vec<Self>> {
+        let mut segments =
+            [Self::list(journal)?, Self::list(&Stream::Own.folder(journal))?].concat();
+        segments.sort();
         Ok(segments)
     }
 
@@ -162,8 +184,11 @@ fn seek_to(file: &mut BufReader<File>, length: u64, time: &[u8]) -> io::Result<(
 /// The lines of a block, each with its newline.
 pub fn lines(block: &[u8]) -> impl Iterator<Item = &[u8]> {
     let mut start = 0;
-    memchr::memchr_iter(b'\n', block)
-        .map(move |end| &block[std::mem::replace(&mut start, end + 1)..=end])
+    memchr::memchr_iter(b'\n', block).map(move |end| {
+        let line = &block[start..=end];
+        start = end + 1;
+        line
+    })
 }
 
 /// The text of a line's time, without parsing the line. Empty if the line is damaged.

@@ -18,6 +18,8 @@ pub struct Filter {
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
     pub id: Option<Id>,
+    /// Whether the gate's own fetches are read too.
+    pub own_fetches: bool,
 }
 
 impl Filter {

@@ -13,7 +13,7 @@ mod writer;
 pub use counts::{Counts, CrawlerCounts, Summary};
 pub use filter::{Filter, parse_time};
 pub use reader::{Reader, latest_refusals};
-pub use record::{Decision, Id, Record, Time};
+pub use record::{Decision, Id, OWN_CLIENT, Record, Time};
 pub use retention::Retention;
 pub use spill::spilled;
 pub use writer::{Journal, JournalBuffer};

@@ -49,6 +49,7 @@ impl Reader {
         self.look_for_more()?;
         let [since, until] = [self.filter.since, self.filter.until]
             .map(|time| time.map(|it| Time(it).text().into_bytes()));
+        let id = self.filter.id.map(|id| id.to_string());
         for number in 0.. {
             let Some(at) = self.earliest()? else { break };
             if number % LINES_PER_PROGRESS == 0 {
@@ -60,8 +61,13 @@ impl Reader {
             }
             if since.as_ref().is_none_or(|since| time_text(line) >= since.as_slice())
                 && self.filter.may_match(line)
+                && id.as_ref().is_none_or(|id| memchr::memmem::find(line, id.as_bytes()).is_some())
             {
                 match Record::parse(line) {
+                    // No other record has that id.
+                    Some(record) if self.filter.id == Some(record.id) => {
+                        return each(&record, line);
+                    }
                     Some(record) if self.filter.matches(&record) => each(&record, line)?,
                     Some(_) => {}
                     None => self.damaged += 1,
@@ -78,10 +84,11 @@ impl Reader {
 
     fn look_for_more(&mut self) -> io::Result<()> {
         // Listed first: once a later file is seen, the earlier one is complete.
+        let list = if self.filter.own_fetches { Segment::list_all } else { Segment::list };
         let mut segments = self
             .folders
             .iter()
-            .map(|folder| Segment::list(folder))
+            .map(|folder| list(folder))
             .collect::<io::Result<Vec<_>>>()?
             .concat();
         segments.sort();
@@ -95,7 +102,7 @@ impl Reader {
         };
         let wanted = segments
             .into_iter()
-            .filter(|it| it.stream == Stream::Refused || !self.filter.only_refusals());
+            .filter(|it| it.stream != Stream::Allowed || !self.filter.only_refusals());
         self.unopened.extend(
             wanted
                 .filter(is_in_time)

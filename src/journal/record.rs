@@ -10,6 +10,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::http::refusal::Reason;
 
+/// The `client` of the gate's own fetches, which no address can be mistaken for.
+pub const OWN_CLIENT: &str = "gate";
+
 #[derive(
     Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
@@ -119,6 +122,10 @@ impl<'a> Record<'a> {
         self.bytes.filter(|_| self.sent_at.is_some() && !self.is_from_cache()).unwrap_or_default()
     }
 
+    pub fn is_own_fetch(&self) -> bool {
+        self.client == OWN_CLIENT
+    }
+
     pub fn is_request(&self) -> bool {
         !self.client.is_empty() || self.exception.is_empty()
     }
@@ -167,7 +174,8 @@ impl Serialize for Time {
     }
 }
 
-/// The record's microsecond and the lane that wrote it, so an id says where to find its record.
+/// A microsecond and the number of a buffer. The record's time is that microsecond, or for a request
+/// that was traced, a later one.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Id(u64);
 

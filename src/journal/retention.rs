@@ -58,9 +58,11 @@ impl Retention {
         let mut doomed: Vec<_> = old.into_iter().map(|it| (it, "journal.max_age")).collect();
         let mut size = 0;
         // Refusals claim their room first, so no amount of allowed traffic can take it.
-        for stream in [Stream::Refused, Stream::Allowed] {
+        for is_refused in [true, false] {
             let mut is_full = false;
-            for &file in young.iter().rev().filter(|it| it.segment.stream == stream) {
+            for &file in
+                young.iter().rev().filter(|it| (it.segment.stream == Stream::Refused) == is_refused)
+            {
                 is_full |= size + file.bytes > self.max_size;
                 if is_full && !file.is_busy {
                     doomed.push((file, "journal.max_size"));

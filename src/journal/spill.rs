@@ -51,7 +51,8 @@ pub(super) fn restore(journal: &Path) {
     for folder in spilled(journal) {
         let move_files = || {
             for saved in Segment::list(&folder)? {
-                add_file(journal, saved.stream, &fs::read(&saved.path)?)?;
+                fs::create_dir_all(saved.stream.folder(journal))?;
+                add_file(&saved.stream.folder(journal), saved.stream, &fs::read(&saved.path)?)?;
                 fs::remove_file(&saved.path)?;
             }
             fs::remove_dir(&folder)

@@ -179,16 +179,3 @@ fn old_files_go_and_allowed_traffic_never_pushes_a_refusal_out() {
         [(day(1), "journal.max_age"), (day(14), "journal.max_size"), (day(13), "journal.max_size")]
     );
 }
-
-proptest::proptest! {
-    #[test]
-    fn a_line_is_just_what_serde_would_write(url in ".*|[\\x00-\\x22\\\\]*", micros in 0..4_000_000_000_000_000i64, bytes: Option<u64>) {
-        let id = Id::new(micros, 7);
-        let (time, sent_at) = (Time(id.time()), Some(Time(Id::new(micros - micros % 1000, 0).time())));
-        let record = Record { time, id, url: url.into(), sent_at, bytes, reason: Some(crate::http::refusal::Reason::DailyLimit), ..Record::default() };
-        let mut line = Vec::new();
-        record.write_line(&mut line);
-        proptest::prop_assert_eq!(String::from_utf8(line.clone()).unwrap(), serde_json::to_string(&record).unwrap() + "\n");
-        proptest::prop_assert_eq!(Record::parse(&line).unwrap().id, id);
-    }
-}

@@ -1,4 +1,4 @@
-//! Each worker formats records into its own lane. One thread moves the lanes to disk.
+//! Each worker formats records into its own buffer. One thread moves the buffers to disk.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -35,7 +35,7 @@ pub struct Journal {
 }
 
 struct Output {
-    sinks: [Sink; 2],
+    sinks: [Sink; Stream::ALL.len()],
     retention: Retention,
     stdout: Option<(mpsc::SyncSender<Vec<u8>>, std::thread::JoinHandle<()>)>,
     is_stdout_behind: bool,
@@ -64,31 +64,46 @@ pub struct JournalBuffer {
 
 #[derive(Default)]
 struct Pending {
-    lines: [Vec<u8>; 2],
+    lines: [Vec<u8>; Stream::ALL.len()],
     last_microsecond: i64,
     /// Whether the wall clock went back while these were filled.
     is_unordered: bool,
 }
 
+impl Pending {
+    /// The time, moved on if need be so that no two ids are the same.
+    fn next_microsecond(&mut self) -> i64 {
+        let now = Timestamp::now().as_microsecond();
+        let behind = self.last_microsecond - now;
+        self.is_unordered |= behind >= MAX_NUDGED_MICROS;
+        self.last_microsecond =
+            if (0..MAX_NUDGED_MICROS).contains(&behind) { self.last_microsecond + 1 } else { now };
+        self.last_microsecond
+    }
+}
+
 impl JournalBuffer {
+    /// For a record that must be named before it is written.
+    pub fn next_id(&self) -> Id {
+        Id::new(self.pending.lock().next_microsecond(), self.number)
+    }
+
     /// Gives the record its time and id, and queues it.
     pub fn append(&self, record: &mut Record) {
+        self.append_as(None, record);
+    }
+
+    pub fn append_as(&self, id: Option<Id>, record: &mut Record) {
         // The time is read under the lock, so that no later batch holds an earlier record.
         let mut pending = self.pending.lock();
-        let mut microsecond = Timestamp::now().as_microsecond();
-        match pending.last_microsecond - microsecond {
-            0..MAX_NUDGED_MICROS => microsecond = pending.last_microsecond + 1,
-            MAX_NUDGED_MICROS.. => pending.is_unordered = true,
-            _ => {}
-        }
-        pending.last_microsecond = microsecond;
-        record.id = Id::new(microsecond, self.number);
-        record.time = Time(record.id.time());
+        let now = Id::new(pending.next_microsecond(), self.number);
+        record.id = id.unwrap_or(now);
+        record.time = Time(now.time());
         if self.health.backlog_bytes.load(Relaxed) >= OVERFLOWING {
             self.health.unrecorded.fetch_add(1, Relaxed);
             return;
         }
-        record.write_line(&mut pending.lines[Stream::of(record.decision) as usize]);
+        record.write_line(&mut pending.lines[Stream::of(record) as usize]);
     }
 
     pub fn is_full(&self) -> bool {
@@ -100,7 +115,7 @@ impl Journal {
     pub fn start(folder: PathBuf, retention: Retention, to_stdout: bool) -> io::Result<Arc<Self>> {
         std::fs::create_dir_all(&folder)?;
         spill::restore(&folder);
-        let sinks = Stream::ALL.map(|stream| Sink::new(folder.clone(), stream));
+        let sinks = Stream::ALL.map(|stream| Sink::new(stream.folder(&folder), stream));
         let output = Output {
             sinks,
             retention,
@@ -135,7 +150,7 @@ impl Journal {
     pub fn flush(&self) -> io::Result<()> {
         let output = &mut *self.output.lock();
         let buffers = self.buffers.lock().clone();
-        // All at once, so that the batch ends at one instant in every lane.
+        // All at once, so that the batch ends at one instant in every buffer.
         let mut locked: Vec<_> = buffers.iter().map(|buffer| buffer.pending.lock()).collect();
         let is_unordered =
             locked.iter_mut().fold(false, |any, it| std::mem::take(&mut it.is_unordered) | any);
@@ -150,10 +165,11 @@ impl Journal {
         });
         drop(locked);
 
-        if let Some((stdout, _)) =
-            output.stdout.as_ref().filter(|_| batches.iter().any(|it| !it.is_empty()))
+        let [allowed, refused, _own] = &batches;
+        if let Some((stdout, _)) = &output.stdout
+            && allowed.len() + refused.len() > 0
         {
-            let is_behind = stdout.try_send(merged(batches.iter().flatten())).is_err();
+            let is_behind = stdout.try_send(merged(allowed.iter().chain(refused))).is_err();
             if is_behind && !output.is_stdout_behind {
                 tracing::warn!(
                     "stdout is not being read, so for now records go to the journal's files alone"
@@ -249,10 +265,10 @@ impl Journal {
             output.sinks.iter().any(|sink| sink.open_segment() == Some(segment))
         };
         let ((open, closed), retention) =
-            (Segment::list(&self.folder)?.into_iter().partition(is_open), output.retention);
+            (Segment::list_all(&self.folder)?.into_iter().partition(is_open), output.retention);
         drop(output);
         retention.enforce(closed, open, is_stopping)?;
-        Ok(Segment::list(&self.folder)?.first().map(|oldest| oldest.first))
+        Ok(Segment::list_all(&self.folder)?.first().map(|oldest| oldest.first))
     }
 }
 

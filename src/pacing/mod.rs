@@ -1,8 +1,8 @@
 //! Keeps each host's pace across every crawler.
 //!
-//! `rate`, `pause` and `queue` are pure and take `now`. The ledger knows when a request may
-//! go; the queue knows only whose turn it is, and asks the ledger the rest. `pacer` and `turn`
-//! add the locks, the timers and the database.
+//! `rate`, `pause` and `queue` are pure and take `now`: `rate` knows when a request may go, and
+//! `queue` knows whose turn it is. `pacer` and `reservation` add the locks, the timers and the
+//! database. A request holds a `Permit`.
 
 mod fleet;
 mod pace;
@@ -11,12 +11,14 @@ mod pause;
 mod permit;
 mod queue;
 mod rate;
+mod reservation;
 mod saved;
 mod status;
 
 pub use pace::{Clock, Pace, Quota};
 pub use pacer::Pacer;
-pub use permit::{CommitOutcome, Permit, Progress};
+pub use permit::Permit;
+pub use reservation::{CommitOutcome, Progress};
 pub use status::{HostState, Load};
 
 #[cfg(test)]

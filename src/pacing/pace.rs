@@ -5,7 +5,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-/// One of a host's clocks. The numbers are stored, so they never change.
+/// How many clocks one request can wait on.
+const MAX_CLOCKS: usize = 3;
+
+/// One of a host's clocks: the time of the last request of some kind. `PolicyRequest::pace` chooses
+/// a request's clocks, and the pacer treats them all alike. The numbers are stored, so they never change.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Clock(u64);
 
@@ -33,7 +37,7 @@ impl Clock {
 /// The clocks that a request stamps, the gap it keeps on each, and how many may be in flight.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Pace {
-    gaps: [(Clock, Duration); 3],
+    gaps: [(Clock, Duration); MAX_CLOCKS],
     len: u8,
     pub max_in_flight: u32,
 }

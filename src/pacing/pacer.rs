@@ -3,21 +3,25 @@
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use arc_swap::ArcSwap;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
+use hyper::{HeaderMap, StatusCode};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use super::pause::is_pushback;
 use super::queue::{Queue, Ticket, WaiterState};
 use super::rate::{DayCount, RateState};
+use super::reservation::Reservation;
 use super::saved::Saved;
 use super::{Pace, Permit, Quota, now};
 use crate::config::Settings;
 use crate::fleet::Fleet;
+use crate::http::headers::retry_after;
 use crate::store::{Pending, Store, StoreError};
 
 const SHARDS: usize = 64;
@@ -28,6 +32,9 @@ const REST: Duration = Duration::from_mins(10);
 const CROWDED: usize = 100_000;
 /// Hosts that do bind are never forgotten, so past this many, new ones are refused.
 const MAX_HOSTS: usize = 4_000_000;
+/// One crawler fills only its own part of the queue, so that another can still join.
+const MAX_WAITERS_PER_CRAWLER: usize = 10_000;
+const MAX_WAITERS: usize = 50_000;
 
 /// Not a cache: evicting a host that still binds would give it a second set of clocks.
 pub struct Pacer {
@@ -106,9 +113,14 @@ impl HostLimiter {
         self.key.contains(' ')
     }
 
+    /// No host's name starts with a dot, and the key of a domain does.
+    pub fn is_domain(&self) -> bool {
+        self.key.starts_with('.')
+    }
+
     /// False once new settings pace `member` under another key.
     pub fn paces(&self, member: &str) -> bool {
-        self.settings.load().pace_key(member) == &*self.key
+        self.is_domain() || self.settings.load().pace_key(member) == &*self.key
     }
 
     /// Called with the state locked, so that rows reach the database in the order they were made.
@@ -173,6 +185,15 @@ impl Pacer {
         })
     }
 
+    pub(super) fn domain(&self, name: &str) -> Arc<HostLimiter> {
+        self.host(&format!(".{name}"))
+    }
+
+    /// The limiters of hosts and of shared paces.
+    pub(super) fn sites(&self) -> impl Iterator<Item = Arc<HostLimiter>> {
+        self.all().filter(|it| !it.is_domain())
+    }
+
     pub(super) fn known(&self, key: &str) -> Option<Arc<HostLimiter>> {
         self.shard(key).lock().get(key).cloned()
     }
@@ -185,22 +206,33 @@ impl Pacer {
     pub fn permit(&self, key: &str, host: &str, crawler: &Arc<str>, pace: Pace) -> Option<Permit> {
         let has_room = || self.shard(key).lock().len() < MAX_HOSTS / SHARDS;
         let paced = self.known(key).or_else(|| has_room().then(|| self.host(key)))?;
-        if key != host {
-            let members = &mut paced.state.lock().members;
-            if !members.contains(host) {
-                members.insert(host.into());
-            }
+        let mut state = paced.state.lock();
+        if state.queue.len() >= MAX_WAITERS
+            || state.queue.waiting_for(crawler) >= MAX_WAITERS_PER_CRAWLER
+        {
+            return None;
         }
+        if key != host && !state.members.contains(host) {
+            state.members.insert(host.into());
+        }
+        drop(state);
         let member = if key == host { paced.key.clone() } else { host.into() };
-        Permit::request(paced, member, crawler, pace)
+        Some(Permit::new(Reservation::new(paced, member, crawler, pace)))
     }
 
     pub fn pause_left(&self, key: &str) -> Option<Duration> {
         self.known(key)?.state.lock().rate.pause.left(now())
     }
 
-    /// Pauses a host that asked for it in answer to a request which had no turn.
-    pub fn pause(&self, key: &str, name: &str, length: Duration) {
+    /// For a request that had no permit, which pauses the host only with `Retry-After`. Returns the pause.
+    pub fn answered(
+        &self,
+        key: &str,
+        name: &str,
+        status: StatusCode,
+        headers: &HeaderMap,
+    ) -> Option<Duration> {
+        let length = retry_after(headers, SystemTime::now()).filter(|_| is_pushback(status))?;
         let (host, now) = (self.host(key), now());
         let mut state = host.state.lock();
         state.members.extend((key != name).then(|| name.into()));
@@ -209,6 +241,7 @@ impl Pacer {
         host.publish_pause_of(name, &state);
         host.save(&mut state).detach();
         state.advance(|| now);
+        Some(length)
     }
 
     pub fn is_used_up(&self, key: &str, quota: Quota, wall: Timestamp) -> bool {
@@ -230,7 +263,7 @@ impl Pacer {
     /// under an old key, and what was cleared already follows its host.
     pub fn regroup(&self, settings: &Arc<Settings>) {
         self.settings.store(settings.clone());
-        for old in self.all().collect::<Vec<_>>() {
+        for old in self.sites().collect::<Vec<_>>() {
             let mut state = old.state.lock();
             // What the cluster said was for the old delays.
             state.rate.deferred.clear();

@@ -2,7 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use hyper::StatusCode;
+
 const MAX_BACKOFF: Duration = Duration::from_hours(1);
+
+pub fn is_pushback(status: StatusCode) -> bool {
+    matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
+}
 
 #[derive(Debug, Default, Clone)]
 pub struct Pause {

@@ -48,7 +48,7 @@ impl Pacer {
     /// Every host that it remembers, with those that share a pace listed one by one.
     pub fn hosts(&self) -> Vec<Arc<str>> {
         let mut names = Vec::new();
-        for host in self.all() {
+        for host in self.sites() {
             names.extend(host.state.lock().members.iter().map(|name| Arc::from(name.as_str())));
             names.extend((!host.is_shared()).then(|| host.key.clone()));
         }
@@ -57,7 +57,7 @@ impl Pacer {
 
     pub fn load(&self) -> Load {
         let now = now();
-        self.all().map(|host| host.state.lock().status(now)).fold(Load::default(), |sum, host| {
+        self.sites().map(|host| host.state.lock().status(now)).fold(Load::default(), |sum, host| {
             Load {
                 hosts: sum.hosts + 1,
                 paused: sum.paused + u64::from(host.paused_for.is_some()),

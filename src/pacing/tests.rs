@@ -209,7 +209,7 @@ impl Fixture {
     async fn send(&self, pacer: &Pacer, key: &str, delay: u64) -> (Permit, u64) {
         let (asked, mut permit) = (now(), self.permit(pacer, key, delay));
         assert_eq!(permit.progress(false).await, Progress::Granted);
-        assert_eq!(permit.commit(&self.crawler, None).await.unwrap(), CommitOutcome::Go);
+        assert_eq!(permit.commit(None).await.unwrap(), CommitOutcome::Go);
         permit.stamp();
         (permit, (now() - asked).as_secs())
     }
@@ -222,7 +222,7 @@ async fn a_waiter_that_leaves_costs_no_slot() {
     it.send(&pacer, "a.test", 5).await;
     let mut leaver = it.permit(&pacer, "a.test", 5);
     assert_eq!(leaver.progress(true).await, Progress::Soon);
-    assert!(!leaver.is_granted());
+    assert!(!leaver.poll_granted());
     leaver.progress(false).await;
     drop(leaver);
     assert_eq!(it.send(&pacer, "a.test", 5).await.1, 0);
@@ -234,11 +234,16 @@ async fn a_pause_takes_back_a_turn_that_was_granted() {
     let pacer = it.start().await;
     let (first, _) = it.send(&pacer, "a.test", 0).await;
     let mut second = it.permit(&pacer, "a.test", 0);
-    assert!(second.is_granted());
-    first.answered(StatusCode::TOO_MANY_REQUESTS, &HeaderMap::new(), "/", seconds(10));
-    assert_eq!(second.commit(&it.crawler, None).await.unwrap(), CommitOutcome::Later);
+    assert!(second.poll_granted());
+    first.answered(
+        StatusCode::TOO_MANY_REQUESTS,
+        &HeaderMap::new(),
+        ("http://a.test", "/"),
+        seconds(10),
+    );
+    assert_eq!(second.commit(None).await.unwrap(), CommitOutcome::Later);
     assert_eq!(pacer.resume("a.test"), Some(seconds(10)));
-    assert!(second.is_granted());
+    assert!(second.poll_granted());
 }
 
 #[tokio::test(start_paused = true)]
@@ -254,7 +259,7 @@ async fn after_a_crash_known_hosts_count_as_just_stamped() {
 async fn a_long_delay_is_stored_before_its_request_is_sent() {
     let it = Fixture::new();
     let mut permit = it.permit(&it.start().await, "a.test", 86_400);
-    permit.commit(&it.crawler, None).await.unwrap();
+    permit.commit(None).await.unwrap();
     assert!(it.send(&it.start().await, "a.test", 86_400).await.1 > 86_000);
 }
 
@@ -289,7 +294,7 @@ async fn a_request_that_is_written_after_a_regrouping_holds_back_the_next() {
             let (pacer, steps) = (it.start().await, steps.collect::<Vec<_>>());
             pacer.regroup(&steps[0]);
             let mut early = it.permit(&pacer, steps[0].pace_key("a.test"), 5);
-            assert_eq!(early.commit(&it.crawler, None).await.unwrap(), CommitOutcome::Go);
+            assert_eq!(early.commit(None).await.unwrap(), CommitOutcome::Go);
             steps[1..].iter().for_each(|step| pacer.regroup(step));
             let write = async move {
                 tokio::time::sleep(seconds(60)).await;
@@ -310,7 +315,7 @@ async fn nothing_is_cleared_under_a_key_that_its_host_has_left() {
     let pacer = it.start().await;
     pacer.regroup(&settings(SHARED));
     let mut late = it.permit(&pacer, "a.test", 5);
-    assert_eq!(late.commit(&it.crawler, None).await.unwrap(), CommitOutcome::Later);
+    assert_eq!(late.commit(None).await.unwrap(), CommitOutcome::Later);
 }
 
 #[tokio::test]
@@ -319,8 +324,7 @@ async fn the_daily_count_is_exact_over_a_stop_and_never_low_after_a_crash() {
         let it = Fixture::new();
         let quota = Quota { limit: 300, day_ends: Timestamp::now() + seconds(3600) };
         let spend = async |pacer: &Pacer| {
-            it.permit(pacer, "a.test", 0).commit(&it.crawler, Some(quota)).await.unwrap()
-                == CommitOutcome::Go
+            it.permit(pacer, "a.test", 0).commit(Some(quota)).await.unwrap() == CommitOutcome::Go
         };
         let pacer = it.start().await;
         for _ in 0..3 {
@@ -335,4 +339,22 @@ async fn the_daily_count_is_exact_over_a_stop_and_never_low_after_a_crash() {
         }
         assert!(expected.contains(&left), "{left}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_waits_on_both_its_site_and_its_domain_and_a_slow_site_holds_no_other_up() {
+    let it = Fixture::new();
+    let (pacer, began) = (it.start().await, now());
+    let send = async |host, delay| {
+        let domain_pace = Pace::new(u32::MAX).with(Clock::OPERATOR, seconds(1));
+        let mut permit = it.permit(&pacer, host, delay).within(&pacer, "test", domain_pace);
+        permit.progress(false).await;
+        assert_eq!(permit.commit(None).await.unwrap(), CommitOutcome::Go);
+        permit.stamp();
+        (now() - began).as_secs()
+    };
+    let sent_at = tokio::join!(biased; send("a.test", 5), send("a.test", 5), send("b.test", 0), send("c.test", 0));
+    assert_eq!(sent_at, (0, 5, 1, 2));
+    assert_eq!(send("b.test", 0).await, 6);
+    assert_eq!(pacer.hosts().len(), 3);
 }

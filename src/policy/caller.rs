@@ -1,7 +1,7 @@
 //! Tells who a request is from, and whether they may use the gate.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use hyper::header::HeaderValue;
@@ -18,6 +18,9 @@ use crate::util::text::nearest;
 
 /// A client can make up any name, and the journal should not have to hold all of it.
 const MAX_NAME_BYTES: usize = 100;
+
+/// No client waits on the gate's own fetch for long, but the fetch keeps its place in the queue.
+const MAX_OWN_WAIT: Duration = Duration::from_hours(48);
 
 const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
 
@@ -46,7 +49,7 @@ pub struct RunOptions {
     pub agent: Option<String>,
     /// The proxies that the run's environment named, for http and for https.
     pub proxy_urls: [Option<String>; 2],
-    /// What the gate made of those.
+    /// Those URLs, parsed by the gate.
     #[serde(skip)]
     pub proxies: Option<[Arc<Proxies>; 2]>,
 }
@@ -58,7 +61,7 @@ pub struct Caller {
     pub crawler: Arc<str>,
     pub is_configured: bool,
     pub agent: Option<Arc<str>>,
-    /// The other names in its User-Agent, which can only hold it back.
+    /// The other names in its User-Agent. Their rules apply only where they are stricter.
     pub(super) aliases: Vec<Arc<str>>,
     /// The one that the site will see.
     pub user_agent: Option<HeaderValue>,
@@ -70,13 +73,39 @@ pub struct Caller {
     pub(super) is_reviewing: bool,
     /// For how long its pages are kept whatever the site says.
     pub min_ttl: Option<Duration>,
-    /// What of it the cache tells responses apart by.
-    pub(super) digest: u64,
+    /// It is one of the gate's commands, such as `audit`.
+    pub is_internal: bool,
+    /// It is the gate itself, fetching a site's rules on behalf of `crawler`.
+    pub is_gate: bool,
+    /// The caller's part of the cache key.
+    pub(super) cache_digest: u64,
     pub(super) allow_private: bool,
     pub(super) proxies: Option<[Arc<Proxies>; 2]>,
 }
 
 impl Caller {
+    /// The gate, as it fetches rules for this caller. Redirects leave by the same `proxies`.
+    pub fn as_gate(&self, proxies: Option<Arc<Proxies>>) -> Self {
+        Self {
+            is_gate: true,
+            is_internal: false,
+            mode: Mode::Enforce,
+            // Reading the rules is no use of the site's pages, and needs no review.
+            purposes: Purposes::default(),
+            is_reviewing: true,
+            max_wait: MAX_OWN_WAIT,
+            may_burst: false,
+            proxies: proxies.map(|it| [it.clone(), it]),
+            ..self.clone()
+        }
+    }
+
+    /// The name under which it takes turns at a host. The gate's fetches do not queue behind a crawler's.
+    pub fn queue_name(&self) -> &Arc<str> {
+        static GATE: LazyLock<Arc<str>> = LazyLock::new(|| "(gate)".into());
+        if self.is_gate { &GATE } else { &self.crawler }
+    }
+
     pub(super) fn proxies(&self, scheme: Scheme) -> Option<&Arc<Proxies>> {
         self.proxies.as_ref().map(|proxies| &proxies[usize::from(scheme == Scheme::Https)])
     }
@@ -174,7 +203,9 @@ impl Policy {
             policy: self.clone(),
             crawler: short(name),
             min_ttl,
-            digest: xxh3_64_with_seed(
+            is_internal,
+            is_gate: false,
+            cache_digest: xxh3_64_with_seed(
                 user_agent.as_ref().map_or(b"", HeaderValue::as_bytes),
                 owner,
             ),

@@ -1,17 +1,16 @@
 //! A verdict on a URL that is not going to be fetched.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Caller, PolicyRequest, agent_name};
+use super::{Verdict, agent_name};
 use crate::config::{self, Purposes, is_name_byte};
 use crate::http::refusal::{Reason, Refusal};
 use crate::robots::{Citation, Note, RobotsTxt};
 use crate::signals::{Signal, in_robots_txt};
 use crate::target::Target;
-use crate::upstream::Pool;
 use crate::util::text::{format_duration, printable};
 
 /// One line of `check --json`. Scripts rely on these names.
@@ -95,11 +94,11 @@ impl CheckResult {
             .collect()
     }
 
-    fn refused(url: String, refusal: Refusal) -> Self {
+    pub fn refused(url: String, refusal: Refusal) -> Self {
         Self { url, reason: Some(refusal.reason), detail: Some(refusal.cause), ..Self::default() }
     }
 
-    fn target(url: String) -> Result<(Target, String), Box<Self>> {
+    pub fn target(url: String) -> Result<(Target, String), Box<Self>> {
         match Target::parse(&url) {
             Ok(target) => Ok((target, url)),
             Err(fault) => {
@@ -149,24 +148,13 @@ impl CheckResult {
         )
     }
 
-    /// As the gate would judge it. `is_new` says whether a file's notes are still wanted.
-    pub async fn by_gate(
+    /// `is_new` says whether the notes on the file with that SHA-256 are still wanted.
+    pub fn by_verdict(
         url: String,
-        caller: &Caller,
-        pool: &Arc<Pool>,
+        verdict: Verdict,
+        agent: Option<&str>,
         is_new: impl Fn(&str) -> bool,
     ) -> Self {
-        let (target, url) = match Self::target(url) {
-            Ok(parsed) => parsed,
-            Err(refused) => return *refused,
-        };
-        let verdict = match PolicyRequest::new(caller, &target, pool, false)
-            .judge(Duration::ZERO, caller.max_wait)
-            .await
-        {
-            Ok(verdict) => verdict,
-            Err(refusal) => return Self::refused(url, refusal),
-        };
         let mut checked = match verdict.objection {
             Some(it) if matches!(it.reason, Reason::RobotsDisallow | Reason::UsageReserved) => {
                 Self { detail: None, ..Self::refused(url, it) }
@@ -187,28 +175,7 @@ impl CheckResult {
             }
         }
         checked.signals = verdict.signals;
-        checked.agent = caller.agent.as_deref().map(Into::into);
+        checked.agent = agent.map(Into::into);
         checked.citing(verdict.citation, verdict.group, verdict.site_delay)
-    }
-}
-
-/// `None` for a URL that may be fetched, and otherwise the rule or the reason against it.
-pub type BriefVerdict = Option<String>;
-
-/// The same verdict as `CheckResult::by_gate`, in brief, for a million URLs at a time.
-pub async fn check_brief(url: String, caller: &Caller, pool: &Arc<Pool>) -> BriefVerdict {
-    let Ok(target) = Target::parse(&url) else { return Some("not a URL".into()) };
-    match PolicyRequest::new(caller, &target, pool, false)
-        .judge(Duration::ZERO, caller.max_wait)
-        .await
-    {
-        Ok(verdict) => {
-            let reason = verdict.objection?.reason;
-            let cited = verdict
-                .citation
-                .filter(|_| matches!(reason, Reason::RobotsDisallow | Reason::UsageReserved));
-            Some(cited.map_or_else(|| reason.name().into(), |it| it.rule))
-        }
-        Err(refusal) => Some(refusal.reason.name().into()),
     }
 }

@@ -1,16 +1,19 @@
-//! The words of policy's refusals.
+//! The wording of refusals.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Caller, Verdict};
+use super::{CachedRobots, Caller, Unreachable, Verdict};
 use crate::config::{Hours, Purposes, Site};
 use crate::http::refusal::{Reason, Refusal};
-use crate::robots::{CachedRobots, Unreachable};
+use crate::pacing::Pace;
 use crate::signals::Signal;
 use crate::target::{Host, Target};
 use crate::util::text::{format_duration, printable, shell_word};
+
+/// For trouble that is likely to pass by itself.
+pub const RETRY_SOON: Duration = Duration::from_secs(5);
 
 pub fn disallowed(
     target: &Target,
@@ -64,8 +67,7 @@ pub fn reserved(target: &Target, signal: &Signal, purposes: Purposes) -> Refusal
     ))
 }
 
-pub fn paused(target: &Target, left: Duration) -> Refusal {
-    let host = target.origin.host();
+pub fn paused(host: &Host, left: Duration) -> Refusal {
     Refusal::new(
         Reason::WaitExceeded,
         format!(
@@ -136,4 +138,31 @@ pub fn cut_off(cause: crate::fleet::Unavailable) -> Refusal {
     )
     .advise("The gate's log says more. The gate recovers by itself once the server works.")
     .retry_after(Duration::from_millis(250))
+}
+
+pub fn no_slot(host: &Host, waited: Duration, pace: &Pace) -> Refusal {
+    let cause = format!(
+        "no slot for {host} came within {}: it takes one request every {}, and {} at once",
+        format_duration(waited),
+        format_duration(pace.longest()),
+        pace.max_in_flight
+    );
+    Refusal::new(Reason::WaitExceeded, cause).advise(
+        "Send this host fewer requests at once, or raise pacing.max_wait and the client's timeout.",
+    )
+}
+
+pub fn queue_full(host: &Host) -> Refusal {
+    let cause =
+        format!("too many requests are waiting for {host}, or too many hosts are being paced");
+    Refusal::new(Reason::Overloaded, cause)
+        .advise("Lower the crawler's concurrency.")
+        .retry_after(RETRY_SOON)
+}
+
+pub fn cannot_record(what: &str) -> Refusal {
+    let cause = format!("{what} cannot be written, and nothing is sent unrecorded");
+    Refusal::new(Reason::JournalUnavailable, cause)
+        .advise("Free some space in the gate's state directory.")
+        .retry_after(RETRY_SOON)
 }

@@ -1,25 +1,33 @@
 //! One client connection, and what its requests have in common.
 
+use std::borrow::Borrow;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use hyper::StatusCode;
-use hyper::header::{HOST, HeaderMap, HeaderValue, PROXY_AUTHORIZATION, USER_AGENT};
+use hyper::header::{HOST, HeaderMap, HeaderName, HeaderValue, PROXY_AUTHORIZATION, USER_AGENT};
 use hyper::http::request::Parts;
+use hyper::{StatusCode, Version};
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
 use super::socket::SocketFlags;
-use super::workers::Worker;
-use super::{Gate, Listener, RemoteRunOptions};
+use super::{Listener, RemoteRunOptions, reporting};
+use crate::cache::SessionOwner;
+use crate::gate::{Client, Gate, RequestContext, Waits, Worker};
+use crate::http::headers::seconds_in;
 use crate::http::refusal::{Reason, Refusal};
-use crate::journal::Counts;
-use crate::policy::{Caller, ClientInfo};
+use crate::journal::{Counts, Record};
+use crate::policy::{Caller, ClientInfo, PolicyRequest, Verdict};
 use crate::target::{BadTarget, Host, Origin, Target};
 
+const PREFER: HeaderName = HeaderName::from_static("prefer");
 const MAX_URL_BYTES: usize = 32 << 10;
 const MAX_HEADER_BYTES: usize = 64 << 10;
+
+pub type ClientRequest = RequestContext<ClientConnection>;
 
 pub struct ClientConnection {
     pub listener: Arc<Listener>,
@@ -29,9 +37,9 @@ pub struct ClientConnection {
     pub tunnel: Option<Tunnel>,
     pub options: RemoteRunOptions,
     pub flags: Arc<SocketFlags>,
-    /// The entrance's, in a copy that no other connection locks.
+    /// Child of the listener's shutdown token, to avoid a shared lock.
     pub closing: CancellationToken,
-    /// `None` past the limit on connections, when it is served only to be told so.
+    /// `None` past the limit on connections. Its first request is then refused.
     pub connection_permit: Option<Arc<OwnedSemaphorePermit>>,
     last: Mutex<Option<Arc<Identity>>>,
 }
@@ -46,9 +54,14 @@ pub struct Tunnel {
 pub struct Identity {
     pub caller: Caller,
     pub counts: Arc<Counts>,
-    /// Whether anything has been said yet about its User-Agent.
-    pub introduced: std::sync::Once,
+    pub user_agent_checked: std::sync::Once,
     claimed: [Option<Box<[u8]>>; 2],
+}
+
+impl Borrow<Caller> for Identity {
+    fn borrow(&self) -> &Caller {
+        &self.caller
+    }
 }
 
 impl ClientConnection {
@@ -95,45 +108,9 @@ impl ClientConnection {
         &self.listener.gate
     }
 
-    /// Who a request is from, under the settings now in force. Most requests repeat the last answer.
-    pub fn identify(&self, headers: &HeaderMap) -> Result<Arc<Identity>, Refusal> {
-        if self.connection_permit.is_none() {
-            return Err(Refusal::new(
-                Reason::Overloaded,
-                "the gate has as many connections as it can take",
-            )
-            .advise("Close idle connections, or raise the gate's limit on open files.")
-            .retry_after(std::time::Duration::from_secs(1)));
-        }
-        let authorization = self
-            .tunnel
-            .as_ref()
-            .and_then(|it| it.authorization.as_ref())
-            .or_else(|| headers.get(PROXY_AUTHORIZATION));
-        let claim = ClientInfo {
-            address: self.address,
-            authorization,
-            user_agent: headers.get(USER_AGENT),
-            purposes: self.options.purposes,
-        };
-        let claimed =
-            [claim.authorization, claim.user_agent].map(|value| value.map(HeaderValue::as_bytes));
-        let (policy, mut last) = (self.gate().policy.load(), self.last.lock());
-        if let Some(last) = &*last
-            && Arc::ptr_eq(&last.caller.policy, &policy)
-            && last.claimed.each_ref().map(Option::as_deref) == claimed
-        {
-            return Ok(last.clone());
-        }
-        let caller = policy.identify(&claim, self.listener.run_options.as_ref())?;
-        let counts = self.gate().counts.of(&caller.crawler, caller.is_configured);
-        let identity = Identity {
-            caller,
-            counts,
-            introduced: std::sync::Once::new(),
-            claimed: claimed.map(|it| it.map(Box::from)),
-        };
-        Ok(last.insert(Arc::new(identity)).clone())
+    /// For the record of a request that names no URL. Empty outside a tunnel.
+    pub fn tunnel_url(&self) -> String {
+        self.tunnel.as_ref().map(|it| it.origin.to_string()).unwrap_or_default()
     }
 
     pub fn target(&self, head: &Parts) -> Result<Target, Refusal> {
@@ -177,6 +154,112 @@ impl ClientConnection {
             )
             .advise("Point a scraper at it with:\n  eval \"$(crawlgate env)\"")),
         }
+    }
+}
+
+impl Client for ClientConnection {
+    type Identity = Identity;
+
+    fn worker(&self) -> &Arc<Worker> {
+        &self.worker
+    }
+
+    fn name(&self) -> &str {
+        &self.address_text
+    }
+
+    fn closing(&self) -> &CancellationToken {
+        &self.closing
+    }
+
+    /// Most requests on a connection have the same identity as the last.
+    fn identify(&self, headers: &HeaderMap) -> Result<Arc<Identity>, Refusal> {
+        if self.connection_permit.is_none() {
+            return Err(Refusal::new(
+                Reason::Overloaded,
+                "the gate has as many connections as it can take",
+            )
+            .advise("Close idle connections, or raise the gate's limit on open files.")
+            .retry_after(Duration::from_secs(1)));
+        }
+        let authorization = self
+            .tunnel
+            .as_ref()
+            .and_then(|it| it.authorization.as_ref())
+            .or_else(|| headers.get(PROXY_AUTHORIZATION));
+        let info = ClientInfo {
+            address: self.address,
+            authorization,
+            user_agent: headers.get(USER_AGENT),
+            purposes: self.options.purposes,
+        };
+        let claimed =
+            [info.authorization, info.user_agent].map(|value| value.map(HeaderValue::as_bytes));
+        let (policy, mut last) = (self.gate().current_policy.load(), self.last.lock());
+        if let Some(last) = &*last
+            && Arc::ptr_eq(&last.caller.policy, &policy)
+            && last.claimed.each_ref().map(Option::as_deref) == claimed
+        {
+            return Ok(last.clone());
+        }
+        let caller = policy.identify(&info, self.listener.run_options.as_ref())?;
+        let counts = self.gate().counts.of(&caller.crawler, caller.is_configured);
+        let identity = Identity {
+            caller,
+            counts,
+            user_agent_checked: std::sync::Once::new(),
+            claimed: claimed.map(|it| it.map(Box::from)),
+        };
+        Ok(last.insert(Arc::new(identity)).clone())
+    }
+
+    fn judge(
+        &self,
+        request: &PolicyRequest,
+        waits: Waits,
+    ) -> impl Future<Output = Result<Verdict, Refusal>> {
+        self.worker.judge(request, waits)
+    }
+
+    /// A run keeps its cookies until it ends. Of other clients, only the connection is known.
+    fn session_owner(self: &Arc<Self>) -> SessionOwner {
+        match self.listener.run_options {
+            Some(_) => Arc::downgrade(&self.listener) as SessionOwner,
+            None => Arc::downgrade(self) as SessionOwner,
+        }
+    }
+
+    fn set_waiting(&self, is_waiting: bool) {
+        self.flags.is_waiting.store(is_waiting, Relaxed);
+    }
+
+    fn on_record(context: &ClientRequest, record: &Record) {
+        reporting::count(context, record);
+        reporting::log(context, record);
+    }
+}
+
+impl ClientRequest {
+    pub fn begin(client: Arc<ClientConnection>, head: &Parts) -> Box<Self> {
+        let mut context = Self::new(client, Some(head.method.clone()), head.version);
+        context.max_wait = seconds_in(&head.headers, PREFER, "wait").unwrap_or(Duration::MAX);
+        context
+    }
+
+    /// Works out who asks for what.
+    pub fn open(&mut self, head: &Parts) -> Result<Target, Refusal> {
+        let target = self.client.target(head);
+        self.set_url(target.as_ref().map_or_else(|_| self.client.tunnel_url(), Target::masked));
+        self.identify(&head.headers).and(target)
+    }
+
+    /// Records bytes that could not be read as a request.
+    pub fn unparsed(client: Arc<ClientConnection>, refusal: Refusal) {
+        let mut context = Self::new(client, None, Version::default());
+        context.set_url(context.client.tunnel_url());
+        _ = context.identify(&HeaderMap::new());
+        context.status = Some(refusal.status);
+        context.outcome = Some(Err(refusal));
     }
 }
 

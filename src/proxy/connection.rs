@@ -14,9 +14,8 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::client::ClientConnection;
+use super::client::{ClientConnection, ClientRequest};
 use super::pipeline;
-use super::visit::RequestContext;
 use super::write_timeouts::StreamWriteTimeouts;
 use crate::http::refusal::{Reason, Refusal};
 
@@ -57,7 +56,7 @@ pub async fn serve_http1(client: ClientConnection, io: impl Io) {
         };
         let refusal =
             Refusal::new(Reason::BadRequest, format!("the request cannot be parsed: {error}"));
-        RequestContext::unparsed(client.clone(), refusal.with_status(status));
+        ClientRequest::unparsed(client.clone(), refusal.with_status(status));
     }
 }
 
@@ -91,11 +90,14 @@ async fn until_closed<C: Future>(
     mut connection: Pin<&mut C>,
     wind_down: impl FnOnce(Pin<&mut C>),
 ) -> C::Output {
-    // Polled once, to be woken by it. Every further poll would take two locks.
-    let (mut closing, mut will_wake) = (pin!(client.closing.cancelled()), false);
-    let closing = poll_fn(|cx| match std::mem::replace(&mut will_wake, true) {
-        true if !client.listener.is_closing() => Poll::Pending,
-        _ => closing.as_mut().poll(cx),
+    // Register the waker once. Later polls check a flag, because polling the token takes two locks.
+    let (mut closing, mut is_registered) = (pin!(client.closing.cancelled()), false);
+    let closing = poll_fn(|cx| {
+        if is_registered && !client.listener.is_closing() {
+            return Poll::Pending;
+        }
+        is_registered = true;
+        closing.as_mut().poll(cx)
     });
     tokio::select! {
         biased;

@@ -11,11 +11,12 @@ use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 
 use super::client::ClientConnection;
+use super::connection;
 use super::socket::Socket;
-use super::workers::Worker;
-use super::{Gate, Workers, connection};
+use crate::gate::{Gate, Worker, Workers};
 use crate::journal::Counts;
 use crate::policy::RunOptions;
 use crate::util::text::printable;
@@ -31,7 +32,7 @@ pub struct Listener {
     pub(super) gate: Arc<Gate>,
     /// Set on a run's own port.
     pub run_options: Option<RunOptions>,
-    /// Kept only with a grant.
+    /// Kept only on a run's port.
     pub counts: Counts,
     hints: Mutex<Hints>,
     pub(super) closing: CancellationToken,
@@ -53,7 +54,7 @@ impl Listener {
         address: SocketAddr,
         run_options: Option<RunOptions>,
     ) -> io::Result<Arc<Self>> {
-        let _inside = workers.all[0].runtime.enter();
+        let _inside = workers.first().runtime.enter();
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
         // Accepted sockets inherit this.
@@ -143,10 +144,13 @@ impl Listener {
         );
         let socket = Socket::new(
             stream,
-            self.gate.policy.load().settings.network.read_timeout.0,
+            self.gate.current_policy.load().settings.network.read_timeout.0,
             client.flags.clone(),
         );
-        self.tasks.spawn_on(connection::serve_http1(client, socket), &worker.runtime);
+        let span = tracing::debug_span!("connection", client = %peer);
+        tracing::debug!(parent: &span, port = self.address.port(), "accepted");
+        self.tasks
+            .spawn_on(connection::serve_http1(client, socket).instrument(span), &worker.runtime);
         Ok(())
     }
 }

@@ -1,22 +1,19 @@
 //! Requests that the gate answers from what it has.
 
 use std::future::ready;
-use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use hyper::header::HeaderValue;
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode, Version};
-use jiff::Timestamp;
 
-use super::client::ClientConnection;
+use super::client::{ClientConnection, ClientRequest};
 use super::response::ResponseBody;
 use super::upgrade::{self, RUN_PATH};
-use super::visit::RequestContext;
 use crate::config::Mode;
+use crate::gate::{self, Client, Waits};
 use crate::http::refusal::Refusal;
-use crate::policy::{PolicyRequest, paused};
-use crate::robots::{CachedRobots, Lookup};
+use crate::policy::{CachedRobots, Lookup, PolicyRequest};
 use crate::target::Target;
 use crate::tls::ClientFiles;
 
@@ -70,7 +67,7 @@ pub fn about_the_gate(
 
 /// For an OPTIONS or TRACE that may go no further. A TRACE is not echoed, as it may hold credentials.
 pub fn as_last_hop(head: &Parts) -> Option<Response<ResponseBody>> {
-    super::fields::forwards_left(head).filter(|&left| left == 0)?;
+    gate::headers::forwards_left(head).filter(|&left| left == 0)?;
     let status =
         if head.method == Method::TRACE { StatusCode::NOT_IMPLEMENTED } else { StatusCode::OK };
     Some(ResponseBody::page(status, PLAIN, ""))
@@ -79,41 +76,34 @@ pub fn as_last_hop(head: &Parts) -> Option<Response<ResponseBody>> {
 /// The gate's copy of robots.txt, so that a crawler which checks for itself costs the site nothing.
 /// `None` if this request is to be forwarded like any other.
 pub async fn robots_txt(
-    context: &mut RequestContext,
+    context: &mut ClientRequest,
     head: &Parts,
     target: &Target,
 ) -> Result<Option<Response<ResponseBody>>, Refusal> {
     let caller = &context.identify(&head.headers)?.clone().caller;
-    let policy_request = PolicyRequest::new(
-        caller,
-        target,
-        &context.client.worker.pool,
-        head.version == Version::HTTP_2,
-    );
-    if policy_request.passes_through() || !matches!(head.method, Method::GET | Method::HEAD) {
+    let request = PolicyRequest::new(caller, target, head.version == Version::HTTP_2);
+    if request.passes_through() || !matches!(head.method, Method::GET | Method::HEAD) {
         return Ok(None);
     }
-    if let Some(objection) =
-        policy_request.site_objection().filter(|_| caller.mode == Mode::Enforce)
-    {
+    if let Some(objection) = request.site_objection().filter(|_| caller.mode == Mode::Enforce) {
         return Err(objection);
     }
-    let uses_last_copy = caller.policy.settings.robots.uses_last_copy();
-    let copy = match policy_request.robots_txt(Duration::ZERO, Timestamp::now()).await? {
-        Lookup::Copy(copy) => copy,
-        Lookup::Unreachable { expired: Some(copy), .. } if uses_last_copy => copy,
-        Lookup::Paused(left) => return Err(paused(target, left)),
-        Lookup::Unreachable { cause, retry_in, .. } => {
-            let Some(status) =
-                cause.status.filter(|&status| status != StatusCode::PROXY_AUTHENTICATION_REQUIRED)
-            else {
-                return Err(Refusal::from(cause.failure.clone()).retry_after(retry_in));
-            };
-            let mut page = ResponseBody::page(status, PLAIN, "");
-            page.headers_mut().insert(hyper::header::RETRY_AFTER, (retry_in.as_secs() + 1).into());
-            return Ok(Some(page));
-        }
-    };
+    let copy =
+        match context.client.worker.robots_txt(&request, Waits::without_retries(caller)).await? {
+            Lookup::Copy(copy) | Lookup::LastCopy(copy) => copy,
+            Lookup::Unreachable { cause, retry_in, .. } => {
+                let Some(status) = cause
+                    .status
+                    .filter(|&status| status != StatusCode::PROXY_AUTHENTICATION_REQUIRED)
+                else {
+                    return Err(Refusal::from(cause.failure.clone()).retry_after(retry_in));
+                };
+                let mut page = ResponseBody::page(status, PLAIN, "");
+                page.headers_mut()
+                    .insert(hyper::header::RETRY_AFTER, (retry_in.as_secs() + 1).into());
+                return Ok(Some(page));
+            }
+        };
     let page = page_of(&copy);
     context.verdict.copy = Some(copy);
     Ok(Some(page))

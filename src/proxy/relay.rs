@@ -9,35 +9,34 @@ use hyper::{HeaderMap, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio_util::io::InspectReader;
 
+use super::client::ClientRequest;
 use super::response::ResponseBody;
-use super::visit::RequestContext;
 use crate::config::Mode;
+use crate::gate::Client;
 use crate::http::refusal::Refusal;
-use crate::policy::{Exception, PolicyRequest};
+use crate::policy::{Exception, PolicyRequest, explain};
 use crate::target::Target;
 use crate::upstream::Stream;
 
-/// Nothing shows when such a connection is between messages, so a stop ends it once it has been still this long.
+/// The gate cannot see where messages end, so a stop closes the connection once it has been idle this long.
 const CLOSING_TIME: Duration = Duration::from_secs(2);
 
 pub async fn pass_through(
-    mut context: Box<RequestContext>,
-    policy_request: &PolicyRequest<'_>,
+    mut context: Box<ClientRequest>,
+    request: &PolicyRequest<'_>,
     mut head: Parts,
 ) -> Response<ResponseBody> {
     context.verdict.exceptions.push(Exception::PassThrough);
     let dialled = match context.client.worker.buffer.is_full() {
-        true => Err(super::admission::cannot_record("the journal")),
-        false => {
-            policy_request.route.tunnel(&policy_request.target.origin).await.map_err(Refusal::from)
-        }
+        true => Err(explain::cannot_record("the journal")),
+        false => request.route.tunnel(&request.target.origin).await.map_err(Refusal::from),
     };
     match dialled {
         Ok(site) => {
-            context.sent();
+            context.on_sent();
             context.status = Some(StatusCode::OK);
-            let stays = |policy_request: &PolicyRequest| policy_request.passes_through();
-            spawn(context, &mut head, policy_request.target.clone(), async { Some(site) }, stays);
+            let stays = |request: &PolicyRequest| request.passes_through();
+            spawn(context, &mut head, request.target.clone(), async { Some(site) }, stays);
             Response::new(ResponseBody::default())
         }
         Err(refusal) => context.refuse(refusal, &head.headers),
@@ -45,20 +44,21 @@ pub async fn pass_through(
 }
 
 pub fn upgrade(
-    mut context: Box<RequestContext>,
+    mut context: Box<ClientRequest>,
     head: &mut Parts,
     mut response: Response<ResponseBody>,
 ) -> Response<ResponseBody> {
     // An upgraded connection no longer counts as in flight.
-    (context.permit, context.status) = (None, Some(response.status()));
+    context.permit = None;
+    context.status = Some(response.status());
     let (upgrade, download) =
         (hyper::upgrade::on(&mut response), response.body_mut().take_download());
     let site = async { download?.upgraded(upgrade).await };
     if let Ok(target) = context.client.target(head) {
-        let stays = |policy_request: &PolicyRequest| {
-            policy_request.passes_through()
-                || policy_request.caller.mode == Mode::Report
-                || policy_request.site_objection().is_none()
+        let stays = |request: &PolicyRequest| {
+            request.passes_through()
+                || request.caller.mode == Mode::Report
+                || request.site_objection().is_none()
         };
         spawn(context, head, target, site, stays);
     }
@@ -67,7 +67,7 @@ pub fn upgrade(
 
 /// Relays until either side is done, or new settings no longer let the connection `stay`.
 fn spawn(
-    mut context: Box<RequestContext>,
+    mut context: Box<ClientRequest>,
     head: &mut Parts,
     target: Target,
     site: impl Future<Output = Option<Stream>> + Send + 'static,
@@ -82,16 +82,20 @@ fn spawn(
         let [down, up] = [0, 0].map(AtomicU64::new);
         let is_revoked = async {
             while let Ok(identity) = client.identify(&headers)
-                && stays(&PolicyRequest::new(&identity.caller, &target, &client.worker.pool, false))
+                && stays(&PolicyRequest::new(&identity.caller, &target, false))
             {
                 identity.caller.policy.superseded.cancelled().await;
             }
         };
         let is_stopping = async {
             client.closing.cancelled().await;
-            let (moved, mut last) = (|| Some(down.load(Relaxed) + up.load(Relaxed)), None);
-            while std::mem::replace(&mut last, moved()) != last {
+            let moved = || down.load(Relaxed) + up.load(Relaxed);
+            loop {
+                let before = moved();
                 tokio::time::sleep(CLOSING_TIME).await;
+                if moved() == before {
+                    break;
+                }
             }
         };
         let mut site = InspectReader::new(site, |read| {

@@ -8,11 +8,12 @@ use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Either, StreamBody};
 use hyper::body::{Body, Frame, SizeHint};
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
-use hyper::{Response, StatusCode};
+use hyper::{Method, Response, StatusCode, Version};
 use serde::Serialize;
 
-use super::visit::RequestContext;
-use crate::cache::{Filling, Stored};
+use super::client::ClientRequest;
+use crate::cache::Stored;
+use crate::gate;
 use crate::http::headers;
 use crate::http::refusal::{Reason, Refusal};
 use crate::journal::Record;
@@ -21,34 +22,66 @@ use crate::util::text::printable;
 
 #[derive(Default)]
 pub struct ResponseBody {
-    /// What is at hand, which goes first.
+    /// Bytes already in memory, which are sent first.
     text: Bytes,
     rest: Option<Rest>,
-    context: Option<Box<RequestContext>>,
+    /// Dropped, and so recorded, when the body ends.
+    context: Option<Box<ClientRequest>>,
 }
 
 /// A site's body as it is, or any other.
 type Rest = Either<Download, UnsyncBoxBody<Bytes, UpstreamError>>;
 
-impl From<Download> for ResponseBody {
-    fn from(download: Download) -> Self {
-        Self { rest: Some(Either::Left(download)), ..Self::default() }
+impl From<gate::Body> for ResponseBody {
+    fn from(body: gate::Body) -> Self {
+        let rest = match body {
+            gate::Body::Cached(Stored::Memory(text)) => return Self { text, ..Self::default() },
+            gate::Body::Cached(Stored::File(file)) => Either::Right(file.boxed_unsync()),
+            gate::Body::Filling(filling) => Either::Right(filling.boxed_unsync()),
+            gate::Body::Site(download) => Either::Left(download),
+        };
+        Self { rest: Some(rest), ..Self::default() }
     }
 }
 
-impl From<Filling> for ResponseBody {
-    fn from(filling: Filling) -> Self {
-        Self { rest: Some(Either::Right(filling.boxed_unsync())), ..Self::default() }
+impl ClientRequest {
+    /// The record is written when the body has been delivered.
+    pub fn deliver(
+        mut self: Box<Self>,
+        mut response: Response<ResponseBody>,
+    ) -> Response<ResponseBody> {
+        self.fit_to_method(&mut response);
+        self.status = Some(response.status());
+        let has_no_body =
+            self.method == Some(Method::HEAD) || response.status() == StatusCode::NOT_MODIFIED;
+        if has_no_body || response.body().is_end_stream() {
+            self.outcome = Some(Ok(()));
+        } else {
+            response.body_mut().context = Some(self);
+        }
+        response
     }
-}
 
-impl From<Stored> for ResponseBody {
-    fn from(stored: Stored) -> Self {
-        match stored {
-            Stored::Memory(text) => Self { text, ..Self::default() },
-            Stored::File(body) => {
-                Self { rest: Some(Either::Right(body.boxed_unsync())), ..Self::default() }
-            }
+    pub fn refuse(
+        mut self: Box<Self>,
+        refusal: Refusal,
+        request: &HeaderMap,
+    ) -> Response<ResponseBody> {
+        self.status = Some(refusal.status);
+        self.outcome = Some(Err(refusal));
+        self.is_recorded = true;
+        let Some(Err(refusal)) = &self.outcome else { unreachable!("set above") };
+        let mut response = refusal_page(refusal, &self.record(), request);
+        self.fit_to_method(&mut response);
+        response
+    }
+
+    /// hyper leaves the body out of an answer to HEAD over HTTP/1 only.
+    fn fit_to_method(&self, response: &mut Response<ResponseBody>) {
+        if self.method == Some(Method::HEAD)
+            && let length @ 1.. = std::mem::take(&mut response.body_mut().text).len()
+        {
+            response.headers_mut().insert(header::CONTENT_LENGTH, length.into());
         }
     }
 }
@@ -80,10 +113,6 @@ impl ResponseBody {
         Ok(self.text.clone())
     }
 
-    pub fn take_text(&mut self) -> Bytes {
-        std::mem::take(&mut self.text)
-    }
-
     pub fn take_download(&mut self) -> Option<Download> {
         match self.rest.take()? {
             Either::Left(download) => Some(download),
@@ -100,16 +129,6 @@ impl ResponseBody {
         *response.status_mut() = status;
         response.headers_mut().insert(header::CONTENT_TYPE, content_type);
         response
-    }
-
-    /// Keeps the visit open until the body has ended.
-    pub fn recording(mut self, mut context: Box<RequestContext>, has_no_body: bool) -> Self {
-        if has_no_body || self.is_end_stream() {
-            context.outcome = Some(Ok(()));
-        } else {
-            self.context = Some(context);
-        }
-        self
     }
 }
 
@@ -130,7 +149,7 @@ impl Body for ResponseBody {
         };
         if let Some(trailers) = next.as_mut().and_then(|frame| frame.as_mut().ok()?.trailers_mut())
         {
-            headers::retain(trailers, |name| !super::fields::is_ours(name));
+            headers::retain(trailers, |name| !gate::headers::is_ours(name));
         }
         let is_last = this.is_end_stream();
         if let Some(context) = &mut this.context {
@@ -140,11 +159,10 @@ impl Body for ResponseBody {
                     (is_last || frame.is_trailers()).then_some(Ok(()))
                 }
                 Some(Err(failure)) => {
-                    context
-                        .client
-                        .flags
-                        .must_reset
-                        .store(!context.knows_chunks, std::sync::atomic::Ordering::Relaxed);
+                    context.client.flags.must_reset.store(
+                        context.version == Version::HTTP_10,
+                        std::sync::atomic::Ordering::Relaxed,
+                    );
                     Some(Err(failure.clone().into()))
                 }
                 None => Some(Ok(())),
@@ -183,7 +201,7 @@ struct Problem<'a> {
     record: Record<'a>,
 }
 
-pub fn refusal(refusal: &Refusal, record: &Record, request: &HeaderMap) -> Response<ResponseBody> {
+fn refusal_page(refusal: &Refusal, record: &Record, request: &HeaderMap) -> Response<ResponseBody> {
     let Refusal { reason, status, cause, advice, .. } = refusal;
     let retry_after = refusal.retry_after.map(|wait| (wait.as_secs_f64().ceil() as u64).max(1));
     let names_json = |range: &str| {

@@ -2,18 +2,17 @@
 
 use hyper::{Response, StatusCode};
 
+use super::client::ClientRequest;
 use super::response::ResponseBody;
-use super::visit::RequestContext;
-use crate::config::Mode;
 use crate::http::headers::is_html;
 use crate::http::refusal::Refusal;
 use crate::signals::{HTML_BYTES, in_fields, in_html};
 use crate::target::Target;
 use crate::upstream::decode_start;
 
-/// The response as it was, unless it reserves what the caller would use it for.
-pub async fn unless_reserved(
-    context: &mut RequestContext,
+/// Refuses a response that reserves what the caller would use it for.
+pub async fn check(
+    context: &mut ClientRequest,
     target: &Target,
     response: &mut Response<ResponseBody>,
 ) -> Result<(), Refusal> {
@@ -34,12 +33,12 @@ pub async fn unless_reserved(
     }
     verdict.apply_signals(signals, caller, target);
     if verdict.objection.is_none() && is_html(response.headers()) {
-        let start = Box::pin(response.body_mut().peek(HTML_BYTES)).await?;
+        let start = response.body_mut().peek(HTML_BYTES).await?;
         verdict.apply_signals(
             in_html(&decode_start(response.headers(), &start, HTML_BYTES), agent),
             caller,
             target,
         );
     }
-    verdict.objection.take_if(|_| caller.mode == Mode::Enforce).map_or(Ok(()), Err)
+    verdict.enforce(caller.mode)
 }

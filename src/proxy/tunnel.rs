@@ -11,12 +11,12 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::timeout;
+use tracing::Instrument;
 
-use super::client::{ClientConnection, Tunnel};
+use super::client::{ClientConnection, ClientRequest, Tunnel};
 use super::connection::{IDLE_TIME, Io, serve_http1, serve_http2};
 use super::relay;
 use super::response::ResponseBody;
-use super::visit::RequestContext;
 use crate::http::refusal::{Reason, Refusal};
 use crate::policy::PolicyRequest;
 use crate::target::{BadTarget, Host, Origin, Scheme, Target};
@@ -27,18 +27,20 @@ const PEEK_BUFFER: usize = 4096;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(60);
 
 pub async fn open(client: Arc<ClientConnection>, mut head: Parts) -> Response<ResponseBody> {
-    let mut context = RequestContext::begin(client.clone(), &head);
-    let target =
-        destination(&client, &head).inspect(|target| context.url = target.origin.to_string());
+    let mut context = ClientRequest::begin(client.clone(), &head);
+    let target = destination(&client, &head);
+    context
+        .set_url(target.as_ref().map_or_else(|_| client.tunnel_url(), |it| it.origin.to_string()));
     let (identity, target) = match (context.identify(&head.headers).cloned(), target) {
         (Ok(identity), Ok(target)) => (identity, target),
         (Err(refusal), _) | (_, Err(refusal)) => return context.refuse(refusal, &head.headers),
     };
-    let policy_request = PolicyRequest::new(&identity.caller, &target, &client.worker.pool, false);
-    if policy_request.passes_through() {
-        return relay::pass_through(context, &policy_request, head).await;
+    let request = PolicyRequest::new(&identity.caller, &target, false);
+    if request.passes_through() {
+        return relay::pass_through(context, &request, head).await;
     }
-    context.forget();
+    // The requests inside the tunnel are the records.
+    context.is_recorded = true;
     if let Some(upgrade) = head.extensions.remove() {
         // Copied, as the request's own would keep its whole read buffer alive.
         let authorization = head
@@ -46,7 +48,7 @@ pub async fn open(client: Arc<ClientConnection>, mut head: Parts) -> Response<Re
             .get(PROXY_AUTHORIZATION)
             .and_then(|it| HeaderValue::from_bytes(it.as_bytes()).ok());
         let tunnel = Tunnel { origin: target.origin.clone(), authorization };
-        client.listener.tasks.spawn(intercept(client.clone(), tunnel, upgrade));
+        client.listener.tasks.spawn(intercept(client.clone(), tunnel, upgrade).in_current_span());
     }
     Response::new(ResponseBody::default())
 }
@@ -85,7 +87,7 @@ fn intercept(
         match first {
             TLS_HANDSHAKE => serve_tls(client, &host, io).await,
             b'A'..=b'Z' => serve_http1(client, io).await,
-            _ => RequestContext::unparsed(
+            _ => ClientRequest::unparsed(
                 client.into(),
                 Refusal::new(Reason::BadRequest, "the tunnel carries neither TLS nor HTTP"),
             ),

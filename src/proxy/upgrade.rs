@@ -9,6 +9,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use serde::{Deserialize, Serialize};
+use tracing::Instrument;
 
 use super::client::ClientConnection;
 use super::connection::serve_http1;
@@ -50,14 +51,17 @@ pub fn accept(client: &ClientConnection, head: &Parts) -> Option<Response<Respon
             return Some(ResponseBody::page(StatusCode::BAD_REQUEST, PLAIN, error.to_string()));
         }
     };
-    client.listener.clone().tasks.spawn(async move {
-        // Back to the bare socket, so that repeated upgrades do not pile up.
-        if let Ok(Ok(parts)) = upgrade.await.map(|it| it.downcast::<TokioIo<Socket>>())
-            && parts.read_buf.is_empty()
-        {
-            serve_http1(client, parts.io.into_inner()).await;
+    client.listener.clone().tasks.spawn(
+        async move {
+            // Back to the bare socket, so that repeated upgrades do not pile up.
+            if let Ok(Ok(parts)) = upgrade.await.map(|it| it.downcast::<TokioIo<Socket>>())
+                && parts.read_buf.is_empty()
+            {
+                serve_http1(client, parts.io.into_inner()).await;
+            }
         }
-    });
+        .in_current_span(),
+    );
     let mut response = Response::new(ResponseBody::default());
     *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("Upgrade"));

@@ -33,12 +33,8 @@ pub struct QuotedLine {
 
 impl RecordDetail {
     pub fn find(states: &[StateDir], id: Id) -> anyhow::Result<Option<Self>> {
-        let filter = Filter {
-            id: Some(id),
-            since: Some(id.time()),
-            until: Some(id.time()),
-            ..Filter::default()
-        };
+        let filter =
+            Filter { id: Some(id), since: Some(id.time()), own_fetches: true, ..Filter::default() };
         let mut found = None;
         Reader::new(states.iter().map(StateDir::journal), filter).read(|record, line| {
             found = Some((

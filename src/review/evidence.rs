@@ -22,10 +22,14 @@ const DIFF_TIME: Duration = Duration::from_secs(2);
 #[derive(Debug, Default, Serialize)]
 pub struct Evidence {
     pub host: String,
+    /// Every request that the site was sent, which is every line of its log.
+    pub sent: u64,
+    /// How many of those were the gate's own fetches, such as those of robots.txt.
+    pub own_fetches: u64,
     pub visitors: Vec<Visitor>,
     /// Each hour in which anything was sent.
     pub hours: Vec<Hour>,
-    /// Between any two requests, whoever sent them.
+    /// Between any two requests, whoever sent them. A host's own /robots.txt needs no slot, and is left out.
     pub shortest_gap_ms: Option<f64>,
     pub gaps: Vec<Gaps>,
     /// The site's own 429s and 503s.
@@ -112,7 +116,9 @@ impl EvidenceBuilder {
 
     pub fn add(&mut self, record: &Record) {
         let Some(sent_at) = record.sent_at else { return };
-        let bytes = record.site_bytes();
+        let (bytes, attempts) = (record.site_bytes(), u64::from(record.attempts.unwrap_or(1)));
+        self.evidence.sent += attempts;
+        self.evidence.own_fetches += if record.is_own_fetch() { attempts } else { 0 };
         let new = |[crawler, agent, client]: [String; 3]| Visitor {
             crawler,
             agent,
@@ -123,11 +129,13 @@ impl EvidenceBuilder {
         let visitor = self.visitors.row([&record.crawler, &record.agent, &record.client], new);
         visitor.bytes = visitor.bytes.saturating_add(bytes);
         visitor.tally.add(sent_at);
+        visitor.tally.count += attempts.saturating_sub(1);
 
         let start = sent_at.0.as_second().div_euclid(3600) * 3_600_000_000;
         let hour =
             self.hours.entry(start).or_insert(Hour { start: time(start), ..Hour::default() });
-        (hour.requests, hour.bytes) = (hour.requests + 1, hour.bytes.saturating_add(bytes));
+        hour.requests += attempts;
+        hour.bytes = hour.bytes.saturating_add(bytes);
 
         if let Some(status @ (429 | 503)) =
             record.status.filter(|_| record.reason != Some(Reason::Overloaded))
@@ -137,6 +145,9 @@ impl EvidenceBuilder {
             self.pushback.row([&status.to_string(), &record.crawler], new).tally.add_sample(record);
         }
 
+        if record.is_own_fetch() && record.delay_ms.is_none() {
+            return;
+        }
         let (clock, asked_ms) = (
             self.clocks.position([&record.group, &record.exception], |_| None),
             record.crawl_delay_ms,

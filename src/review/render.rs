@@ -112,11 +112,17 @@ impl Report {
         let [first, last] = [self.first, self.last].map(|time| Cell::Time(time).shown());
         let gap = self.evidence.as_ref().and_then(|it| it.shortest_gap_ms);
         let gap = gap.map(|gap| {
-            format!(" No two were sent closer together than {}.", Cell::Millis(Some(gap)).shown())
+            let gap = Cell::Millis(Some(gap)).shown();
+            format!(" Apart from its robots.txt, no two were sent closer together than {gap}.")
+        });
+        let sent = self.evidence.as_ref().map(|it| {
+            let (all, own) = (counted(it.sent, "request"), grouped(it.own_fetches));
+            format!(" The site was sent {all}, counting {own} of the gate's own for its rules.")
         });
         format!(
-            "{} from {first} to {last}. All times are UTC.{}",
+            "{} from {first} to {last}. All times are UTC.{}{}",
             counted(self.totals.requests, "request"),
+            sent.unwrap_or_default(),
             gap.unwrap_or_default()
         )
     }

@@ -139,6 +139,9 @@ impl ReportBuilder {
     pub fn add(&mut self, record: &Record) {
         let (host, crawler) = (record.host(), &*record.crawler);
         self.period.add(record.time);
+        if record.is_own_fetch() {
+            return;
+        }
         if !record.exception.is_empty() && record.decision != Decision::Deny {
             let detail = if record.reason.is_none() { &*record.detail } else { "" };
             let new = |[host, crawler, exception, detail]: [String; 4]| Excepted {

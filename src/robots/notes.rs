@@ -9,11 +9,14 @@ use super::lines::{self, Key, Line};
 
 const MAX_NOTES: usize = 200;
 
+/// Something in a file that its author may not have meant.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Note {
     /// Zero for a note that is about no line.
     pub line: u32,
+    /// The line as written.
     pub text: String,
+    /// What was made of it.
     pub why: String,
 }
 
@@ -37,6 +40,7 @@ struct Context {
 }
 
 impl RobotsTxt {
+    /// The lines that were ignored, or read generously.
     pub fn notes(&self) -> Vec<Note> {
         let mut context = Context::default();
         let note = |line: Line| {

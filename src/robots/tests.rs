@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use super::*;
 
 fn parse(text: impl AsRef<[u8]>) -> RobotsTxt {
-    RobotsTxt::parse(text.as_ref().to_vec().into())
+    RobotsTxt::parse(text.as_ref().to_vec())
 }
 
 const SHOP: &str = "\

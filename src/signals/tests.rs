@@ -33,7 +33,7 @@ fn in_robots() {
         ("Allow: /|User-agent: GPTBot|Disallow: /|User-agent: Ours|Allow: /", ""),
         ("License: https://a.test/license.xml", ""),
     ] {
-        let file = RobotsTxt::parse(format!("User-agent: *\n{}", lines.replace('|', "\n")).into());
+        let file = RobotsTxt::parse(format!("User-agent: *\n{}", lines.replace('|', "\n")));
         assert_eq!(
             reserved(in_robots_txt(&file, Some("Ours"), "/blog/1", &Default::default())),
             expected,

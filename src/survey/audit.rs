@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::links::{self, Link};
 use super::{GateClient, Progress, Walk};
-use crate::policy::{PaceSummary, SiteSummary};
+use crate::gate::{PaceSummary, SiteSummary};
 use crate::signals::{HTML_BYTES, in_fields, in_html};
 use crate::target::Target;
 use crate::upstream::decode_start;

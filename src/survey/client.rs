@@ -12,8 +12,9 @@ use tokio::net::TcpStream;
 
 use crate::app::Channel;
 use crate::app::protocol::{PortClosed, Request};
+use crate::gate::{BriefVerdict, SiteSummary};
 use crate::http::refusal::Reason;
-use crate::policy::{BriefVerdict, RunOptions, SiteSummary};
+use crate::policy::RunOptions;
 use crate::target::Target;
 
 const MAX_REDIRECTS: usize = 10;

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::GateClient;
 use super::client::Unsuccessful;
 use super::sitemap::{Listed, MAX_BYTES, Sitemap};
-use crate::policy::{BriefVerdict, SiteSummary};
+use crate::gate::{BriefVerdict, SiteSummary};
 use crate::target::{Origin, Target};
 use crate::upstream::decoder;
 

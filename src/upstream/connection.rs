@@ -27,13 +27,26 @@ pub(super) const MAX_RESPONSE_HEADER_BYTES: u32 = 256 << 10;
 /// A connection is dialled shortly before its slot, and counts as new for this long.
 const MAX_AGE_WHEN_NEW: Duration = Duration::from_millis(500);
 
-pub struct UpstreamConnection {
-    pub(super) key: Key,
-    pub(super) protocol: Protocol,
+/// The other end of a connection.
+#[derive(Clone, Default)]
+pub struct Peer {
     /// The site's address, if the gate resolved it.
     pub address: Option<IpAddr>,
     pub proxy: Option<Arc<Proxy>>,
-    /// Whether requests go to that proxy as whole URLs, and not through a tunnel.
+}
+
+impl Peer {
+    /// The error, if the upstream proxy has answered in the site's place.
+    pub fn own_answer<B>(&self, response: &hyper::Response<B>) -> Option<UpstreamError> {
+        self.proxy.as_ref()?.own_answer(response)
+    }
+}
+
+pub struct UpstreamConnection {
+    pub(super) key: Key,
+    pub(super) protocol: Protocol,
+    pub peer: Peer,
+    /// Whether requests go to the proxy as whole URLs, and not through a tunnel.
     ends_at_proxy: bool,
     pub(super) is_reused: bool,
     /// Whether other HTTP/2 requests were using it when it left the pool.
@@ -88,8 +101,7 @@ impl UpstreamConnection {
         Ok(Self {
             key: Key::new(route, origin, opened.proxy.as_deref()),
             protocol,
-            address: opened.address,
-            proxy: opened.proxy,
+            peer: Peer { address: opened.address, proxy: opened.proxy },
             ends_at_proxy: opened.ends_at_proxy,
             is_reused: false,
             is_busy: false,
@@ -110,7 +122,7 @@ impl UpstreamConnection {
             Box::new(Self {
                 key: self.key.clone(),
                 protocol: Protocol::Http2(connection.clone()),
-                proxy: self.proxy.clone(),
+                peer: self.peer.clone(),
                 is_busy,
                 last_active: if is_busy { Instant::now() } else { self.last_active },
                 read_timer: Box::pin(sleep(self.network.read_timeout())),
@@ -123,7 +135,7 @@ impl UpstreamConnection {
     }
 
     pub(super) fn forwarder(&self) -> Option<&Proxy> {
-        self.proxy.as_deref().filter(|_| self.ends_at_proxy)
+        self.peer.proxy.as_deref().filter(|_| self.ends_at_proxy)
     }
 
     pub(super) fn is_shared(&self) -> bool {

@@ -20,21 +20,20 @@ const ZSTD_WINDOW_LOG: u32 = 23;
 
 /// Up to `limit` bytes of a body, with its content codings undone.
 pub async fn read_decoded(
-    response: Response<Download>,
+    response: &mut Response<Download>,
     limit: usize,
 ) -> Result<Bytes, UpstreamError> {
-    let (head, mut body) = response.into_parts();
     // No real coding makes text much larger, so this much gives `limit` bytes if there are that many.
     let enough = limit + limit / 8;
     let mut encoded = Vec::new();
     while encoded.len() < enough
-        && let Some(frame) = body.frame().await
+        && let Some(frame) = response.body_mut().frame().await
     {
         encoded.extend_from_slice(&frame?.into_data().unwrap_or_default());
     }
     let mut decoded = Vec::new();
     if !encoded.is_empty() {
-        decoder(&head.headers, &encoded, enough)
+        decoder(response.headers(), &encoded, enough)
             .and_then(|decoder| decoder.take(limit as u64).read_to_end(&mut decoded))
             .map_err(|error| {
                 UpstreamError::new(
@@ -43,7 +42,7 @@ pub async fn read_decoded(
                 )
             })?;
     }
-    if body.may_be_cut() && !decoded.ends_with(b"\n") {
+    if response.body().may_be_cut() && !decoded.ends_with(b"\n") {
         return Err(UpstreamError::new(
             ErrorKind::Other,
             "the body has no length, and stops in mid-line with no TLS close_notify",

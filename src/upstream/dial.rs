@@ -42,7 +42,7 @@ impl Opened {
 }
 
 impl Route {
-    pub(super) fn pick_proxy(&self) -> Option<&Arc<Proxy>> {
+    pub fn pick_proxy(&self) -> Option<&Arc<Proxy>> {
         self.proxies.as_ref().map(|proxies| proxies.pick())
     }
 

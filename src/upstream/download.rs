@@ -18,6 +18,7 @@ pub struct Download {
     connection: Option<(Box<UpstreamConnection>, Arc<Pool>)>,
     /// Whether the site, and not the client, is the one being waited for.
     is_waiting: bool,
+    pub bytes_read: u64,
     is_delimited: bool,
     ended_abruptly: bool,
 }
@@ -33,6 +34,7 @@ impl Download {
             body,
             connection: Some((connection, pool.clone())),
             is_waiting: false,
+            bytes_read: 0,
             is_delimited,
             ended_abruptly: false,
         }
@@ -90,8 +92,12 @@ impl Body for Download {
             }
         }
         this.is_waiting = false;
-        if matches!(polled, Poll::Ready(None)) {
-            this.give_back();
+        match &polled {
+            Poll::Ready(Some(Ok(frame))) => {
+                this.bytes_read += frame.data_ref().map_or(0, Bytes::len) as u64
+            }
+            Poll::Ready(None) => this.give_back(),
+            _ => {}
         }
         polled.map_err(|error| {
             UpstreamError::new(

@@ -31,7 +31,7 @@ const KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
 
 impl UpstreamConnection {
     /// Sends a request, calls `written`, and waits for the head of the answer.
-    /// The link goes back to `pool` when the body has been read.
+    /// The connection goes back to `pool` when the body has been read.
     pub async fn exchange(
         mut self: Box<Self>,
         pool: &Arc<Pool>,

@@ -18,13 +18,13 @@ mod stream;
 mod upload;
 
 pub use challenge::challenger;
-pub use connection::UpstreamConnection;
+pub use connection::{Peer, UpstreamConnection};
 pub use decode::{decode_start, decoder, gunzipped, read_decoded};
 pub use download::Download;
 pub use error::{ErrorKind, UpstreamError};
 pub use guard::OwnAddresses;
 pub use pool::Pool;
-pub use proxies::{Proxies, Proxy};
+pub use proxies::Proxies;
 pub use route::{Network, Route, RouteKey};
 pub use stream::Stream;
 pub use upload::Upload;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -40,7 +41,7 @@ pub struct Pool(Mutex<Idle>);
 
 #[derive(Default)]
 struct Idle {
-    #[expect(clippy::vec_box, reason = "a link moves in and out on every request")]
+    #[expect(clippy::vec_box, reason = "a connection moves in and out on every request")]
     connections: HashMap<Key, Vec<Box<UpstreamConnection>>>,
     count: usize,
     room: usize,
@@ -61,7 +62,7 @@ impl Idle {
 }
 
 impl Pool {
-    /// Makes a pool, and starts tending it on the current runtime.
+    /// Makes a pool, and starts sweeping it on the current runtime.
     pub fn start() -> Arc<Self> {
         let workers = std::thread::available_parallelism().map_or(1, usize::from);
         let room = (crate::util::descriptors::share(2, usize::MAX) / workers).clamp(1, MAX_IDLE);
@@ -75,30 +76,37 @@ impl Pool {
         pool
     }
 
-    /// An idle connection that is fit for the request, or else a new one.
-    pub async fn connect(
+    /// Boxed, so that every request's future does not carry a handshake's worth of state.
+    pub fn dial<'a>(
+        &'a self,
+        route: &'a Route,
+        origin: &'a Origin,
+        proxy: Option<&'a Arc<Proxy>>,
+    ) -> BoxFuture<'a, Result<Box<UpstreamConnection>, UpstreamError>> {
+        Box::pin(async move {
+            tracing::debug!(
+                proxy = proxy.map(|it| tracing::field::display(&it.url)),
+                "dialling {}",
+                origin.authority()
+            );
+            let connection = Box::new(route.dial(origin, proxy).await?);
+            if let Some(shared) = connection.share() {
+                self.0.lock().keep(shared);
+            }
+            Ok(connection)
+        })
+    }
+
+    /// An idle connection that is fit for the request.
+    pub fn take(
         &self,
         route: &Route,
         origin: &Origin,
+        proxy: Option<&Arc<Proxy>>,
         can_repeat: bool,
-    ) -> Result<Box<UpstreamConnection>, UpstreamError> {
-        let proxy = route.pick_proxy();
-        if let Some(connection) =
-            self.take(&Key::new(route, origin, proxy.map(Arc::as_ref)), can_repeat)
-        {
-            return Ok(connection);
-        }
-        // Boxed, so that every request's future does not carry a handshake's worth of state.
-        let connection = Box::new(Box::pin(route.dial(origin, proxy)).await?);
-        if let Some(shared) = connection.share() {
-            self.0.lock().keep(shared);
-        }
-        Ok(connection)
-    }
-
-    fn take(&self, key: &Key, can_repeat: bool) -> Option<Box<UpstreamConnection>> {
+    ) -> Option<Box<UpstreamConnection>> {
         let Idle { connections, count, .. } = &mut *self.0.lock();
-        let connections = connections.get_mut(key)?;
+        let connections = connections.get_mut(&Key::new(route, origin, proxy.map(Arc::as_ref)))?;
         for at in (0..connections.len()).rev() {
             let is_shared = connections[at].is_shared();
             let mut connection = if is_shared {

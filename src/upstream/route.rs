@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use foldhash::HashMap;
+use futures_util::future::BoxFuture;
 
 use super::dns::Dns;
 use super::keep_alive::IdleTimeouts;
@@ -149,11 +150,13 @@ impl Route {
         address.map_or(Ok(()), |address| self.check(origin, address).map(drop))
     }
 
-    /// Asks the guard, without dialling.
-    pub async fn vet(&self, origin: &Origin) -> Result<(), UpstreamError> {
-        match self.proxies {
-            Some(_) => self.guard_name(origin),
-            None => self.guarded_addresses(origin).await.map(drop),
-        }
+    /// Asks the guard, without dialling. Boxed, as it is rarely needed and a DNS look-up is large.
+    pub fn vet<'a>(&'a self, origin: &'a Origin) -> BoxFuture<'a, Result<(), UpstreamError>> {
+        Box::pin(async move {
+            match self.proxies {
+                Some(_) => self.guard_name(origin),
+                None => self.guarded_addresses(origin).await.map(drop),
+            }
+        })
     }
 }

@@ -29,7 +29,7 @@ pub const ALL: [Parser; 5] = [
 fn robots(input: &[u8]) {
     let (path, body) =
         input.split_at(input.iter().position(|&byte| byte == b'\n').map_or(0, |at| at + 1));
-    let (path, file) = (String::from_utf8_lossy(path), RobotsTxt::parse(body.to_vec().into()));
+    let (path, file) = (String::from_utf8_lossy(path), RobotsTxt::parse(body.to_vec()));
     let lines = file.lines().count() as u32;
     for agent in [None, Some("Bot")] {
         let judgement = file.judge(agent, path.trim_end());

@@ -38,9 +38,7 @@ pub async fn check(admin: Arc<Admin>, asked: Asked) -> Result<Check, Problem> {
         .caller_for(&RunOptions { agent, is_internal: true, ..RunOptions::default() })
         .map_err(|refusal| Problem::bad(refusal.cause))?;
     Ok(Check {
-        checked: Some(
-            CheckResult::by_gate(asked.url.clone(), &caller, &admin.pool, |_| true).await,
-        ),
+        checked: Some(admin.worker.check(asked.url.clone(), &caller, |_| true).await),
         asked,
     })
 }

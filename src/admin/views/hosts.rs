@@ -8,9 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Problem, place};
 use crate::admin::Admin;
+use crate::gate::{Gate, OriginState};
 use crate::pacing::HostState;
-use crate::policy::Policy;
-use crate::robots::OriginState;
 use crate::target::Origin;
 use crate::util::text::format_duration;
 
@@ -48,12 +47,13 @@ fn seconds(seconds: &Option<f64>) -> String {
 }
 
 pub async fn hosts(admin: Arc<Admin>, asked: Asked) -> Result<Hosts, Problem> {
-    Ok(tokio::task::spawn_blocking(move || gather(&admin.gate.policy(), asked.q)).await?)
+    Ok(tokio::task::spawn_blocking(move || gather(&admin.gate, asked.q)).await?)
 }
 
-fn gather(policy: &Policy, query: String) -> Hosts {
+fn gather(gate: &Gate, query: String) -> Hosts {
+    let policy = gate.policy();
     let wanted = query.trim().to_lowercase();
-    let (origins, paced) = (policy.robots.origins(), policy.pacer.hosts());
+    let (origins, paced) = (gate.robots.origins(), gate.pacer.hosts());
     let mut by_host = HashMap::<&str, bool>::default();
     by_host.reserve(origins.len().max(paced.len()));
     let failing = origins.iter().map(|(origin, is_failing)| (origin.host().as_str(), *is_failing));
@@ -62,7 +62,7 @@ fn gather(policy: &Policy, query: String) -> Hosts {
             *by_host.entry(host).or_default() |= is_failing;
         }
     }
-    let pace_of = |host: &str| policy.pacer.state_of(policy.settings.pace_key(host));
+    let pace_of = |host: &str| gate.pacer.state_of(policy.settings.pace_key(host));
     let ranked = by_host.into_iter().map(|(host, is_unreachable)| {
         let pace = pace_of(host);
         // By the minute, so that busy rows do not keep changing places.
@@ -80,7 +80,7 @@ fn gather(policy: &Policy, query: String) -> Hosts {
     for (origin, _) in &origins {
         origins_of.get_mut(origin.host().as_str()).into_iter().for_each(|it| it.push(origin));
     }
-    let robots_of = |origin: &&Origin| policy.robots.state_of(origin, policy.settings.robots.ttl.0);
+    let robots_of = |origin: &&Origin| gate.robots.state_of(origin, policy.settings.robots.ttl.0);
     let row = |(.., host): (_, _, &str)| Row {
         host: host.into(),
         shares_pace: policy.settings.pace_key(host) != host,

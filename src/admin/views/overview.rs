@@ -76,7 +76,7 @@ pub async fn overview(admin: Arc<Admin>, asked: Asked) -> Result<Overview, Probl
     Ok(Overview {
         hours,
         total: minutes.iter().map(|it| it.traffic).sum(),
-        load: gate.policy().pacer.load(),
+        load: gate.pacer.load(),
         warnings,
         minutes,
         refusals: Latest::read(&admin, Filter::default(), REFUSALS_SHOWN).await?,

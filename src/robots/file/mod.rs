@@ -18,6 +18,7 @@ use crate::target::Spelling;
 /// How much of a file is read. Give `parse` one byte more, so that it can tell a cut line.
 pub const MAX_BYTES: usize = 1 << 20;
 
+/// A parsed file. It can be shared between threads, and answers for any number of agents.
 #[derive(Debug, Default)]
 pub struct RobotsTxt {
     text: Bytes,
@@ -56,11 +57,13 @@ impl Agent {
 /// The pace that a file asks of an agent.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct CrawlDelay<'a> {
+    /// From `Crawl-delay` or `Request-rate`. Of several, the longest.
     pub delay: Option<Duration>,
     /// Agents with the same owner share one delay between them.
     pub owner: &'a [u8],
 }
 
+/// What a file says about one agent and one path.
 pub struct Judgement<'a> {
     file: &'a RobotsTxt,
     agent: Option<&'a Agent>,
@@ -70,7 +73,9 @@ pub struct Judgement<'a> {
 /// The line of a robots.txt that decided.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Citation {
+    /// As in `Disallow: /cart/`.
     pub rule: String,
+    /// Counted from 1.
     pub line: u32,
 }
 
@@ -107,7 +112,20 @@ impl RobotsTxt {
         self.agents.binary_search_by(order).ok().map(|at| &self.agents[at])
     }
 
-    /// Judges a path whose dot segments are resolved, for an agent's name or for one with none.
+    /// Judges a path and its query for an agent.
+    ///
+    /// `name` is a product token such as `AcmeBot`, not a whole User-Agent. With `None`, or if no
+    /// group has that name, the group for `*` applies. The path must have its dot segments resolved,
+    /// as any URL parser does. It may be percent-encoded or not.
+    ///
+    /// ```
+    /// # use crawlgate::robots::RobotsTxt;
+    /// let file = RobotsTxt::parse("User-agent: acmebot\nDisallow: /*.pdf$\nDisallow: /café");
+    /// assert!(!file.judge(Some("AcmeBot"), "/docs/a.pdf").allowed());
+    /// assert!(!file.judge(Some("AcmeBot"), "/caf%C3%A9/menu").allowed());
+    /// assert!(file.judge(Some("AcmeBot"), "/docs/a.pdf?page=2").allowed());
+    /// assert!(file.judge(None, "/docs/a.pdf").allowed());
+    /// ```
     pub fn judge(&self, name: Option<&str>, path_and_query: &str) -> Judgement<'_> {
         self.judge_as(self.group_for(name), path_and_query)
     }
@@ -131,7 +149,7 @@ impl RobotsTxt {
     }
 
     /// By the agent's own group alone, if it has one.
-    pub fn judge_by_name(&self, name: &str, path_and_query: &str) -> Option<Judgement<'_>> {
+    pub(crate) fn judge_by_name(&self, name: &str, path_and_query: &str) -> Option<Judgement<'_>> {
         Some(self.judge_as(Some(self.named(name)?), path_and_query))
     }
 
@@ -173,17 +191,18 @@ impl RobotsTxt {
     }
 
     /// Whether judging a path might take long enough to hold up the other requests on its thread.
-    pub fn is_slow_for(&self, path: &str) -> bool {
+    pub(crate) fn is_slow_for(&self, path: &str) -> bool {
         const MAX_STEPS: usize = 4 << 20;
         (self.wildcards + self.statements.len()) * path.len().max(256) > MAX_STEPS
     }
 
+    /// Whether a `User-agent` line has this name, in any case.
     pub fn has_group_for(&self, name: &str) -> bool {
         self.named(name).is_some()
     }
 
     /// Whether it has a group for anyone but `*`, which sorts first.
-    pub fn names_agents(&self) -> bool {
+    pub(crate) fn names_agents(&self) -> bool {
         self.agents.last().is_some_and(|agent| part(&self.text, &agent.name) != b"*")
     }
 
@@ -201,12 +220,16 @@ impl RobotsTxt {
         Citation { rule: format!("{key}{}", self.quote(&rule.value)), line: rule.line }
     }
 
-    pub fn has_statements(&self) -> bool {
+    pub(crate) fn has_statements(&self) -> bool {
         !self.statements.is_empty()
     }
 
     /// Those in the agent's own groups, or if it has none of this kind, those under `*`.
-    pub fn statements_for(&self, name: Option<&str>, kind: StatementKind) -> Vec<Statement<'_>> {
+    pub(crate) fn statements_for(
+        &self,
+        name: Option<&str>,
+        kind: StatementKind,
+    ) -> Vec<Statement<'_>> {
         let of = |agent: &Agent| {
             let is_its = |it: &&Stated| agent.audiences.binary_search(&it.audience).is_ok();
             self.statements
@@ -220,7 +243,7 @@ impl RobotsTxt {
         own.or_else(|| self.for_anyone().map(of)).unwrap_or_default()
     }
 
-    pub fn licenses(&self) -> impl Iterator<Item = Statement<'_>> {
+    pub(crate) fn licenses(&self) -> impl Iterator<Item = Statement<'_>> {
         self.statements
             .iter()
             .filter(|it| it.kind == StatementKind::License)
@@ -236,12 +259,12 @@ impl RobotsTxt {
     }
 
     /// Whether it holds nothing but comments.
-    pub(super) fn is_blank(&self) -> bool {
+    pub(crate) fn is_blank(&self) -> bool {
         lines::with_content(&self.text).next().is_none()
     }
 
     /// Whether it reads as a robots.txt. An error page may echo a `User-Agent:` or `Allow:` header.
-    pub(super) fn has_directives(&self) -> bool {
+    pub(crate) fn has_directives(&self) -> bool {
         let is_rule = |line: &Line| match line.key {
             Key::Allow | Key::Disallow => line.value.is_empty() || lines::is_pattern(line.value),
             Key::CrawlDelay | Key::RequestRate => lines::delay_on(line).is_some(),
@@ -254,16 +277,23 @@ impl RobotsTxt {
             || !self.agents.is_empty() && lines::read(&self.text).any(|it| is_rule(&it))
     }
 
-    pub(super) fn is_html_page(&self) -> bool {
+    pub(crate) fn is_html_page(&self) -> bool {
         let first = lines::with_content(&self.text).next().unwrap_or_default();
         let first = first.trim_ascii_start().to_ascii_lowercase();
         ["<!doctype", "<html", "<head", "<body"].iter().any(|tag| first.starts_with(tag.as_bytes()))
     }
 
-    pub(super) fn text(&self) -> &Bytes {
+    pub(crate) fn text(&self) -> &Bytes {
         &self.text
     }
 
+    /// The values of its `Sitemap` lines, as written.
+    ///
+    /// ```
+    /// # use crawlgate::robots::RobotsTxt;
+    /// let file = RobotsTxt::parse("Sitemap: https://shop.example/map.xml # all pages");
+    /// assert!(file.sitemaps().eq(["https://shop.example/map.xml"]));
+    /// ```
     pub fn sitemaps(&self) -> impl Iterator<Item = String> {
         self.sitemaps.iter().map(|range| self.quote(range))
     }
@@ -274,7 +304,7 @@ impl RobotsTxt {
     }
 
     /// The lines of the User-agent names that head the group of a rule.
-    pub fn names_above(&self, rule_line: u32) -> Vec<u32> {
+    pub(crate) fn names_above(&self, rule_line: u32) -> Vec<u32> {
         let (mut names, mut has_ended) = (Vec::new(), false);
         for line in lines::read(&self.text).take_while(|line| line.number < rule_line) {
             if line.key == Key::UserAgent {
@@ -287,7 +317,7 @@ impl RobotsTxt {
     }
 
     /// Roughly the memory held, with one index built.
-    pub fn weight(&self) -> usize {
+    pub(crate) fn weight(&self) -> usize {
         2 * self.text.len() + 100 * (self.rules.len() + self.agents.len())
     }
 
@@ -307,6 +337,7 @@ fn with_slashes_merged(path_and_query: &str) -> Option<String> {
 }
 
 impl<'a> Judgement<'a> {
+    /// Whether the path may be fetched. It may if no rule matches.
     pub fn allowed(&self) -> bool {
         self.rule.is_none_or(|rule| rule.allow)
     }
@@ -316,10 +347,12 @@ impl<'a> Judgement<'a> {
         self.agent.map(|agent| self.file.quote(&agent.name))
     }
 
+    /// The rule that decided, if any matched.
     pub fn citation(&self) -> Option<Citation> {
         self.rule.map(|rule| self.file.cite(rule))
     }
 
+    /// The pace that the file asks of this agent, whatever the path.
     pub fn crawl_delay(&self) -> CrawlDelay<'a> {
         match self.agent {
             Some(agent) if agent.delay.is_some() || self.file.fallback_delay.is_none() => {

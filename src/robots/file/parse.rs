@@ -26,7 +26,9 @@ struct Block {
 }
 
 impl RobotsTxt {
-    pub fn parse(body: Bytes) -> Self {
+    /// Reads a response's body, up to [`MAX_BYTES`]. Lines that make no sense are skipped.
+    pub fn parse(body: impl Into<Bytes>) -> Self {
+        let body: Bytes = body.into();
         let was_cut = body.len() > MAX_BYTES;
         let mut text = body.slice(..body.len().min(MAX_BYTES));
         if let Some((encoding, 2)) = encoding_rs::Encoding::for_bom(&text) {

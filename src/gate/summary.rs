@@ -1,17 +1,16 @@
 //! What the gate knows of a site before anything is crawled, for `audit` and `sitemap`.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Caller, PolicyRequest, explain, is_anonymous};
+use super::{Waits, Worker};
 use crate::config::{Purpose, Purposes};
 use crate::http::refusal::{Reason, Refusal};
+use crate::policy::{Caller, PolicyRequest, explain, is_anonymous};
 use crate::robots::{Citation, Note, RobotsTxt};
 use crate::signals::{Signal, TdmRep, all_in_robots_txt};
 use crate::target::Target;
-use crate::upstream::Pool;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct SiteSummary {
@@ -79,15 +78,13 @@ impl SiteSummary {
     pub async fn gather(
         caller: &Caller,
         root: &Target,
-        pool: &Arc<Pool>,
+        worker: &Arc<Worker>,
         is_thorough: bool,
     ) -> Result<Self, Refusal> {
-        let (policy_request, settings, agent) = (
-            PolicyRequest::new(caller, root, pool, false),
-            &caller.policy.settings,
-            caller.agent.as_deref(),
-        );
-        let verdict = policy_request.judge_rules(Duration::ZERO).await?;
+        let request = PolicyRequest::new(caller, root, false);
+        let (settings, agent) = (&caller.policy.settings, caller.agent.as_deref());
+        let waits = Waits::without_retries(caller);
+        let verdict = worker.judge_by_robots_txt(&request, waits).await?;
         let user_agent = caller
             .user_agent
             .as_ref()
@@ -107,18 +104,20 @@ impl SiteSummary {
             },
             pace: PaceSummary {
                 delay: verdict.pace.map_or(0.0, |pace| pace.longest().as_secs_f64()),
-                hours_per_day: policy_request
+                hours_per_day: request
                     .site
                     .and_then(|site| site.hours.as_ref())
                     .map_or(24.0, |hours| hours.length()),
-                daily_limit: policy_request.site.and_then(|site| site.daily_limit).map(u32::from),
+                daily_limit: request.site.and_then(|site| site.daily_limit).map(u32::from),
             },
-            site_block: policy_request
+            site_block: request
                 .site
                 .is_none_or(|site| site.review.is_none())
-                .then(|| explain::review_block(root.origin.host(), policy_request.site)),
-            review: policy_request.site.and_then(|site| site.review.as_ref()).map(|it| {
-                ReviewSummary { by: it.by.clone(), on: it.on.to_string(), note: it.note.clone() }
+                .then(|| explain::review_block(root.origin.host(), request.site)),
+            review: request.site.and_then(|site| site.review.as_ref()).map(|it| ReviewSummary {
+                by: it.by.clone(),
+                on: it.on.to_string(),
+                note: it.note.clone(),
             }),
             ..Self::default()
         };
@@ -140,11 +139,7 @@ impl SiteSummary {
             lists.map(|(purpose, name)| AiCrawler::in_file(&copy.file, name, purpose)).collect();
         summary.signals = all_in_robots_txt(&copy.file, agent, &settings.signals);
         if is_thorough {
-            match policy_request
-                .tdm_rep(Duration::ZERO, caller.max_wait)
-                .await
-                .and_then(|found| found)
-            {
+            match worker.tdm_rep(&request, waits).await {
                 Ok(copy) => summary.signals.extend(copy.derived(TdmRep::parse).signals()),
                 Err(refusal) => summary.robots.notes.push(Note {
                     line: 0,

@@ -8,26 +8,28 @@ use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle};
 use tokio_util::sync::CancellationToken;
 
-use crate::journal::{Journal, JournalBuffer};
+use super::Gate;
+use crate::journal::JournalBuffer;
 use crate::upstream::Pool;
 
-/// Each has a journal lane, and a record's id has one byte for that.
+/// Each has a journal buffer, and a record's id has one byte for that.
 const MAX_WORKERS: usize = 64;
 
 pub struct Worker {
+    pub gate: Arc<Gate>,
     pub runtime: Handle,
     pub pool: Arc<Pool>,
     pub buffer: Arc<JournalBuffer>,
 }
 
 pub struct Workers {
-    pub(super) all: Vec<Arc<Worker>>,
+    pub all: Vec<Arc<Worker>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
     stop: CancellationToken,
 }
 
 impl Workers {
-    pub fn start(journal: &Journal) -> io::Result<Self> {
+    pub fn start(gate: &Arc<Gate>) -> io::Result<Self> {
         let mut workers =
             Self { all: Vec::new(), threads: Mutex::default(), stop: CancellationToken::new() };
         for number in
@@ -41,7 +43,8 @@ impl Workers {
             workers.all.push(Arc::new(Worker {
                 runtime: runtime.handle().clone(),
                 pool,
-                buffer: journal.buffer(),
+                buffer: gate.journal.buffer(),
+                gate: gate.clone(),
             }));
             let stop = workers.stop.clone();
             let thread = std::thread::Builder::new().name(format!("worker-{number}"));
@@ -51,6 +54,11 @@ impl Workers {
                 .push(thread.spawn(move || runtime.block_on(stop.cancelled()))?);
         }
         Ok(workers)
+    }
+
+    /// For work that belongs to no client's connection, such as a command's.
+    pub fn first(&self) -> &Arc<Worker> {
+        &self.all[0]
     }
 
     /// Drops whatever is still running. Each request that this cuts off writes its record.

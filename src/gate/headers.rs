@@ -24,7 +24,7 @@ fn is_hop_by_hop(name: &HeaderName) -> bool {
     }
 }
 
-/// A site must not be able to forge a refusal.
+/// Such headers are removed from answers, so that a site cannot forge a refusal.
 pub fn is_ours(name: &HeaderName) -> bool {
     name.as_str().starts_with("crawlgate-")
 }
@@ -60,7 +60,13 @@ pub fn forwards_left(head: &Parts) -> Option<u64> {
         .then(|| headers::text(&head.headers, header::MAX_FORWARDS)?.parse().ok())?
 }
 
-pub fn for_site(head: &Parts, target: &Target, caller: &Caller, body: Upload) -> Request<Upload> {
+/// Builds every request that leaves the gate, its own fetches included.
+pub fn upstream_request(
+    head: &Parts,
+    target: &Target,
+    caller: &Caller,
+    body: Upload,
+) -> Request<Upload> {
     let (authority, nominated) = (target.origin.authority(), headers::nominated(&head.headers));
     let host = |sent: Option<&HeaderValue>| match sent {
         Some(sent) if sent == authority => sent.clone(),
@@ -75,7 +81,7 @@ pub fn for_site(head: &Parts, target: &Target, caller: &Caller, body: Upload) ->
     for (name, value) in &head.headers {
         has_upgrade |= name == header::UPGRADE;
         let passed_on = match *name {
-            // The site sees just what was judged, in the place where the client had it.
+            // Send the host that was judged, and keep the order of the headers.
             header::HOST => Some(host(Some(value))),
             header::USER_AGENT if caller.user_agent.is_some() => user_agent.take().cloned(),
             header::TE if value == "trailers" && head.version == Version::HTTP_2 => {
@@ -100,13 +106,15 @@ pub fn for_site(head: &Parts, target: &Target, caller: &Caller, body: Upload) ->
     add_via(&mut fields, head.version, caller);
 
     let mut request = Request::new(body);
-    (*request.method_mut(), *request.version_mut()) = (head.method.clone(), head.version);
-    // The case of each name travels in the extensions.
-    (*request.headers_mut(), *request.extensions_mut()) = (fields, head.extensions.clone());
+    *request.method_mut() = head.method.clone();
+    *request.version_mut() = head.version;
+    *request.headers_mut() = fields;
+    // hyper keeps the letter case of each name there.
+    *request.extensions_mut() = head.extensions.clone();
     request
 }
 
-pub fn for_client<B>(
+pub fn downstream_response<B>(
     mut response: Response<B>,
     request: &Parts,
     caller: &Caller,

@@ -1,7 +1,23 @@
-//! What every connection shares.
+//! The gate's shared state, and the one way out to a site.
+//!
+//! Every request leaves by `send`, whether a client made it or the gate itself. `admission` decides
+//! what a request does next, and `driver` does it.
+
+mod admission;
+mod burst;
+mod check;
+mod context;
+mod driver;
+pub mod headers;
+mod judge;
+mod metrics;
+mod refusal_log;
+mod robots;
+mod send;
+mod summary;
+mod worker;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -10,12 +26,23 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::refusal_log::RefusalLog;
+pub use check::BriefVerdict;
+pub use context::{Client, RequestContext};
+pub use judge::Waits;
+pub use robots::OriginState;
+pub use send::Body;
+pub use summary::{PaceSummary, SiteSummary};
+pub use worker::{Worker, Workers};
+
+use self::burst::Bursts;
+use self::metrics::Metrics;
+use self::refusal_log::RefusalLog;
+use self::robots::{Document, RobotsCache};
 use crate::cache::Cache;
 use crate::fleet::Event;
 use crate::journal::{CrawlerCounts, Decision, Journal, JournalBuffer, Record};
-use crate::metrics::Metrics;
-use crate::policy::{Bursts, Policy};
+use crate::pacing::Pacer;
+use crate::policy::Policy;
 use crate::store::{Store, Traffic};
 use crate::target::Host;
 use crate::tls::CertCache;
@@ -28,7 +55,10 @@ pub struct Gate {
     /// Empty unless it is one of a fleet.
     pub name: String,
     pub started_at: Timestamp,
-    pub(super) policy: ArcSwap<Policy>,
+    pub current_policy: ArcSwap<Policy>,
+    pub pacer: Pacer,
+    pub robots: Arc<RobotsCache>,
+    tdm_reps: Arc<RobotsCache>,
     pub certificates: CertCache,
     pub journal: Arc<Journal>,
     pub store: Store,
@@ -38,10 +68,10 @@ pub struct Gate {
     pub refusal_log: RefusalLog,
     /// Why the last reload failed, if it did.
     pub settings_error: Mutex<Option<String>>,
-    pub(super) bursts: Bursts,
+    bursts: Bursts,
     /// One for each client connection.
-    pub(super) connection_permits: Arc<Semaphore>,
-    /// For what the operator does.
+    pub connection_permits: Arc<Semaphore>,
+    /// For records of what the operator does.
     buffer: Arc<JournalBuffer>,
     traffic_stored: Mutex<Traffic>,
 }
@@ -49,15 +79,20 @@ pub struct Gate {
 impl Gate {
     pub fn new(
         policy: Policy,
+        pacer: Pacer,
         certificates: CertCache,
         journal: Arc<Journal>,
         store: Store,
         cache: Arc<Cache>,
     ) -> Self {
+        let cache_of = |document| RobotsCache::new(document, store.clone(), pacer.fleet.clone());
         Self {
-            name: policy.pacer.fleet.as_ref().map(|it| it.name.clone()).unwrap_or_default(),
+            name: pacer.fleet.as_ref().map(|it| it.name.clone()).unwrap_or_default(),
             started_at: Timestamp::now(),
-            policy: ArcSwap::from_pointee(policy),
+            current_policy: ArcSwap::from_pointee(policy),
+            robots: cache_of(Document::RobotsTxt).into(),
+            tdm_reps: cache_of(Document::TdmRep).into(),
+            pacer,
             certificates,
             buffer: journal.buffer(),
             journal,
@@ -74,24 +109,28 @@ impl Gate {
     }
 
     pub fn policy(&self) -> Arc<Policy> {
-        self.policy.load_full()
+        self.current_policy.load_full()
     }
 
-    pub(super) fn is_in_force(&self, policy: &Arc<Policy>) -> bool {
-        Arc::ptr_eq(policy, &self.policy.load())
+    fn is_in_force(&self, policy: &Arc<Policy>) -> bool {
+        Arc::ptr_eq(policy, &self.current_policy.load())
+    }
+
+    pub fn pause_left(&self, host: &str) -> Option<Duration> {
+        self.pacer.pause_left(self.policy().settings.pace_key(host))
     }
 
     /// Puts a policy in force, also for open tunnels and waiting requests.
     pub fn replace_policy(&self, next: impl Fn(&Policy) -> Policy) {
-        self.policy.rcu(|old| next(old)).superseded.cancel();
+        self.current_policy.rcu(|old| next(old)).superseded.cancel();
     }
 
     /// Ends a host's pause and drops its robots.txt copies. Returns how much of the pause was left.
     pub async fn resume(&self, host: &Host) -> Result<Option<Duration>> {
         let policy = self.policy();
         let key = policy.settings.pace_key(host.as_str());
-        let left = policy.pacer.pause_left(key);
-        if let Some(fleet) = &policy.pacer.fleet {
+        let left = self.pacer.pause_left(key);
+        if let Some(fleet) = &self.pacer.fleet {
             fleet.resume(host.as_str(), key).await?;
         }
         self.resume_here(Some(host), key).await?;
@@ -106,22 +145,21 @@ impl Gate {
     }
 
     async fn resume_here(&self, refetched: Option<&Host>, key: &str) -> Result<()> {
-        let policy = self.policy();
         if let Some(host) = refetched {
-            policy.robots.expire(host).await?;
-            policy.tdm_reps.expire(host).await?;
+            self.robots.expire(host).await?;
+            self.tdm_reps.expire(host).await?;
         }
-        policy.pacer.resume(key);
-        // The same settings as a new policy, so that requests which are being held look again.
-        self.replace_policy(|old| old.with(old.settings.clone(), old.network.clone()));
+        self.pacer.resume(key);
+        // A new policy with the same settings wakes the requests that are being held.
+        self.replace_policy(|old| Policy::new(old.settings.clone(), old.network.clone()));
         Ok(())
     }
 
     /// Acts on what other gates have done.
     pub async fn on_fleet_event(&self, event: Event) {
         match event {
-            Event::Joined => self.policy().pacer.publish_all(),
-            Event::Pause(key, pause) => self.policy().pacer.adopt_pause(&key, pause),
+            Event::Joined => self.pacer.publish_all(),
+            Event::Pause(key, pause) => self.pacer.adopt_pause(&key, pause),
             Event::Resume(host, key) => {
                 if let Err(error) = self.resume_here(host.parse().ok().as_ref(), &key).await {
                     tracing::error!("cannot resume {key}: {error:#}");
@@ -142,9 +180,8 @@ impl Gate {
         let summaries = self.counts.summaries();
         let [allowed, denied, would_deny, failed] =
             Decision::ALL.map(|decision| summaries.values().map(|it| it.total(decision)).sum());
-        let [hits, revalidated, misses, _] =
-            self.metrics.cache.each_ref().map(|count| count.load(Relaxed));
-        let spared_bytes = self.metrics.spared_bytes.load(Relaxed);
+        let [hits, revalidated, misses, _] = self.metrics.cache.each_ref().map(|count| count.get());
+        let spared_bytes = self.metrics.spared_bytes.get();
         let totals = Traffic {
             allowed,
             refused: denied + would_deny,

@@ -5,32 +5,33 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
-use hyper::header::{HeaderMap, HeaderValue};
 use jiff::Timestamp;
 use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::{Notify, OnceCell};
+use tokio::time::{timeout, timeout_at};
+use tracing::{Instrument, debug};
 
-use super::copy::{Freshness, lifetime, refresh_after};
 use super::fetch::fetch;
 use super::replace::kept;
 use super::schedule::{Requester, Schedule};
-use super::{CachedRobots, Document, Fetched, Unreachable};
-use crate::config::Settings;
+use super::{Document, FetchContext};
 use crate::fleet::{Claimed, Fleet};
-use crate::pacing::Pacer;
+use crate::http::refusal::Refusal;
+use crate::policy::{
+    CachedRobots, Freshness, Lookup, PolicyRequest, Unreachable, explain, lifetime, refresh_after,
+};
 use crate::store::{Store, StoredCopy};
-use crate::target::{Host, Origin, Target};
-use crate::upstream::{Pool, Route, UpstreamError};
+use crate::target::{Host, Origin};
 use crate::util::text::printable;
 
 /// A copy that is evicted comes back from the database, not from the site.
 const MAX_BYTES_HELD: u64 = 256 << 20;
-const LIFE: Duration = Duration::from_hours(24);
-/// How long a request that would not be held still waits for a retry that is under way.
-const GRACE: Duration = Duration::from_secs(1);
+const TTL: Duration = Duration::from_hours(24);
+/// How much longer than a fetch can take other gates wait for it.
+const FLEET_GRACE: Duration = Duration::from_secs(1);
 
 const OUTCOMES: [&str; 3] = ["rules", "none", "unreachable"];
 
@@ -55,47 +56,16 @@ struct Entry {
     schedule: Mutex<Schedule>,
     restored: OnceCell<()>,
     fetch_ended: Notify,
-    /// By `resume`, so a fetch that was under way must not put it back.
+    /// Set by `resume`, so that a fetch which was under way does not put the entry back.
     is_expired: AtomicBool,
 }
 
-pub type PacedFetch = Box<
-    dyn Fn(Target, HeaderMap) -> BoxFuture<'static, Result<Option<Fetched>, UpstreamError>>
-        + Send
-        + Sync,
->;
-
-/// The request on whose behalf a fetch is made. None of its other headers are used.
-pub struct Asker {
-    pub agent: Option<Arc<str>>,
-    pub user_agent: Option<HeaderValue>,
-    pub route: Route,
-    pub pool: Arc<Pool>,
-    pub settings: Arc<Settings>,
-    pub pacer: Arc<Pacer>,
-    /// How to fetch a document that, unlike robots.txt, is judged and takes a slot.
-    pub paced: Option<PacedFetch>,
-}
-
-impl Asker {
-    pub(super) fn requester(&self) -> Requester<'_> {
-        Requester { agent: self.agent.as_deref(), exit: self.route.exit() }
+impl Entry {
+    fn copy_for(&self, request: &PolicyRequest) -> Option<(Arc<CachedRobots>, Freshness)> {
+        let (schedule, ttl) = (self.schedule.lock(), request.caller.policy.settings.robots.ttl.0);
+        let (copy, freshness) = schedule.copy_for(Requester::of(request), ttl, Timestamp::now())?;
+        Some((copy.clone(), freshness))
     }
-
-    pub(super) fn pause_left(&self, origin: &Origin) -> Option<Duration> {
-        self.pacer.pause_left(self.settings.pace_key(origin.host().as_str()))
-    }
-}
-
-pub enum Lookup {
-    Copy(Arc<CachedRobots>),
-    /// A fetch is needed, and the host has asked to be left alone for this long.
-    Paused(Duration),
-    Unreachable {
-        cause: Arc<Unreachable>,
-        retry_in: Duration,
-        expired: Option<Arc<CachedRobots>>,
-    },
 }
 
 impl RobotsCache {
@@ -103,88 +73,111 @@ impl RobotsCache {
         let entries = Cache::builder()
             .max_capacity(MAX_BYTES_HELD)
             .weigher(|_, entry: &Arc<Entry>| entry.schedule.lock().weight() as u32)
-            .time_to_live(LIFE)
+            .time_to_live(TTL)
             // The default policy would turn newcomers away when full.
             .eviction_policy(EvictionPolicy::lru())
             .build_with_hasher(Default::default());
         Self { document, fleet, entries, store, fetches: Default::default() }
     }
 
-    /// The copy, if nothing needs doing about it. Otherwise, call `obtain`.
-    pub fn fresh(
-        &self,
-        origin: &Origin,
-        requester: Requester,
-        ttl: Duration,
-        now: Timestamp,
-    ) -> Option<Arc<CachedRobots>> {
-        match self.entries.get(origin)?.schedule.lock().copy_for(requester, ttl, now)? {
-            (copy, Freshness::Fresh) => Some(copy.clone()),
-            _ => None,
-        }
+    /// The copy, if it needs no refresh. Otherwise, call `obtain`.
+    pub fn fresh(&self, request: &PolicyRequest) -> Option<Arc<CachedRobots>> {
+        let (copy, freshness) = self.entries.get(&request.target.origin)?.copy_for(request)?;
+        (freshness == Freshness::Fresh).then_some(copy)
+    }
+
+    /// The copy however old it is, with no fetch.
+    pub async fn held(&self, request: &PolicyRequest<'_>) -> Option<Arc<CachedRobots>> {
+        Some(self.entry(&request.target.origin).await.copy_for(request)?.0)
     }
 
     /// Waits for a first fetch, and once that has failed, for retries for up to `hold`.
-    pub async fn obtain(self: &Arc<Self>, origin: &Origin, asker: Asker, hold: Duration) -> Lookup {
-        let entry = self.entries.get_with_by_ref(origin, Arc::default);
-        entry.restored.get_or_init(|| self.restore(origin, &entry)).await;
-        let (asker, mut failing_since) = (Arc::new(asker), None);
-        let (route, robots) = (asker.route.key(), &asker.settings.robots);
+    /// `None` if `max_wait` passes first, and an `Err` if a fetch is needed while the host is paused.
+    ///
+    /// It is boxed because it is recursive: a fetch may need the rules of an origin that it is redirected to.
+    pub fn obtain<'a>(
+        self: &'a Arc<Self>,
+        origin: &'a Origin,
+        context: Arc<FetchContext>,
+        hold: Duration,
+        max_wait: Duration,
+    ) -> BoxFuture<'a, Option<Result<Lookup, Refusal>>> {
+        Box::pin(
+            async move { timeout(max_wait, self.wait_for_copy(origin, context, hold)).await.ok() },
+        )
+    }
+
+    async fn wait_for_copy(
+        self: &Arc<Self>,
+        origin: &Origin,
+        context: Arc<FetchContext>,
+        hold: Duration,
+    ) -> Result<Lookup, Refusal> {
+        let entry = self.entry(origin).await;
+        let (route, settings) = (context.route.key(), context.settings());
+        let mut failing_since = None;
         loop {
             let fetch_ended = entry.fetch_ended.notified();
             let look_again_at = {
                 let (mut schedule, now) = (entry.schedule.lock(), Instant::now());
-                let best = schedule.copy_for(asker.requester(), robots.ttl.0, Timestamp::now());
+                let best = schedule.copy_for(context.requester(), settings.ttl.0, Timestamp::now());
                 let (copy, freshness) =
                     best.map_or((None, Freshness::Expired), |(it, is)| (Some(it.clone()), is));
                 let mut pause = None;
                 if freshness != Freshness::Fresh && schedule.may_fetch(route, now) {
-                    pause = asker.pause_left(origin);
+                    pause = context.worker.gate.pause_left(origin.host().as_str());
                     if pause.is_none() {
                         schedule.is_fetching = true;
-                        // Its own task, so that it carries on when its waiters hang up.
-                        tokio::spawn(self.clone().refresh(
+                        // In a task of its own, so that it carries on when its waiters hang up.
+                        let refresh = self.clone().refresh(
                             origin.clone(),
                             entry.clone(),
-                            asker.clone(),
+                            context.clone(),
                             copy.clone(),
-                        ));
+                        );
+                        context.worker.runtime.spawn(refresh.in_current_span());
                     }
                 }
                 match (copy, pause, schedule.outage(route, now)) {
                     (Some(copy), ..) if freshness != Freshness::Expired => {
-                        return Lookup::Copy(copy);
+                        return Ok(Lookup::Copy(copy));
                     }
-                    (_, Some(left), _) => return Lookup::Paused(left),
+                    (_, Some(left), _) => return Err(explain::paused(origin.host(), left)),
                     (_, None, None) => None,
+                    (Some(copy), ..) if settings.uses_last_copy() => {
+                        return Ok(Lookup::LastCopy(copy));
+                    }
                     (expired, None, Some(outage)) => {
-                        let goes_on = expired.is_some() && robots.uses_last_copy();
-                        let hold =
-                            if outage.cause.may_pass() && !goes_on { hold } else { Duration::ZERO };
-                        let patience =
-                            if schedule.is_fetching && !goes_on { hold.max(GRACE) } else { hold };
-                        let gives_up = *failing_since.get_or_insert(now) + patience;
-                        if now >= gives_up {
+                        let since = *failing_since.get_or_insert(now);
+                        let Some(at) = outage.wait_until(since, hold, schedule.is_fetching, now)
+                        else {
                             let retry_in = outage.retry_at.saturating_duration_since(now);
-                            return Lookup::Unreachable {
+                            return Ok(Lookup::Unreachable {
                                 cause: outage.cause.clone(),
                                 retry_in,
                                 expired,
-                            };
-                        }
-                        Some(if schedule.is_fetching {
-                            gives_up
-                        } else {
-                            gives_up.min(outage.retry_at)
-                        })
+                            });
+                        };
+                        Some(at)
                     }
                 }
             };
+            debug!(
+                has_failed = look_again_at.is_some(),
+                "waiting for {}",
+                self.document.at(origin)
+            );
             match look_again_at {
-                Some(at) => drop(tokio::time::timeout_at(at.into(), fetch_ended).await),
+                Some(at) => drop(timeout_at(at.into(), fetch_ended).await),
                 None => fetch_ended.await,
             }
         }
+    }
+
+    async fn entry(&self, origin: &Origin) -> Arc<Entry> {
+        let entry = self.entries.get_with_by_ref(origin, Arc::default);
+        entry.restored.get_or_init(|| self.restore(origin, &entry)).await;
+        entry
     }
 
     /// Makes the next request to any of a host's origins fetch its robots.txt.
@@ -233,11 +226,11 @@ impl RobotsCache {
         self: Arc<Self>,
         origin: Origin,
         entry: Arc<Entry>,
-        asker: Arc<Asker>,
+        context: Arc<FetchContext>,
         known: Option<Arc<CachedRobots>>,
     ) {
         let url = self.document.at(&origin);
-        let fetched = self.fetch_once(&url, &asker, known.clone()).await;
+        let fetched = self.fetch_once(&origin, &context, known.clone()).await;
         match &fetched {
             // Stored before it is used, so that every file which the journal names is kept.
             Ok(copy) => {
@@ -262,9 +255,9 @@ impl RobotsCache {
         match fetched {
             Ok(copy) => schedule.succeed(copy.into()),
             Err(cause) => schedule.fail(
-                asker.route.key(),
+                context.route.key(),
                 cause,
-                asker.settings.robots.retry.0,
+                context.settings().retry.0,
                 Instant::now(),
             ),
         }
@@ -277,19 +270,22 @@ impl RobotsCache {
     /// From another gate, if one has it or is fetching it.
     async fn fetch_once(
         &self,
-        url: &Target,
-        asker: &Asker,
+        origin: &Origin,
+        context: &Arc<FetchContext>,
         mut known: Option<Arc<CachedRobots>>,
     ) -> Result<CachedRobots, Unreachable> {
-        let robots = &asker.settings.robots;
+        let (url, robots) = (&self.document.at(origin), context.settings());
         let in_force = async |answer, known: Option<Arc<CachedRobots>>| {
-            let new = parse(answer, asker.agent.clone()).await;
+            let new = parse(answer, context.caller.agent.clone()).await;
             known.and_then(|known| kept(self.document, &known, &new)).map_or(new, CachedRobots::new)
         };
         if let Some(fleet) = &self.fleet {
-            let agent = asker.requester().key();
+            let agent = context.requester().key();
             let time_to_fetch = robots.timeout.0
-                + if asker.paced.is_some() { asker.settings.pacing.max_wait.0 } else { GRACE };
+                + match self.document {
+                    Document::RobotsTxt => FLEET_GRACE,
+                    Document::TdmRep => context.caller.policy.settings.pacing.max_wait.0,
+                };
             match fleet.claim_copy(url, &agent, refresh_after(robots.ttl.0), time_to_fetch).await {
                 Claimed::Copy(copy) => return Ok(in_force(*copy, known).await),
                 Claimed::Ours(Some(expired))
@@ -302,7 +298,7 @@ impl RobotsCache {
                 Claimed::Ours(_) => {}
             }
         }
-        let fetched = fetch(url.clone(), asker, known.as_ref().map(|it| &it.answer)).await;
+        let fetched = fetch(self.document, origin, context, known.as_deref()).await;
         self.fetches[fetched.as_ref().map_or(2, |copy| usize::from(copy.status >= 300))]
             .fetch_add(1, Ordering::Relaxed);
         let fetched = match fetched {
@@ -319,7 +315,7 @@ impl RobotsCache {
         fetched
     }
 
-    /// moka weighs an entry, and starts its life, only when it is inserted.
+    /// moka weighs an entry, and starts its time to live, only when it is inserted.
     fn reweigh(&self, origin: &Origin, entry: &Arc<Entry>) {
         if !entry.is_expired.load(Ordering::SeqCst) {
             self.entries.insert(origin.clone(), entry.clone());

@@ -1,4 +1,4 @@
-//! A site's answer for robots.txt, parsed, and how long it counts.
+//! What is known of an origin's robots.txt, and for how long it counts.
 
 use std::any::Any;
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
@@ -6,15 +6,56 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use foldhash::HashMap;
+use hyper::StatusCode;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use super::{MAX_BYTES, Note, RobotsTxt};
+use crate::robots::{MAX_BYTES, Note, RobotsTxt};
 use crate::store::{MAX_STALE, Stale, StoredCopy};
+use crate::upstream::{ErrorKind, UpstreamError};
 
 /// The most by which a refresh comes early.
 const REFRESH_AHEAD: Duration = Duration::from_mins(5);
 
+pub enum Lookup {
+    Copy(Arc<CachedRobots>),
+    /// The file cannot be fetched, and `robots.when_unreachable` lets this expired copy stand in.
+    LastCopy(Arc<CachedRobots>),
+    Unreachable {
+        cause: Arc<Unreachable>,
+        retry_in: Duration,
+        expired: Option<Arc<CachedRobots>>,
+    },
+}
+
+/// Why nothing is known of what a site allows.
+#[derive(Debug, Clone)]
+pub struct Unreachable {
+    pub failure: UpstreamError,
+    /// The site's own answer, if it gave one.
+    pub status: Option<StatusCode>,
+    pub retry_after: Option<Duration>,
+}
+
+impl Unreachable {
+    pub fn because(message: String) -> Self {
+        UpstreamError::new(ErrorKind::Other, message).into()
+    }
+
+    /// Whether a retry within seconds stands a chance.
+    pub fn may_pass(&self) -> bool {
+        !self.failure.is_guard()
+            && !matches!(self.failure.kind, ErrorKind::UnknownName | ErrorKind::Certificate)
+    }
+}
+
+impl From<UpstreamError> for Unreachable {
+    fn from(failure: UpstreamError) -> Self {
+        Self { failure, status: None, retry_after: None }
+    }
+}
+
+/// A site's answer, parsed.
 #[derive(Debug)]
 pub struct CachedRobots {
     pub answer: StoredCopy,
@@ -51,7 +92,7 @@ pub fn lifetime(answer: &StoredCopy, ttl: Duration) -> Duration {
     answer.max_age.map_or(ttl, |max_age| max_age.min(ttl))
 }
 
-/// The part of a life before a refresh is due.
+/// The age at which a copy with this lifetime is refreshed.
 pub fn refresh_after(lifetime: Duration) -> Duration {
     lifetime - REFRESH_AHEAD.min(lifetime / 10)
 }
@@ -96,8 +137,8 @@ impl CachedRobots {
         self.answer.stale.as_ref().map_or(self.answer.fetched_at, |it| it.last_served)
     }
 
-    /// `resume` expires a copy by giving it a life that no site can.
-    pub(super) fn was_resumed(&self) -> bool {
+    /// `resume` sets `max_age` to zero. A site's own `max-age` is never stored below five minutes.
+    pub fn was_resumed(&self) -> bool {
         self.answer.max_age == Some(Duration::ZERO)
     }
 

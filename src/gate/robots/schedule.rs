@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use super::copy::Freshness;
-use super::{CachedRobots, Unreachable};
+use crate::policy::{CachedRobots, Freshness, PolicyRequest, Unreachable};
 use crate::upstream::RouteKey;
 
 const MAX_RETRY_INTERVAL: Duration = Duration::from_mins(5);
+/// Even a request that would not be held waits this long for a retry that is under way.
+const MIN_WAIT_FOR_RETRY: Duration = Duration::from_secs(1);
 /// How many agents' own 401 or 403 are remembered for one origin.
 const MAX_REFUSED_AGENTS: usize = 64;
 
@@ -30,6 +31,21 @@ pub struct Outage {
     interval: Duration,
 }
 
+impl Outage {
+    /// When a request that first met it at `since` should look again. `None` if it should give up.
+    pub fn wait_until(
+        &self,
+        since: Instant,
+        hold: Duration,
+        is_fetching: bool,
+        now: Instant,
+    ) -> Option<Instant> {
+        let hold = if self.cause.may_pass() { hold } else { Duration::ZERO };
+        let gives_up = since + if is_fetching { hold.max(MIN_WAIT_FOR_RETRY) } else { hold };
+        (now < gives_up).then(|| if is_fetching { gives_up } else { gives_up.min(self.retry_at) })
+    }
+}
+
 /// Whom a 401, 402 or 403 counts for. Sites refuse by User-Agent and by address, and an upstream
 /// proxy may refuse in a site's place.
 #[derive(Clone, Copy)]
@@ -39,7 +55,11 @@ pub struct Requester<'a> {
     pub exit: u64,
 }
 
-impl Requester<'_> {
+impl<'a> Requester<'a> {
+    pub fn of(request: &PolicyRequest<'a>) -> Self {
+        Self { agent: request.caller.agent.as_deref(), exit: request.route.exit() }
+    }
+
     /// As in `StoredCopy::only_for`.
     pub(super) fn key(self) -> String {
         let agent = self.agent.unwrap_or("*").to_ascii_lowercase();

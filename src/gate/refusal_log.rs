@@ -11,7 +11,7 @@ const MAX_PER_SECOND: u64 = 1000;
 pub struct RefusalLog(AtomicU64);
 
 impl RefusalLog {
-    pub(super) fn has_room(&self) -> bool {
+    pub fn has_room(&self) -> bool {
         self.0.fetch_add(1, Relaxed) < MAX_PER_SECOND
     }
 

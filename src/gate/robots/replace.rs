@@ -6,7 +6,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::de::IgnoredAny;
 
-use super::{CachedRobots, Document};
+use super::Document;
+use crate::policy::CachedRobots;
 use crate::store::{MAX_STALE, Stale, StoredCopy};
 
 /// How often the site is asked again, and how long it must go on saying that the file is gone.

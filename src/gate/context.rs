@@ -1,0 +1,311 @@
+//! One request from start to end. However it ends, it leaves exactly one record.
+
+use std::borrow::{Borrow, Cow};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hyper::{HeaderMap, Method, Response, StatusCode, Version};
+use jiff::Timestamp;
+use tokio_util::sync::CancellationToken;
+use tracing::{Span, debug, debug_span, field};
+
+use super::admission::State;
+use super::{Waits, Worker};
+use crate::cache::{Outcome, SessionOwner};
+use crate::http::refusal::{Reason, Refusal};
+use crate::journal::{Decision, Id, Record, Time};
+use crate::pacing::{Permit, now};
+use crate::policy::{Caller, PolicyRequest, Verdict};
+use crate::target::Target;
+use crate::upstream::Peer;
+use crate::util::text::{format_duration, printable};
+
+const MAX_SIGNALS: usize = 20;
+
+/// Where a request comes from: a scraper's connection, or the gate itself.
+pub trait Client: Send + Sync + Sized + 'static {
+    type Identity: Borrow<Caller> + Send + Sync;
+
+    fn worker(&self) -> &Arc<Worker>;
+
+    /// The journal's `client`.
+    fn name(&self) -> &str;
+
+    /// Cancelled when requests that are still waiting must be turned away.
+    fn closing(&self) -> &CancellationToken;
+
+    /// Who a request is from, under the settings now in force.
+    fn identify(&self, headers: &HeaderMap) -> Result<Arc<Self::Identity>, Refusal>;
+
+    fn judge(
+        &self,
+        request: &PolicyRequest,
+        waits: Waits,
+    ) -> impl Future<Output = Result<Verdict, Refusal>> + Send;
+
+    /// What the cookies that it is replayed belong to.
+    fn session_owner(self: &Arc<Self>) -> SessionOwner {
+        Arc::downgrade(self) as SessionOwner
+    }
+
+    fn set_waiting(&self, _is_waiting: bool) {}
+
+    fn on_record(_context: &RequestContext<Self>, _record: &Record) {}
+}
+
+pub struct RequestContext<C: Client> {
+    pub client: Arc<C>,
+    pub span: Span,
+    /// Chosen at the start only if the span needs it.
+    id: Option<Id>,
+    pub began: Instant,
+    /// A limit of the request's own, such as `Prefer: wait`.
+    pub max_wait: Duration,
+    pub method: Option<Method>,
+    /// The site is offered HTTP/2 if this is HTTP/2.
+    pub version: Version,
+    /// Masked. Empty until the target is known.
+    url: String,
+    /// As last judged.
+    pub identity: Option<Arc<C::Identity>>,
+    pub verdict: Verdict,
+    /// Held until the answer has been delivered, since the request is in flight for that long.
+    pub permit: Option<Permit>,
+    waited: Duration,
+    pub waiting_since: Option<Instant>,
+    /// The refusal that it is waiting out, if it is held.
+    pub held_by: Option<Box<Refusal>>,
+    pub(super) peer: Peer,
+    sent_at: Option<Timestamp>,
+    /// How many times it has been written to the site.
+    pub(super) attempts: u32,
+    pub status: Option<StatusCode>,
+    pub bytes: u64,
+    pub cache: Option<Outcome>,
+    /// How it ended. `None` means that the client left.
+    pub outcome: Option<Result<(), Refusal>>,
+    /// Set to leave no record on drop.
+    pub is_recorded: bool,
+}
+
+impl<C: Client> RequestContext<C> {
+    pub fn new(client: Arc<C>, method: Option<Method>, version: Version) -> Box<Self> {
+        let span = debug_span!(
+            "request",
+            id = field::Empty,
+            method = method.as_ref().map(field::display),
+            url = field::Empty
+        );
+        let id = (!span.is_disabled()).then(|| client.worker().buffer.next_id());
+        span.record("id", id.map(field::display));
+        Box::new(Self {
+            client,
+            span,
+            id,
+            began: now(),
+            max_wait: Duration::MAX,
+            method,
+            version,
+            url: String::new(),
+            identity: None,
+            verdict: Verdict::default(),
+            permit: None,
+            waited: Duration::ZERO,
+            waiting_since: None,
+            held_by: None,
+            peer: Peer::default(),
+            sent_at: None,
+            attempts: 0,
+            status: None,
+            bytes: 0,
+            cache: None,
+            outcome: None,
+            is_recorded: false,
+        })
+    }
+
+    pub fn set_url(&mut self, masked: String) {
+        if !self.span.is_disabled() {
+            self.span.record("url", field::display(printable(&masked)));
+        }
+        self.url = masked;
+    }
+
+    pub fn caller(&self) -> Option<&Caller> {
+        self.identity.as_deref().map(Borrow::borrow)
+    }
+
+    pub fn identify(&mut self, headers: &HeaderMap) -> Result<&Arc<C::Identity>, Refusal> {
+        let gate = &self.client.worker().gate;
+        if !self.caller().is_some_and(|caller| gate.is_in_force(&caller.policy)) {
+            self.identity = Some(self.client.identify(headers)?);
+        }
+        Ok(self.identity.as_ref().expect("set above"))
+    }
+
+    pub fn waited(&self) -> Duration {
+        self.waited + self.waiting_since.map(|since| now() - since).unwrap_or_default()
+    }
+
+    /// Counts the time spent in states that wait, and logs each step.
+    pub(super) fn enter(&mut self, state: State) {
+        let is_waiting =
+            matches!(state, State::Held { .. } | State::Following | State::Queued { .. });
+        if is_waiting != self.waiting_since.is_some() {
+            self.waited = self.waited();
+            self.waiting_since = is_waiting.then(now);
+            self.client.set_waiting(is_waiting);
+        }
+        match state {
+            State::Judging => {
+                self.held_by = None;
+                debug!("judging again");
+            }
+            State::Held { .. } => debug!(cause = self.held_by.as_ref().map(|it| &it.cause), "held"),
+            State::Following => debug!("following another fetch of the same page"),
+            State::Queued { .. } => {}
+            State::Dialling { is_granted } => debug!(has_slot = is_granted, "getting a connection"),
+            State::Committing => debug!("committing its slot"),
+            State::Admitted | State::TimedOut | State::DialFailed => {}
+        }
+    }
+
+    /// The request has just been written.
+    pub fn on_sent(&mut self) {
+        self.sent_at = Some(Timestamp::now());
+        self.attempts += 1;
+        if let Some(permit) = &mut self.permit {
+            permit.stamp();
+        }
+        debug!(address = self.peer.address.map(field::display), attempt = self.attempts, "sent");
+    }
+
+    /// Pauses the host if its answer asks for that.
+    pub(super) fn on_response<B>(&self, caller: &Caller, target: &Target, response: &Response<B>) {
+        let (gate, settings) = (&self.client.worker().gate, &caller.policy.settings);
+        let (status, host) = (response.status(), target.origin.host().as_str());
+        debug!(status = status.as_u16(), "answered");
+        if let Some(sent_at) = self.sent_at.filter(|_| !caller.is_gate) {
+            gate.metrics
+                .origin_latency
+                .observe(sent_at.duration_until(Timestamp::now()).as_secs_f64().max(0.0));
+        }
+        let pause = match &self.permit {
+            Some(permit) => {
+                let url = (target.origin.as_str(), target.path_and_query().as_str());
+                permit.answered(status, response.headers(), url, settings.pacing.backoff.0)
+            }
+            None if caller.is_gate && self.peer.own_answer(response).is_none() => {
+                gate.pacer.answered(settings.pace_key(host), host, status, response.headers())
+            }
+            None => None,
+        };
+        if let Some(pause) = pause {
+            tracing::warn!(
+                "{host} answered {}: paused for {}",
+                status.as_u16(),
+                format_duration(pause)
+            );
+        }
+    }
+
+    fn decision(&self) -> (Decision, Option<Reason>, &str) {
+        let was_passed_on = self.sent_at.is_some() || self.status.is_some();
+        let (decision, refusal) = match (&self.outcome, &self.verdict.objection) {
+            (Some(Err(refusal)), Some(objection))
+                if refusal.reason.is_error() && self.sent_at.is_some() =>
+            {
+                (Decision::WouldDeny, objection)
+            }
+            (Some(Err(refusal)), _) if refusal.reason.is_error() => (Decision::Error, refusal),
+            (Some(Err(refusal)), _) => (Decision::Deny, refusal),
+            (_, Some(objection)) if was_passed_on => (Decision::WouldDeny, objection),
+            (Some(Ok(())), _) => {
+                return (
+                    Decision::Allow,
+                    None,
+                    self.verdict.permitted_by.as_deref().unwrap_or_default(),
+                );
+            }
+            (None, _) => {
+                let decision = if was_passed_on { Decision::Allow } else { Decision::Error };
+                let detail = if self.client.closing().is_cancelled() {
+                    "the gate stopped first"
+                } else {
+                    ""
+                };
+                return (decision, Some(Reason::Abandoned), detail);
+            }
+        };
+        // The rule and its line say it all for a Disallow.
+        let detail = if refusal.reason == Reason::RobotsDisallow { "" } else { &refusal.cause };
+        (decision, Some(refusal.reason), detail)
+    }
+
+    /// Writes the record, and returns it.
+    pub fn record(&self) -> Record<'_> {
+        let (decision, reason, detail) = self.decision();
+        let (verdict, caller, worker) = (&self.verdict, self.caller(), self.client.worker());
+        let waited = self.waited();
+        let was_sent = self.sent_at.is_some();
+        let was_queued = was_sent || !waited.is_zero();
+        let millis = |duration: Duration| duration.as_millis() as u64;
+        let exceptions = verdict.exceptions.iter().map(|it| Cow::from(it.name()));
+        let file = verdict.copy.as_ref().filter(|it| it.has_file());
+        let mut record = Record {
+            crawler: caller.map_or("", |it| &it.crawler).into(),
+            client: self.client.name().into(),
+            agent: caller.and_then(|it| it.agent.as_deref()).unwrap_or_default().into(),
+            method: self.method.as_ref().map_or("", Method::as_str).into(),
+            url: self.url.as_str().into(),
+            decision,
+            reason,
+            rule: verdict.citation.as_ref().map_or("", |it| &it.rule).into(),
+            line: verdict.citation.as_ref().map(|it| it.line).filter(|&line| line > 0),
+            group: verdict.group.as_deref().unwrap_or_default().into(),
+            robots_sha256: file.map_or("", |it| &it.answer.sha256).into(),
+            status: self.status.map(u16::from),
+            waited_ms: was_queued.then(|| millis(waited)),
+            sent_at: self.sent_at.map(Time),
+            attempts: (self.attempts > 1).then_some(self.attempts),
+            delay_ms: verdict.pace.filter(|_| was_queued).map(|pace| millis(pace.longest())),
+            crawl_delay_ms: verdict.site_delay.filter(|_| was_queued).map(millis),
+            duration_ms: Some(millis(now() - self.began)),
+            bytes: (was_sent || self.bytes > 0 || self.cache.is_some()).then_some(self.bytes),
+            cache: self.cache.map_or("", Outcome::name).into(),
+            signals: verdict
+                .signals
+                .iter()
+                .take(MAX_SIGNALS)
+                .map(|it| Cow::from(&it.text))
+                .collect(),
+            exception: exceptions.reduce(|all, next| all + "," + next).unwrap_or_default(),
+            detail: detail.into(),
+            gate: worker.gate.name.as_str().into(),
+            ..Record::default()
+        };
+        worker.buffer.append_as(self.id, &mut record);
+        debug!(
+            parent: &self.span,
+            decision = decision.name(),
+            reason = reason.map(Reason::name),
+            status = record.status,
+            cache = self.cache.map(Outcome::name),
+            waited_ms = record.waited_ms,
+            "ended"
+        );
+        C::on_record(self, &record);
+        record
+    }
+}
+
+impl<C: Client> Drop for RequestContext<C> {
+    fn drop(&mut self) {
+        if self.waiting_since.is_some() {
+            self.client.set_waiting(false);
+        }
+        if !self.is_recorded {
+            self.record();
+        }
+    }
+}

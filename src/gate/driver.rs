@@ -1,0 +1,340 @@
+//! Runs the `Admission` state machine: does what each state asks, and tells it what happened.
+
+use std::borrow::Borrow;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use hyper::body::Body;
+use hyper::header::EXPECT;
+use hyper::http::request::Parts;
+use hyper::{Response, StatusCode, Version};
+use tokio::sync::watch;
+use tokio::time::{sleep, sleep_until, timeout_at};
+use tracing::{Level, debug};
+
+use super::admission::{self, Admission, Fitness, State};
+use super::send::SendError;
+use super::{Client, Gate, RequestContext, Waits};
+use crate::cache::{CacheTransaction, LockStatus, Outcome, Stored};
+use crate::http::refusal::{Reason, Refusal};
+use crate::pacing::{CommitOutcome, HostState, Pace, Permit, Progress, Quota, now};
+use crate::policy::explain::{self, RETRY_SOON};
+use crate::policy::{Exception, PolicyRequest, Verdict};
+use crate::target::Target;
+use crate::upstream::{Upload, UpstreamConnection, UpstreamError};
+
+/// Reading a body answers `Expect: 100-continue`, so that is put off for as long as clients wait anyway.
+const CONTINUE_AFTER: Duration = Duration::from_secs(1);
+/// What a first fetch of robots.txt may add to `Prefer: wait`, so that `wait=0` is not always refused.
+const TIME_TO_FETCH: Duration = Duration::from_secs(2);
+
+type Connection = Box<UpstreamConnection>;
+type Event = admission::Event<Connection, UpstreamError>;
+
+pub enum Admitted<C: Client> {
+    Cached(Response<Stored>),
+    /// The request must be written at once. Its permit is in the context.
+    Ready(Arc<C::Identity>, Connection),
+}
+
+pub struct Driver<'a, 'c, C: Client> {
+    admission: Admission<Permit, Connection, UpstreamError>,
+    client: &'a Arc<C>,
+    gate: &'a Gate,
+    context: &'a mut RequestContext<C>,
+    head: &'a Parts,
+    target: &'a Target,
+    cache: &'a mut CacheTransaction<'c>,
+    may_reuse: bool,
+    has_body: bool,
+    quota: Option<Quota>,
+    /// The fetch that it is `Following`.
+    leader: Option<watch::Receiver<LockStatus>>,
+    /// Decided once, as it uses up part of a page's allowance.
+    is_burst: Option<bool>,
+}
+
+impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
+    pub fn new(
+        client: &'a Arc<C>,
+        context: &'a mut RequestContext<C>,
+        head: &'a Parts,
+        target: &'a Target,
+        cache: &'a mut CacheTransaction<'c>,
+        may_reuse: bool,
+    ) -> Self {
+        // That of an earlier attempt.
+        context.permit = None;
+        Self {
+            admission: Admission::new(context.began),
+            client,
+            gate: &client.worker().gate,
+            context,
+            head,
+            target,
+            cache,
+            may_reuse,
+            has_body: false,
+            quota: None,
+            leader: None,
+            is_burst: None,
+        }
+    }
+
+    /// Gives up in any state if the request's body breaks off, or the gate stops.
+    pub async fn admit(&mut self, upload: &mut Upload) -> Result<Admitted<C>, SendError> {
+        self.has_body = !upload.is_end_stream();
+        let (closing, expects_continue) =
+            (self.client.closing(), self.head.headers.contains_key(EXPECT));
+        let hung_up = async {
+            if expects_continue {
+                sleep(CONTINUE_AFTER).await;
+            }
+            upload.until_broken().await;
+        };
+        let refusal = tokio::select! {
+            biased;
+            admitted = self.run() => return admitted,
+            () = hung_up => Refusal::new(Reason::Abandoned, "the request's body broke off"),
+            () = closing.cancelled() => Refusal::new(Reason::Overloaded, "the gate is stopping").retry_after(RETRY_SOON),
+        };
+        Err(refusal.into())
+    }
+
+    async fn run(&mut self) -> Result<Admitted<C>, SendError> {
+        // Each pass is one judgement, under the settings in force, and the steps that follow from it.
+        loop {
+            let identity = self.context.identify(&self.head.headers)?.clone();
+            let http2 = self.context.version == Version::HTTP_2;
+            let request = PolicyRequest::new((*identity).borrow(), self.target, http2);
+            let verdict = self.judge(&request).await;
+            if verdict.is_ok()
+                && let Some(hit) = self.look_in_cache(&request).await?
+            {
+                return Ok(Admitted::Cached(hit));
+            }
+            let mut event = self.join_queue(&request, verdict)?;
+            loop {
+                self.admission.handle(event, now());
+                self.context.enter(self.admission.state());
+                event = match self.admission.state() {
+                    State::Judging => break,
+                    State::Held { until } => hold(&request, until).await,
+                    State::Following => self.follow().await,
+                    State::Queued { dial_ahead } => self.wait_for_slot(&request, dial_ahead).await,
+                    State::Dialling { .. } => self.connect(&request).await,
+                    State::Committing => self.commit(&request).await?,
+                    State::TimedOut => return Err(self.timed_out(&request).into()),
+                    State::Admitted | State::DialFailed => {
+                        return Ok(Admitted::Ready(identity.clone(), self.finish()?));
+                    }
+                };
+            }
+        }
+    }
+
+    async fn judge(&mut self, request: &PolicyRequest<'_>) -> Result<(), Refusal> {
+        if self.client.worker().buffer.is_full() {
+            return Err(explain::cannot_record("the journal"));
+        }
+        let (caller, context) = (request.caller, &mut *self.context);
+        self.admission.deadline = context.began + caller.max_wait.min(context.max_wait);
+        let now = now();
+        let time_left = context.max_wait.saturating_sub(now - context.began);
+        let waits = Waits {
+            retries: caller.policy.settings.robots.hold.0.min(time_left),
+            robots_txt: time_left.saturating_add(TIME_TO_FETCH),
+            tdm_rep: self.admission.deadline.saturating_duration_since(now),
+        };
+        context.verdict = self.client.judge(request, waits).await?;
+        let Verdict { objection, citation, .. } = &context.verdict;
+        debug!(
+            crawler = &*caller.crawler,
+            rule = citation.as_ref().map(|it| &it.rule),
+            objection = objection.as_ref().map(|it| it.reason.name()),
+            "judged"
+        );
+        context.verdict.enforce(caller.mode)
+    }
+
+    async fn look_in_cache(
+        &mut self,
+        request: &PolicyRequest<'_>,
+    ) -> Result<Option<Response<Stored>>, Refusal> {
+        let Some(scope) = request.cache_scope(|| self.client.session_owner()) else {
+            self.cache.release();
+            return Ok(None);
+        };
+        let hit = self.cache.lookup(&scope, self.has_body).await;
+        if hit.is_some() {
+            self.context.cache = Some(Outcome::Hit);
+        } else if self.cache.is_only_if_cached() {
+            let cause = "the request says only-if-cached, and the cache has nothing for it";
+            return Err(Refusal::new(Reason::NotCached, cause));
+        }
+        Ok(hit)
+    }
+
+    /// Joins the host's queue, or keeps the place already held, unless the request is refused.
+    fn join_queue(
+        &mut self,
+        request: &PolicyRequest,
+        verdict: Result<(), Refusal>,
+    ) -> Result<Event, Refusal> {
+        let quota = verdict.and_then(|()| match self.context.verdict.pace {
+            Some(_) => self.gate.quota(request),
+            None => Ok(None),
+        });
+        self.quota = match quota {
+            Ok(quota) => quota,
+            Err(refusal) => return self.defer(request, refusal),
+        };
+        let (key, host, crawler) =
+            (request.pace_key(), self.target.origin.host(), request.caller.queue_name());
+        let pace = self.pace(request);
+        match (&mut self.admission.permit, pace) {
+            (permit, None) => *permit = None,
+            (Some(permit), Some(pace)) if permit.is_at(key) => permit.set_pace(pace),
+            (permit, Some(pace)) => {
+                let joined = self.gate.pacer.permit(key, host.as_str(), crawler, pace);
+                *permit = Some(joined.ok_or_else(|| explain::queue_full(host))?);
+            }
+        }
+        let is_granted = self.admission.permit.as_mut().is_none_or(Permit::poll_granted);
+        self.leader = self.cache.fetch_to_follow(is_granted);
+        if self.leader.is_some() {
+            return Ok(Event::Collapsed);
+        }
+        let connection = match &mut self.admission.connection {
+            Some(Ok(it)) if !it.matches_route(&request.route) => Fitness::Rerouted,
+            Some(Ok(it)) => {
+                if it.can_take(self.may_reuse) {
+                    Fitness::Fit
+                } else {
+                    Fitness::Stale
+                }
+            }
+            _ => Fitness::Fit,
+        };
+        Ok(Event::Allowed { is_granted, connection })
+    }
+
+    /// A refusal that time will lift is waited out. Any other is final.
+    fn defer(&mut self, request: &PolicyRequest, refusal: Refusal) -> Result<Event, Refusal> {
+        if refusal.status != StatusCode::TOO_MANY_REQUESTS
+            && refusal.reason != Reason::ClusterUnavailable
+        {
+            return Err(refusal);
+        }
+        self.cache.release();
+        let retry_after = refusal.retry_after.unwrap_or_default();
+        self.context.held_by = Some(refusal.into());
+        Ok(Event::Deferred { retry_after, may_give_up: request.caller.is_internal })
+    }
+
+    /// The verdict's pace, without its delays for an asset of a page that has just had its slot.
+    fn pace(&mut self, request: &PolicyRequest) -> Option<Pace> {
+        let (caller, verdict) = (request.caller, &mut self.context.verdict);
+        let is_asset =
+            || self.gate.bursts.take(&caller.crawler, self.target, &self.head.headers, now());
+        if let Some(pace) = &mut verdict.pace
+            && caller.may_burst
+            && *self.is_burst.get_or_insert_with(is_asset)
+        {
+            *pace = Pace::new(pace.max_in_flight);
+            verdict.exceptions.push(Exception::Burst);
+        }
+        verdict.pace
+    }
+
+    async fn follow(&mut self) -> Event {
+        if let Some(leader) = self.leader.take() {
+            self.cache.follow(leader, self.admission.deadline).await;
+        }
+        Event::Woke
+    }
+
+    async fn wait_for_slot(&mut self, request: &PolicyRequest<'_>, dial_ahead: bool) -> Event {
+        let Some(permit) = &mut self.admission.permit else { return Event::Woke };
+        if tracing::enabled!(Level::DEBUG) {
+            let HostState { waiting, in_flight, paused_for, .. } =
+                self.gate.pacer.state_of(request.pace_key());
+            debug!(delay = ?permit.pace().longest(), waiting, in_flight, paused_for, "queued for a slot");
+        }
+        tokio::select! {
+            biased;
+            progress = permit.progress(dial_ahead) => match progress {
+                Progress::Soon => Event::SlotIsNear,
+                Progress::Granted => Event::Woke,
+            },
+            () = request.caller.policy.superseded.cancelled() => Event::Woke,
+            () = sleep_until(self.admission.deadline.into()) => Event::DeadlinePassed,
+        }
+    }
+
+    async fn connect(&mut self, request: &PolicyRequest<'_>) -> Event {
+        let (pool, route, origin) =
+            (&self.client.worker().pool, &request.route, &self.target.origin);
+        let proxy = route.pick_proxy();
+        match pool.take(route, origin, proxy, self.may_reuse) {
+            Some(idle) => Event::Reused(idle),
+            None => Event::Dialled(pool.dial(route, origin, proxy).await),
+        }
+    }
+
+    async fn commit(&mut self, request: &PolicyRequest<'_>) -> Result<Event, Refusal> {
+        let Some(permit) = &mut self.admission.permit else { return Ok(Event::Committed) };
+        match permit.commit(self.quota).await {
+            Ok(CommitOutcome::Go) => {
+                if request.caller.may_burst {
+                    self.gate.bursts.sent(
+                        &request.caller.crawler,
+                        self.target,
+                        &self.head.headers,
+                        now(),
+                    );
+                }
+                Ok(Event::Committed)
+            }
+            Ok(CommitOutcome::Later | CommitOutcome::DayUsedUp) => Ok(Event::Requeued),
+            Err(error) => Err(explain::cannot_record(&format!("the state database ({error})"))),
+        }
+    }
+
+    /// Hands the permit to the context, which holds it until the answer has been delivered.
+    fn finish(&mut self) -> Result<Connection, UpstreamError> {
+        self.context.permit = self.admission.permit.take();
+        let connection =
+            self.admission.connection.take().expect("both end states have a dial's outcome");
+        // The site may have seen a dial that failed, so that uses the slot too.
+        if let (Err(error), Some(permit)) = (&connection, &mut self.context.permit)
+            && !error.is_guard()
+        {
+            permit.stamp();
+        }
+        connection
+    }
+
+    /// Names what the request was waiting for.
+    fn timed_out(&mut self, request: &PolicyRequest) -> Refusal {
+        let Some(permit) = &self.admission.permit else {
+            return *self.context.held_by.take().expect("a request with no permit was deferred");
+        };
+        if let Err(refusal) = self.gate.quota(request) {
+            return refusal;
+        }
+        let host = self.target.origin.host();
+        let refusal = match self.gate.pacer.pause_left(request.pace_key()) {
+            Some(left) => explain::paused(host, left),
+            None => {
+                explain::no_slot(host, self.admission.deadline - self.context.began, permit.pace())
+            }
+        };
+        refusal.retry_after(permit.retry_after(request.caller.max_wait))
+    }
+}
+
+async fn hold(request: &PolicyRequest<'_>, until: Instant) -> Event {
+    _ = timeout_at(until.into(), request.caller.policy.superseded.cancelled()).await;
+    Event::Woke
+}

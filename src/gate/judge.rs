@@ -1,0 +1,176 @@
+//! Gets the files that a verdict needs, and asks policy for the verdict.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::sync::Semaphore;
+
+use super::robots::{Document, FetchContext};
+use super::{Gate, Worker};
+use crate::config::{Mode, Purpose};
+use crate::http::refusal::{Reason, Refusal};
+use crate::pacing::Quota;
+use crate::policy::explain::{self, RETRY_SOON};
+use crate::policy::{CachedRobots, Caller, Lookup, PolicyRequest, Verdict};
+use crate::signals::TdmRep;
+
+/// Even a request that will not wait gives tdmrep.json this long to arrive.
+const MIN_TDM_REP_WAIT: Duration = Duration::from_secs(1);
+
+/// How long judging may wait for a site's files.
+#[derive(Clone, Copy)]
+pub struct Waits {
+    /// For retries, once a fetch has failed.
+    pub retries: Duration,
+    /// For robots.txt, in all.
+    pub robots_txt: Duration,
+    /// For tdmrep.json, which needs a slot.
+    pub tdm_rep: Duration,
+}
+
+impl Waits {
+    /// For a verdict that no page is waiting on.
+    pub fn without_retries(caller: &Caller) -> Self {
+        Self { retries: Duration::ZERO, robots_txt: Duration::MAX, tdm_rep: caller.max_wait }
+    }
+}
+
+impl Worker {
+    /// The one verdict that the proxy, `check` and the admin page share. An `Err` stands in report mode too.
+    pub async fn judge(
+        self: &Arc<Self>,
+        request: &PolicyRequest<'_>,
+        mut waits: Waits,
+    ) -> Result<Verdict, Refusal> {
+        if request.caller.mode == Mode::Report {
+            waits.retries = Duration::ZERO;
+        }
+        let mut verdict = self.judge_by_robots_txt(request, waits).await?;
+        if request.caller.purposes.has(Purpose::Tdm)
+            && verdict.copy.is_some()
+            && verdict.objection.is_none()
+        {
+            match self.tdm_rep(request, waits).await {
+                Ok(copy) => {
+                    let path = request.target.path_and_query().as_str();
+                    let signal = copy.derived(TdmRep::parse).signal_for(path);
+                    verdict.apply_signals(
+                        signal.into_iter().collect(),
+                        request.caller,
+                        request.target,
+                    );
+                }
+                Err(refusal) if refusal.reason == Reason::RobotsUnreachable => {
+                    verdict.objection = Some(refusal)
+                }
+                Err(refusal) => {
+                    let delay = verdict.pace.map(|it| it.longest());
+                    return Err(Refusal { retry_after: refusal.retry_after.max(delay), ..refusal });
+                }
+            }
+        }
+        Ok(verdict)
+    }
+
+    /// All of the verdict but tdmrep.json.
+    pub(super) async fn judge_by_robots_txt(
+        self: &Arc<Self>,
+        request: &PolicyRequest<'_>,
+        waits: Waits,
+    ) -> Result<Verdict, Refusal> {
+        let robots_txt = match request.needs_robots_txt() {
+            true => Some(self.robots_txt(request, waits).await?),
+            false => None,
+        };
+        Ok(judge_without_blocking(request, robots_txt).await)
+    }
+
+    /// The origin's robots.txt, unless the host is paused or the address guard refuses it.
+    pub async fn robots_txt(
+        self: &Arc<Self>,
+        request: &PolicyRequest<'_>,
+        waits: Waits,
+    ) -> Result<Lookup, Refusal> {
+        let origin = &request.target.origin;
+        let lookup = match self.gate.robots.fresh(request) {
+            Some(copy) => Lookup::Copy(copy),
+            None => {
+                let context = FetchContext::new(self, request);
+                let lookup =
+                    self.gate.robots.obtain(origin, context, waits.retries, waits.robots_txt);
+                lookup.await.unwrap_or_else(|| {
+                    let cause = "the site's robots.txt is still being fetched";
+                    Err(Refusal::new(Reason::WaitExceeded, cause).retry_after(RETRY_SOON))
+                })?
+            }
+        };
+        let failure = match &lookup {
+            Lookup::Unreachable { cause, .. } => Some(cause.failure.clone()),
+            Lookup::Copy(copy) | Lookup::LastCopy(copy) => match copy.answer.address {
+                // The copy was fetched for a caller that may reach private addresses.
+                Some(address) if !request.route.may_reach(address) => {
+                    request.route.vet(origin).await.err()
+                }
+                _ => None,
+            },
+        };
+        failure.filter(|it| it.is_guard()).map_or(Ok(lookup), |failure| Err(failure.into()))
+    }
+
+    pub(super) async fn tdm_rep(
+        self: &Arc<Self>,
+        request: &PolicyRequest<'_>,
+        waits: Waits,
+    ) -> Result<Arc<CachedRobots>, Refusal> {
+        if let Some(copy) = self.gate.tdm_reps.fresh(request) {
+            return Ok(copy);
+        }
+        self.gate.quota(request)?;
+        let (origin, context) = (&request.target.origin, FetchContext::new(self, request));
+        let (file, max_wait) = (Document::TdmRep.at(origin), waits.tdm_rep.max(MIN_TDM_REP_WAIT));
+        let Some(lookup) =
+            self.gate.tdm_reps.obtain(origin, context, waits.retries, max_wait).await
+        else {
+            let cause = format!("no slot came in time to fetch {file}");
+            return Err(Refusal::new(Reason::WaitExceeded, cause).retry_after(MIN_TDM_REP_WAIT));
+        };
+        match lookup? {
+            Lookup::Copy(copy) | Lookup::LastCopy(copy) => Ok(copy),
+            Lookup::Unreachable { cause, retry_in, .. } => {
+                Err(explain::unreachable(&file, &cause, retry_in))
+            }
+        }
+    }
+}
+
+impl Gate {
+    /// The site's daily limit, or a refusal while that limit, its hours or the fleet rule out sending.
+    pub(super) fn quota(&self, request: &PolicyRequest) -> Result<Option<Quota>, Refusal> {
+        if let Some(cause) = self.pacer.cut_off() {
+            return Err(explain::cut_off(cause));
+        }
+        let now = Timestamp::now();
+        request.quota(|quota| self.pacer.is_used_up(request.pace_key(), quota, now), now)
+    }
+}
+
+/// A file with very many wildcards is matched on another thread, so that it holds up no other host.
+pub(super) async fn judge_without_blocking(
+    request: &PolicyRequest<'_>,
+    robots_txt: Option<Lookup>,
+) -> Verdict {
+    static ONE_AT_A_TIME: Semaphore = Semaphore::const_new(1);
+    let path = request.target.path_and_query().as_str();
+    if !matches!(&robots_txt, Some(Lookup::Copy(it) | Lookup::LastCopy(it)) if it.file.is_slow_for(path))
+    {
+        return request.judge(robots_txt, Timestamp::now());
+    }
+    let permit = ONE_AT_A_TIME.acquire().await;
+    let (caller, target) = (request.caller.clone(), request.target.clone());
+    let judged = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        PolicyRequest::new(&caller, &target, false).judge(robots_txt, Timestamp::now())
+    });
+    judged.await.expect("judging does not panic")
+}

@@ -1,0 +1,52 @@
+//! The metrics that are updated on every request. The admin listener reads the rest when it is scraped.
+
+use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry};
+
+use crate::cache::Outcome;
+
+const BUCKET_SECONDS: [f64; 12] =
+    [0.001, 0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0, 300.0];
+
+pub struct Metrics {
+    pub registry: Registry,
+    pub wait: Histogram,
+    pub origin_latency: Histogram,
+    /// In the order of `Outcome::ALL`.
+    pub cache: [IntCounter; 4],
+    pub spared_bytes: IntCounter,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self::register().expect("the names are valid and distinct")
+    }
+}
+
+impl Metrics {
+    fn register() -> prometheus::Result<Self> {
+        let registry = Registry::new_custom(Some("crawlgate".into()), None)?;
+        let histogram = |name, help| {
+            let histogram = Histogram::with_opts(
+                HistogramOpts::new(name, help).buckets(BUCKET_SECONDS.into()),
+            )?;
+            registry.register(Box::new(histogram.clone())).map(|()| histogram)
+        };
+        let cache =
+            Opts::new("cache_requests_total", "Requests by what the response cache did for them.");
+        let cache = IntCounterVec::new(cache, &["outcome"])?;
+        let spared_bytes =
+            IntCounter::new("cache_spared_bytes_total", "Bodies served from the cache.")?;
+        registry.register(Box::new(cache.clone()))?;
+        registry.register(Box::new(spared_bytes.clone()))?;
+        Ok(Self {
+            wait: histogram("wait_seconds", "How long requests waited for a slot.")?,
+            origin_latency: histogram(
+                "origin_latency_seconds",
+                "From sending a request to the head of its answer.",
+            )?,
+            cache: Outcome::ALL.map(|outcome| cache.with_label_values(&[outcome.name()])),
+            spared_bytes,
+            registry,
+        })
+    }
+}

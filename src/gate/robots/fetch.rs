@@ -1,0 +1,214 @@
+//! Fetches a site's file through any redirects.
+//!
+//! A host's own /robots.txt needs no slot. Every other hop is paced, and is judged by the rules of
+//! its origin unless it is itself a robots.txt.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use hyper::StatusCode;
+use hyper::header::{self, HeaderValue};
+use jiff::Timestamp;
+
+use super::answer::Answer;
+use super::cookies::Cookies;
+use super::own_request::Hop;
+use super::{Document, FetchContext};
+use crate::gate::Waits;
+use crate::gate::send::SendError;
+use crate::http::refusal::{Reason, Refusal};
+use crate::pacing::now;
+use crate::policy::{
+    CachedRobots, Freshness, Lookup, PolicyRequest, Unreachable, explain, lifetime,
+};
+use crate::store::StoredCopy;
+use crate::target::{Origin, Target};
+use crate::tls::sha256_hex;
+
+const MAX_REDIRECTS: usize = 10;
+
+struct Chain<'a> {
+    document: Document,
+    origin: &'a Origin,
+    context: &'a Arc<FetchContext>,
+    known: Option<&'a CachedRobots>,
+    began: Instant,
+    target: Target,
+    redirects: usize,
+    cookies: Cookies,
+    /// The origin's own, from the first hop.
+    address: Option<IpAddr>,
+}
+
+pub async fn fetch(
+    document: Document,
+    origin: &Origin,
+    context: &Arc<FetchContext>,
+    known: Option<&CachedRobots>,
+) -> Result<StoredCopy, Unreachable> {
+    let mut chain = Chain {
+        document,
+        origin,
+        context,
+        known,
+        began: now(),
+        target: document.at(origin),
+        redirects: 0,
+        cookies: Cookies::default(),
+        address: None,
+    };
+    let copy = chain.follow().await?;
+    let sha256 = sha256_hex(&copy.body);
+    Ok(StoredCopy { fetched_at: Timestamp::now(), sha256, address: chain.address, ..copy })
+}
+
+impl Chain<'_> {
+    async fn follow(&mut self) -> Result<StoredCopy, Unreachable> {
+        // What the chain amounts to if it cannot go on: no file.
+        let mut copy =
+            StoredCopy { status: StatusCode::NOT_FOUND.as_u16(), ..StoredCopy::default() };
+        let mut seen = HashSet::new();
+        while self.redirects <= MAX_REDIRECTS
+            && seen.insert((self.target.to_string(), self.cookies.header(&self.target)))
+        {
+            if let Some(shared) = self.learn_rules().await? {
+                return Ok(shared);
+            }
+            let known = self.revalidatable();
+            let answer = match self.get(known).await {
+                Ok(answer) => answer,
+                Err(SendError::Refused(it)) if it.reason == Reason::RobotsDisallow => break,
+                Err(SendError::Upstream(error)) if !error.is_guard() || self.redirects == 0 => {
+                    return Err(error.into());
+                }
+                Err(error) => return Err(self.blocked_by(error.into())),
+            };
+            copy = answer.to_copy(known, self.context.requester(), SystemTime::now())?;
+            copy.final_url = self.final_url();
+            if self.redirects == 0 {
+                self.address = answer.peer.address;
+            }
+            let Some(location) = answer.location() else { break };
+            self.cookies.keep(&self.target, &answer.headers);
+            self.target = self.target.join_header(location).map_err(|why| {
+                Unreachable::because(format!("it redirects to a URL that cannot be used: {why}"))
+            })?;
+            self.redirects += 1;
+        }
+        Ok(copy)
+    }
+
+    fn final_url(&self) -> Option<String> {
+        (self.redirects > 0).then(|| self.target.masked())
+    }
+
+    fn needs_slot(&self) -> bool {
+        let is_own_robots_txt =
+            self.target.is_robots_txt() && self.target.origin.host() == self.origin.host();
+        !is_own_robots_txt || self.document != Document::RobotsTxt
+    }
+
+    fn blocked_by(&self, refusal: Refusal) -> Unreachable {
+        let redirect = self.final_url().map(|url| format!("it redirects to {url}, and "));
+        let cause = Unreachable::because(redirect.unwrap_or_default() + &refusal.cause);
+        Unreachable { retry_after: refusal.retry_after, ..cause }
+    }
+
+    /// Gets the rules of another origin that the chain has reached, so that the hop can be judged.
+    /// If they are the very file that it leads to, this returns them, and the hop is not needed.
+    async fn learn_rules(&self) -> Result<Option<StoredCopy>, Unreachable> {
+        let context = self.context;
+        let request = PolicyRequest::new(&context.caller, &self.target, context.route.http2);
+        // One level only, or a ring of redirects would fetch without end.
+        if self.target.origin == *self.origin
+            || context.is_nested
+            || !self.needs_slot()
+            || !request.needs_robots_txt()
+        {
+            return Ok(None);
+        }
+        let waits = Waits {
+            robots_txt: context.settings().timeout.0 / 3,
+            ..Waits::without_retries(&context.caller)
+        };
+        let is_wanted = self.target.is_robots_txt()
+            && self.document == Document::RobotsTxt
+            && self.cookies.header(&self.target).is_none();
+        let refusal = match context.worker.robots_txt(&request, waits).await {
+            Ok(Lookup::Copy(copy)) if is_wanted => return Ok(self.adopt(&copy)),
+            Ok(Lookup::Copy(_) | Lookup::LastCopy(_)) => return Ok(None),
+            Ok(Lookup::Unreachable { cause, .. }) if is_wanted => {
+                return Err(Unreachable::clone(&cause));
+            }
+            Ok(Lookup::Unreachable { cause, retry_in, .. }) => {
+                explain::unreachable(&Document::RobotsTxt.at(&self.target.origin), &cause, retry_in)
+            }
+            Err(refusal) => refusal,
+        };
+        // Such a hop is not judged, so it can do without the rules.
+        if Document::RobotsTxt.is_named_in(self.target.path_and_query().as_str()) {
+            return Ok(None);
+        }
+        Err(self.blocked_by(refusal))
+    }
+
+    /// Another origin's copy as this one's, for the rest of its life. `resume` asks for a real fetch.
+    fn adopt(&self, copy: &CachedRobots) -> Option<StoredCopy> {
+        let (ttl, now) = (self.context.settings().ttl.0, Timestamp::now());
+        let is_current =
+            copy.freshness(ttl, now) == Freshness::Fresh && copy.answer.stale.is_none();
+        (is_current && !self.known.is_some_and(CachedRobots::was_resumed)).then_some(StoredCopy {
+            max_age: Some(lifetime(&copy.answer, ttl).checked_sub(copy.age(now)?)?),
+            final_url: copy.answer.final_url.clone().or(self.final_url()),
+            only_for: copy.answer.only_for.as_ref().map(|_| self.context.requester().key()),
+            ..copy.answer.clone()
+        })
+    }
+
+    /// The known copy, if it came from this URL and has a validator.
+    fn revalidatable(&self) -> Option<&StoredCopy> {
+        let known = &self.known?.answer;
+        let has_validator = known.etag.is_some() || known.last_modified.is_some();
+        (has_validator && known.final_url == self.final_url()).then_some(known)
+    }
+
+    async fn get(&self, known: Option<&StoredCopy>) -> Result<Answer, SendError> {
+        let host = self.target.origin.host();
+        // Only a request with a slot would otherwise notice a pause.
+        if !self.needs_slot()
+            && let Some(left) = self.context.worker.gate.pause_left(host.as_str())
+        {
+            return Err(explain::paused(host, left).into());
+        }
+        let value = |text: &str| HeaderValue::from_str(text).ok();
+        let headers = [
+            (header::USER_AGENT, self.context.caller.user_agent.clone()),
+            (header::ACCEPT, value("text/plain, */*")),
+            (header::ACCEPT_ENCODING, value("gzip")),
+            (header::COOKIE, self.cookies.header(&self.target)),
+            (header::IF_NONE_MATCH, known.and_then(|it| value(it.etag.as_ref()?))),
+            (header::IF_MODIFIED_SINCE, known.and_then(|it| value(it.last_modified.as_ref()?))),
+        ];
+        let timeout = self.context.settings().timeout.0;
+        let (max_wait, deadline) = match self.document {
+            // The last third of the time is left for the answer.
+            Document::RobotsTxt => {
+                ((timeout * 2 / 3).saturating_sub(now() - self.began), Some(self.began + timeout))
+            }
+            // It always needs a slot, and waiting for one is not the site being slow.
+            Document::TdmRep => (Duration::MAX, None),
+        };
+        let headers =
+            headers.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+        let hop = Hop {
+            target: &self.target,
+            headers,
+            needs_slot: self.needs_slot(),
+            max_wait,
+            deadline,
+        };
+        self.context.get(hop).await
+    }
+}

@@ -1,0 +1,185 @@
+//! One request of the gate's own. It leaves by `send`, and is recorded, like any other.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use hyper::{HeaderMap, Method, Request, Response, Version};
+use tokio::time::timeout_at;
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::Document;
+use super::answer::Answer;
+use super::schedule::Requester;
+use crate::config::Robots;
+use crate::gate::judge::judge_without_blocking;
+use crate::gate::send::SendError;
+use crate::gate::{Body, Client, RequestContext, Waits, Worker};
+use crate::http::refusal::{Reason, Refusal};
+use crate::journal::OWN_CLIENT;
+use crate::pacing::now;
+use crate::policy::{Caller, Lookup, PolicyRequest, Verdict};
+use crate::robots::MAX_BYTES;
+use crate::target::Target;
+use crate::upstream::{Download, ErrorKind, Route, Upload, UpstreamError, read_decoded};
+use crate::util::text::format_duration;
+
+/// For the body of a 401 or 403, which is read only to see whether it is a challenge.
+const ERROR_PAGE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The request on whose behalf a file is fetched. Of its headers, only the User-Agent is used.
+pub struct FetchContext {
+    pub(super) worker: Arc<Worker>,
+    pub(super) caller: Caller,
+    pub(super) route: Route,
+    /// Whether that request is itself one of the gate's own.
+    pub(super) is_nested: bool,
+}
+
+/// One request in a chain of redirects.
+pub(super) struct Hop<'a> {
+    pub target: &'a Target,
+    pub headers: HeaderMap,
+    pub needs_slot: bool,
+    pub max_wait: Duration,
+    /// For the whole answer.
+    pub deadline: Option<Instant>,
+}
+
+struct OwnClient {
+    context: Arc<FetchContext>,
+    needs_slot: bool,
+    /// Never cancelled: the fetch ends with its worker.
+    closing: CancellationToken,
+}
+
+impl Client for OwnClient {
+    type Identity = Caller;
+
+    fn worker(&self) -> &Arc<Worker> {
+        &self.context.worker
+    }
+
+    fn name(&self) -> &str {
+        OWN_CLIENT
+    }
+
+    fn closing(&self) -> &CancellationToken {
+        &self.closing
+    }
+
+    fn identify(&self, _: &HeaderMap) -> Result<Arc<Caller>, Refusal> {
+        let mut caller = self.context.caller.clone();
+        caller.policy = self.worker().gate.policy();
+        Ok(caller.into())
+    }
+
+    /// By the rules that are held, however old. Fetching them from here could wait on this very request.
+    async fn judge(&self, request: &PolicyRequest<'_>, _: Waits) -> Result<Verdict, Refusal> {
+        if !self.needs_slot {
+            return Ok(Verdict::default());
+        }
+        let held = self.worker().gate.robots.held(request).await;
+        let mut verdict = judge_without_blocking(request, held.map(Lookup::Copy)).await;
+        if Document::RobotsTxt.is_named_in(request.target.path_and_query().as_str()) {
+            verdict.objection.take_if(|it| it.reason == Reason::RobotsDisallow);
+        }
+        Ok(verdict)
+    }
+}
+
+impl FetchContext {
+    pub fn new(worker: &Arc<Worker>, request: &PolicyRequest) -> Arc<Self> {
+        Arc::new(Self {
+            worker: worker.clone(),
+            caller: request.caller.as_gate(request.route.proxies.clone()),
+            route: request.route.clone(),
+            is_nested: request.caller.is_gate,
+        })
+    }
+
+    pub(super) fn requester(&self) -> Requester<'_> {
+        Requester { agent: self.caller.agent.as_deref(), exit: self.route.exit() }
+    }
+
+    pub(super) fn settings(&self) -> &Robots {
+        &self.caller.policy.settings.robots
+    }
+
+    pub(super) async fn get(self: &Arc<Self>, hop: Hop<'_>) -> Result<Answer, SendError> {
+        let client = OwnClient {
+            context: self.clone(),
+            needs_slot: hop.needs_slot,
+            closing: CancellationToken::new(),
+        };
+        let version = if self.route.http2 { Version::HTTP_2 } else { Version::HTTP_11 };
+        let mut request = RequestContext::new(client.into(), Some(Method::GET), version);
+        request.set_url(hop.target.masked());
+        request.max_wait = hop.max_wait;
+        let span = request.span.clone();
+        let answer = self.send_and_read(&mut request, hop).instrument(span).await;
+        request.outcome = Some(match &answer {
+            Ok(answer) => answer.body.clone().map(drop).map_err(Refusal::from),
+            Err(error) => Err(error.clone().into()),
+        });
+        answer
+    }
+
+    async fn send_and_read(
+        &self,
+        request: &mut RequestContext<OwnClient>,
+        hop: Hop<'_>,
+    ) -> Result<Answer, SendError> {
+        let (mut head, ()) = Request::new(()).into_parts();
+        head.headers = hop.headers;
+        let sending = request.send(&head, hop.target, Upload::empty());
+        let response = match hop.deadline {
+            Some(deadline) => self.before(deadline, sending).await??,
+            None => sending.await?,
+        };
+        let mut response = response.map(|body| match body {
+            Body::Site(download) => download,
+            _ => unreachable!("the gate's own requests do not use the cache"),
+        });
+        request.status = Some(response.status());
+        if let Some(error) = request.peer.own_answer(&response) {
+            return Err(error.into());
+        }
+        let deadline = hop.deadline.unwrap_or(now() + self.settings().timeout.0);
+        let body = self.read(&mut response, deadline).await;
+        request.bytes = response.body().bytes_read;
+        let (head, _) = response.into_parts();
+        Ok(Answer { status: head.status, headers: head.headers, body, peer: request.peer.clone() })
+    }
+
+    async fn read(
+        &self,
+        response: &mut Response<Download>,
+        deadline: Instant,
+    ) -> Result<Bytes, UpstreamError> {
+        match response.status().as_u16() {
+            200..300 => self.before(deadline, read_decoded(response, MAX_BYTES + 1)).await?,
+            401..=403 => {
+                let page =
+                    self.before(now() + ERROR_PAGE_TIMEOUT, read_decoded(response, MAX_BYTES));
+                Ok(page.await.flatten().unwrap_or_default())
+            }
+            _ => Ok(Bytes::new()),
+        }
+    }
+
+    async fn before<T>(
+        &self,
+        deadline: Instant,
+        work: impl Future<Output = T>,
+    ) -> Result<T, UpstreamError> {
+        timeout_at(deadline.into(), work).await.map_err(|_| {
+            let limit = format_duration(self.settings().timeout.0);
+            UpstreamError::new(
+                ErrorKind::Other,
+                format!("it did not arrive within {limit} (robots.timeout)"),
+            )
+        })
+    }
+}

@@ -1,0 +1,67 @@
+//! How fast a request may go: the clocks that it waits on, and the site's hours and daily limit.
+
+use jiff::Timestamp;
+
+use super::{PolicyRequest, explain};
+use crate::config::Permission;
+use crate::http::refusal::Refusal;
+use crate::pacing::{Clock, Pace, Quota};
+use crate::robots::CrawlDelay;
+
+impl PolicyRequest<'_> {
+    /// Every clock that a request waits on is chosen here. `asked` is what robots.txt says, and
+    /// `permission` is the one that covers the request's path.
+    pub(super) fn pace(
+        &self,
+        asked: Option<CrawlDelay>,
+        permission: Option<&Permission>,
+        now: Timestamp,
+    ) -> Pace {
+        let pacing = &self.caller.policy.settings.pacing;
+        let operator_delay = self.site.and_then(|it| it.delay).unwrap_or(pacing.default_delay).0;
+        let max_in_flight =
+            self.site.and_then(|it| it.max_in_flight).unwrap_or(pacing.max_in_flight);
+        let CrawlDelay { delay: site_delay, owner } =
+            asked.unwrap_or(CrawlDelay { delay: None, owner: b"*" });
+        let mut pace = Pace::new(max_in_flight.get());
+
+        // Permitted requests have a clock of their own, so that neither kind holds the other up.
+        if let Some(permitted) = self.site.and_then(|site| site.permission_at(now)?.delay) {
+            let usual_delay = operator_delay.max(site_delay.unwrap_or_default());
+            pace = pace.with(Clock::MIXED, permitted.0.min(usual_delay));
+            if permission.is_some() {
+                return pace.with(Clock::PERMISSION, permitted.0);
+            }
+        }
+        pace = pace.with(Clock::OPERATOR, operator_delay);
+        // A group with no delay is still stamped, in case the site adds one. Under a shared pace
+        // it is not, because the stamp would delay the other hosts of that group.
+        if site_delay.is_none() && self.site.is_some_and(|site| site.shared_pace) {
+            return pace;
+        }
+        pace.with(Clock::group(owner), site_delay.unwrap_or_default())
+    }
+
+    /// The site's daily limit if it has one, or a refusal while that limit or its hours rule out sending.
+    pub fn quota(
+        &self,
+        is_used_up: impl FnOnce(Quota) -> bool,
+        now: Timestamp,
+    ) -> Result<Option<Quota>, Refusal> {
+        let Some(site) = self.site else { return Ok(None) };
+        let host = self.target.origin.host();
+        let opening = |from| site.hours.as_ref().and_then(|hours| hours.closed_until(from));
+        let until = |at: Timestamp| now.duration_until(at).unsigned_abs();
+        let quota = site
+            .daily_limit
+            .map(|limit| Quota { limit: limit.get(), day_ends: site.end_of_day(now) });
+        if let Some(quota) = quota.filter(|&quota| is_used_up(quota)) {
+            let resets_at = opening(quota.day_ends).unwrap_or(quota.day_ends);
+            return Err(explain::daily_limit(host, quota.limit, until(resets_at)));
+        }
+        match (&site.hours, opening(now)) {
+            (Some(hours), Some(opens)) => Err(explain::outside_hours(host, hours, until(opens))),
+            _ => Ok(quota),
+        }
+    }
+}

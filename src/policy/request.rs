@@ -1,0 +1,76 @@
+//! One request as policy sees it: who asks for what, and by which route it would leave.
+
+use super::{Caller, explain};
+use crate::cache::{CacheScope, Replay, SessionOwner};
+use crate::config::{Mode, Site};
+use crate::http::refusal::Refusal;
+use crate::target::Target;
+use crate::upstream::Route;
+
+pub struct PolicyRequest<'a> {
+    pub caller: &'a Caller,
+    pub target: &'a Target,
+    pub site: Option<&'a Site>,
+    pub route: Route,
+}
+
+impl<'a> PolicyRequest<'a> {
+    pub fn new(caller: &'a Caller, target: &'a Target, http2: bool) -> Self {
+        let policy = &caller.policy;
+        let site = policy.settings.site(target.origin.host().as_str());
+        let site_proxies = site.and_then(|site| policy.network.proxies(site.upstream.as_ref()?));
+        let route = Route {
+            network: policy.network.clone(),
+            proxies: site_proxies.or(caller.proxies(target.origin.scheme())).cloned(),
+            allow_private: caller.allow_private,
+            http2,
+        };
+        Self { caller, target, site, route }
+    }
+
+    pub fn passes_through(&self) -> bool {
+        self.site.is_some_and(|site| site.pass_through)
+    }
+
+    pub fn pace_key(&self) -> &'a str {
+        self.site.and_then(Site::shared_key).unwrap_or(self.target.origin.host().as_str())
+    }
+
+    /// What the team's settings hold against the host.
+    pub fn site_objection(&self) -> Option<Refusal> {
+        let host = self.target.origin.host();
+        if let Some(why) = self.site.and_then(|site| site.deny.as_ref()) {
+            return Some(explain::site_denied(host, why));
+        }
+        let is_unreviewed = self.caller.policy.settings.require_review
+            && !self.caller.is_reviewing
+            && !self.passes_through()
+            && self.site.is_none_or(|it| it.review.is_none());
+        is_unreviewed.then(|| explain::unreviewed(host))
+    }
+
+    /// False if the settings alone decide, so that the site need not be asked.
+    pub fn needs_robots_txt(&self) -> bool {
+        !self.passes_through()
+            && (self.caller.mode == Mode::Report || self.site_objection().is_none())
+    }
+
+    /// `None` if the request does not use the cache.
+    pub fn cache_scope(&self, owner: impl FnOnce() -> SessionOwner) -> Option<CacheScope<'_>> {
+        let caller = self.caller;
+        let cache = &caller.policy.settings.cache;
+        if !cache.enabled || self.passes_through() || caller.is_gate {
+            return None;
+        }
+        Some(CacheScope {
+            identity: caller.cache_digest,
+            route: &self.route,
+            replay: caller
+                .min_ttl
+                .map(|ttl| Replay::new(ttl, &caller.crawler, self.target, owner())),
+            ignored_headers: &cache.ignore_headers,
+            heuristic_freshness: cache.heuristic,
+            reads_pages: !caller.purposes.is_empty(),
+        })
+    }
+}
