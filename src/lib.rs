@@ -15,7 +15,8 @@ pub mod cache;
 pub mod cli;
 #[doc(hidden)]
 pub mod config;
-mod fleet;
+#[doc(hidden)]
+pub mod fleet;
 mod gate;
 #[doc(hidden)]
 pub mod http;

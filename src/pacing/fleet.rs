@@ -1,5 +1,5 @@
-//! Pacing in a fleet. A turn that this gate's own queue has granted must also get a lease from
-//! the cluster, and goes back to the front of the queue if it cannot yet.
+//! Pacing in a fleet. A slot that this gate's own queue has granted must also get a lease from
+//! Redis, and goes back to the front of the queue if it cannot yet.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -37,7 +37,7 @@ impl State {
 }
 
 impl HostLimiter {
-    /// The names that a request to `member` is booked under in the cluster.
+    /// The names that a request to `member` is booked under in Redis.
     ///
     /// Gates get new settings at different moments, so they may disagree on a host's key. They
     /// still agree on the host's own name, and on some pattern of a group whose key has changed.
@@ -53,12 +53,12 @@ impl HostLimiter {
         names
     }
 
-    /// Stands for all of them.
+    /// Any will do, since they share their records in Redis.
     fn any_member<'a>(&'a self, state: &'a State) -> &'a str {
         state.members.first().map_or(&self.key, String::as_str)
     }
 
-    /// Tells the cluster of the stamps that `member` brings from another key.
+    /// Tells the fleet of the stamps that `member` brings from another key.
     pub(super) fn publish_stamps(&self, member: &str, rate: &RateState) {
         let Some(fleet) = &self.fleet else { return };
         for stamp in &rate.clocks {
@@ -129,7 +129,7 @@ impl HostLimiter {
 }
 
 impl Pacer {
-    /// What is wrong, if there is a cluster and it cannot be used.
+    /// What is wrong, if there is a fleet and its server cannot be used.
     pub fn cut_off(&self) -> Option<Unavailable> {
         self.fleet.as_ref()?.check().err()
     }
@@ -152,12 +152,13 @@ impl Pacer {
         }
     }
 
-    /// Takes on what some gate has heard from a site, so that backoff goes on from there.
+    /// Applies another gate's pause, so that the backoff goes on from there.
     pub fn adopt_pause(&self, key: &str, shared: SharedPause) {
         let (host, now) = (self.host(key), now());
         let mut state = host.state.lock();
         let pause = &mut state.rate.pause;
-        (pause.backoff, pause.url_hash) = (shared.backoff, shared.url_hash);
+        pause.backoff = shared.backoff;
+        pause.url_hash = shared.url_hash;
         if !shared.left.is_zero() {
             pause.began = if pause.left(now).is_some() { pause.began } else { Some(now) };
             pause.until = pause.until.max(Some(now + shared.left));

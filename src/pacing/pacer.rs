@@ -1,4 +1,4 @@
-//! Every host's ledger and queue, and their place in the database.
+//! Every host's rate state and queue, and their place in the database.
 
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
@@ -25,18 +25,18 @@ use crate::http::headers::retry_after;
 use crate::store::{Pending, Store, StoreError};
 
 const SHARDS: usize = 64;
-/// How long a host is remembered after it last held anything back, in case its delay is raised.
-const REST: Duration = Duration::from_mins(10);
+/// How long a host is kept after its delay has passed, in case that delay is raised.
+const KEEP_IDLE: Duration = Duration::from_mins(10);
 
-/// With more hosts than this, each is forgotten as soon as it holds nothing back.
+/// With more hosts than this, each is evicted as soon as its delay has passed.
 const CROWDED: usize = 100_000;
-/// Hosts that do bind are never forgotten, so past this many, new ones are refused.
+/// Hosts with an active delay, pause or quota are never evicted, so past this many, new ones are refused.
 const MAX_HOSTS: usize = 4_000_000;
 /// One crawler fills only its own part of the queue, so that another can still join.
 const MAX_WAITERS_PER_CRAWLER: usize = 10_000;
 const MAX_WAITERS: usize = 50_000;
 
-/// Not a cache: evicting a host that still binds would give it a second set of clocks.
+/// Not a cache: evicting a host with an active delay would give it a second set of clocks.
 pub struct Pacer {
     shards: [Mutex<HashMap<Arc<str>, Arc<HostLimiter>>>; SHARDS],
     hasher: RandomState,
@@ -55,13 +55,13 @@ pub(super) struct HostLimiter {
     store: Store,
 }
 
-/// A request that has been cleared to go, and has not ended.
+/// A request that has been committed, and has not ended.
 pub(super) struct InFlight {
     pub ticket: Ticket,
     pub member: Arc<str>,
     pub pace: Pace,
     pub is_sent: bool,
-    /// Where its host has been paced since. It counts in their ledgers too.
+    /// The limiters that reloads have moved its host to since. It counts in those too.
     pub successors: Vec<Arc<HostLimiter>>,
 }
 
@@ -82,8 +82,8 @@ pub(super) struct State {
 impl State {
     pub fn advance(&mut self, now: impl FnOnce() -> Instant) {
         if !self.queue.is_empty() {
-            self.queue.advance(&mut self.rate, now(), |waiter, signal| {
-                waiter.send_replace(signal);
+            self.queue.advance(&mut self.rate, now(), |waiter, state| {
+                waiter.send_replace(state);
             });
         }
     }
@@ -202,7 +202,7 @@ impl Pacer {
         self.shards.iter().flat_map(|shard| shard.lock().values().cloned().collect::<Vec<_>>())
     }
 
-    /// Asks for a turn at `host`, which is paced under `key`. `None` if there is no room.
+    /// Asks for a slot at `host`, which is paced under `key`. `None` if there is no room.
     pub fn permit(&self, key: &str, host: &str, crawler: &Arc<str>, pace: Pace) -> Option<Permit> {
         let has_room = || self.shard(key).lock().len() < MAX_HOSTS / SHARDS;
         let paced = self.known(key).or_else(|| has_room().then(|| self.host(key)))?;
@@ -259,13 +259,13 @@ impl Pacer {
         left
     }
 
-    /// Moves each ledger to where new settings pace its hosts. From now on nothing is cleared
-    /// under an old key, and what was cleared already follows its host.
+    /// Moves each rate state to the key that new settings give its hosts. From now on nothing is
+    /// committed under an old key, and a request that was committed counts under the new one too.
     pub fn regroup(&self, settings: &Arc<Settings>) {
         self.settings.store(settings.clone());
         for old in self.sites().collect::<Vec<_>>() {
             let mut state = old.state.lock();
-            // What the cluster said was for the old delays.
+            // The waits that Redis gave were for the old delays.
             state.rate.deferred.clear();
             state.advance(now);
             for flight in &mut state.flights {
@@ -319,16 +319,17 @@ impl Pacer {
         self.shards[0].lock().len() > CROWDED / SHARDS
     }
 
-    /// Forgets the hosts that nothing uses and nothing binds.
+    /// Evicts the idle hosts that have no active delay, pause or quota.
     pub fn sweep(&self) {
         let (now, wall) = (now(), Timestamp::now());
-        let rest = if self.is_crowded() { Duration::ZERO } else { REST };
+        let idle_time = if self.is_crowded() { Duration::ZERO } else { KEEP_IDLE };
         for shard in &self.shards {
             let mut shard = shard.lock();
-            let rested = shard.extract_if(|_, host| {
-                Arc::strong_count(host) == 1 && host.state.lock().rate.has_rested(rest, now, wall)
+            let evicted = shard.extract_if(|_, host| {
+                Arc::strong_count(host) == 1
+                    && host.state.lock().rate.is_idle_for(idle_time, now, wall)
             });
-            let stored: Vec<_> = rested
+            let stored: Vec<_> = evicted
                 .filter(|(_, host)| host.state.lock().is_stored)
                 .map(|(key, _)| key)
                 .collect();

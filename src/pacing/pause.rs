@@ -13,7 +13,7 @@ pub fn is_pushback(status: StatusCode) -> bool {
 #[derive(Debug, Default, Clone)]
 pub struct Pause {
     pub until: Option<Instant>,
-    /// When the last pause began. Answers to requests sent before that are old news.
+    /// When the last pause began. Answers to requests sent before that do not change the backoff.
     pub began: Option<Instant>,
     /// The backoff last used. Zero after a success.
     pub backoff: Duration,
@@ -31,9 +31,9 @@ pub struct Pushback {
 
 impl Pause {
     pub fn push_back(&mut self, answer: &Pushback, now: Instant) {
-        let is_news = self.is_news(answer.sent_at);
+        let is_since_pause = self.is_since_pause(answer.sent_at);
         if answer.retry_after.is_none() {
-            if is_news && answer.url_hash != self.url_hash {
+            if is_since_pause && answer.url_hash != self.url_hash {
                 self.backoff = (self.backoff * 2).min(MAX_BACKOFF);
             }
             self.backoff = self.backoff.max(answer.first_backoff);
@@ -41,14 +41,15 @@ impl Pause {
                 self.backoff = Duration::ZERO;
             }
         }
-        if is_news {
-            (self.began, self.url_hash) = (Some(now), answer.url_hash);
+        if is_since_pause {
+            self.began = Some(now);
+            self.url_hash = answer.url_hash;
         }
         self.until = self.until.max(Some(now + answer.retry_after.unwrap_or(self.backoff)));
     }
 
     pub fn succeed(&mut self, sent_at: Instant) {
-        if self.is_news(sent_at) {
+        if self.is_since_pause(sent_at) {
             self.backoff = Duration::ZERO;
         }
     }
@@ -57,7 +58,7 @@ impl Pause {
         self.until.filter(|&until| until > now).map(|until| until - now)
     }
 
-    fn is_news(&self, sent_at: Instant) -> bool {
+    fn is_since_pause(&self, sent_at: Instant) -> bool {
         self.began.is_none_or(|began| sent_at >= began)
     }
 }

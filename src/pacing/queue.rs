@@ -1,4 +1,4 @@
-//! Whose turn it is at one host.
+//! The requests that wait for one host. Crawlers are served round-robin, and each in its own order.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ pub enum WaiterState {
     Behind,
     /// Nobody comes before this waiter, which must call `advance` at the time given.
     Next(Instant),
-    /// The waiter has left the queue, and holds a lease.
+    /// The waiter has left the queue, and its slot is reserved.
     Granted,
 }
 
@@ -25,35 +25,34 @@ struct CrawlerQueue<W> {
     crawler: Arc<str>,
     pace: Pace,
     /// When its crawler joined or was last served. The lowest goes first.
-    turn: Ticket,
+    rank: Ticket,
     waiters: BTreeMap<Ticket, W>,
 }
 
-/// `W` is whatever the caller needs to signal a waiter.
+/// `W` is whatever the caller needs to notify a waiter.
 pub struct Queue<W> {
-    lanes: Vec<CrawlerQueue<W>>,
+    queues: Vec<CrawlerQueue<W>>,
     last_ticket: Ticket,
     next: Option<(Ticket, Instant)>,
 }
 
 impl<W> Default for Queue<W> {
     fn default() -> Self {
-        Self { lanes: Vec::new(), last_ticket: 0, next: None }
+        Self { queues: Vec::new(), last_ticket: 0, next: None }
     }
 }
 
 impl<W> Queue<W> {
     pub fn is_empty(&self) -> bool {
-        self.lanes.is_empty()
+        self.queues.is_empty()
     }
 
     pub fn len(&self) -> usize {
-        self.lanes.iter().map(|lane| lane.waiters.len()).sum()
+        self.queues.iter().map(|it| it.waiters.len()).sum()
     }
 
     pub fn waiting_for(&self, crawler: &str) -> usize {
-        let lanes = self.lanes.iter().filter(|lane| *lane.crawler == *crawler);
-        lanes.map(|lane| lane.waiters.len()).sum()
+        self.queues.iter().filter(|it| *it.crawler == *crawler).map(|it| it.waiters.len()).sum()
     }
 
     pub fn ticket(&mut self) -> Ticket {
@@ -63,84 +62,77 @@ impl<W> Queue<W> {
 
     /// A waiter that comes back with its old ticket gets its old place within its crawler.
     pub fn join(&mut self, ticket: Ticket, crawler: &Arc<str>, pace: Pace, waiter: W) {
-        let mut own = self.lanes.iter_mut().filter(|lane| lane.crawler == *crawler).peekable();
-        let turn = own.peek().map_or(ticket, |lane| lane.turn);
-        match own.find(|lane| lane.pace == pace) {
-            Some(lane) => drop(lane.waiters.insert(ticket, waiter)),
+        let mut own = self.queues.iter_mut().filter(|it| it.crawler == *crawler).peekable();
+        let rank = own.peek().map_or(ticket, |it| it.rank);
+        match own.find(|it| it.pace == pace) {
+            Some(queue) => drop(queue.waiters.insert(ticket, waiter)),
             None => {
                 let waiters = BTreeMap::from([(ticket, waiter)]);
-                self.lanes.push(CrawlerQueue { crawler: crawler.clone(), pace, turn, waiters });
+                self.queues.push(CrawlerQueue { crawler: crawler.clone(), pace, rank, waiters });
             }
         }
     }
 
-    /// Gives a crawler back a turn that it was granted and could not use.
-    pub fn give_back_turn(&mut self, crawler: &str) {
-        self.lanes
-            .iter_mut()
-            .filter(|lane| *lane.crawler == *crawler)
-            .for_each(|lane| lane.turn = 0);
+    /// A rank of zero puts first a crawler that was granted a slot and could not use it.
+    pub fn set_rank(&mut self, crawler: &str, rank: Ticket) {
+        self.queues.iter_mut().filter(|it| *it.crawler == *crawler).for_each(|it| it.rank = rank);
     }
 
-    /// Returns the waiter, unless it had left or been granted its turn.
+    /// Returns the waiter, unless it had left or been granted its slot.
     pub fn leave(&mut self, ticket: Ticket) -> Option<W> {
         self.next.take_if(|(next, _)| *next == ticket);
-        let waiter = self.lanes.iter_mut().find_map(|lane| lane.waiters.remove(&ticket));
-        self.lanes.retain(|lane| !lane.waiters.is_empty());
+        let waiter = self.queues.iter_mut().find_map(|it| it.waiters.remove(&ticket));
+        self.queues.retain(|it| !it.waiters.is_empty());
         waiter
     }
 
-    /// Grants every turn that is due and tells the next waiter its time.
-    /// To be called after any change to the queue or the ledger.
+    /// Grants every slot that is due, and tells the next waiter its time.
+    /// Call it after any change to the queue or to `rate`.
     pub fn advance(
         &mut self,
         rate: &mut RateState,
         now: Instant,
-        mut signal: impl FnMut(&W, WaiterState),
+        mut notify: impl FnMut(&W, WaiterState),
     ) {
         let next = loop {
             match self.front(rate, now) {
-                Some((due, ticket, lane)) if due <= now => {
-                    let (crawler, pace) = (self.lanes[lane].crawler.clone(), self.lanes[lane].pace);
-                    let turn = self.ticket();
-                    for lane in self.lanes.iter_mut().filter(|lane| lane.crawler == crawler) {
-                        lane.turn = turn;
-                    }
-                    rate.reserve(&pace);
-                    self.leave(ticket).inspect(|waiter| signal(waiter, WaiterState::Granted));
+                Some((due, ticket, queue)) if due <= now => {
+                    rate.reserve(&queue.pace);
+                    let crawler = queue.crawler.clone();
+                    let last = self.ticket();
+                    self.set_rank(&crawler, last);
+                    self.leave(ticket).inspect(|waiter| notify(waiter, WaiterState::Granted));
                 }
                 later => break later.map(|(due, ticket, _)| (ticket, due)),
             }
         };
         if next != self.next {
-            let was = std::mem::replace(&mut self.next, next)
-                .map(|(ticket, _)| (ticket, WaiterState::Behind));
-            for (ticket, news) in
-                was.into_iter().chain(next.map(|(it, due)| (it, WaiterState::Next(due))))
-            {
-                let waiter = self.lanes.iter().find_map(|lane| lane.waiters.get(&ticket));
-                waiter.inspect(|waiter| signal(waiter, news));
+            let old = self.next.map(|(ticket, _)| (ticket, WaiterState::Behind));
+            let new = next.map(|(ticket, due)| (ticket, WaiterState::Next(due)));
+            self.next = next;
+            for (ticket, state) in old.into_iter().chain(new) {
+                let waiter = self.queues.iter().find_map(|it| it.waiters.get(&ticket));
+                waiter.inspect(|waiter| notify(waiter, state));
             }
         }
     }
 
-    /// The waiter that goes first, as its due time, its ticket and its lane.
-    fn front(&self, rate: &RateState, now: Instant) -> Option<(Instant, Ticket, usize)> {
+    /// The waiter that goes first, as its due time, its ticket and its queue.
+    fn front(&self, rate: &RateState, now: Instant) -> Option<(Instant, Ticket, &CrawlerQueue<W>)> {
         // Two ports of a host can ask different delays of one group. The longest that is waiting
-        // counts for both, or the quicker one would restamp the clock for ever.
+        // counts for both, or the quicker port would starve the other.
         let mut longest: Vec<(Clock, Duration)> = Vec::new();
-        for &(clock, delay) in self.lanes.iter().flat_map(|lane| lane.pace.gaps()) {
+        for &(clock, delay) in self.queues.iter().flat_map(|it| it.pace.gaps()) {
             match longest.iter_mut().find(|(known, _)| *known == clock) {
                 Some((_, known)) => *known = delay.max(*known),
                 None => longest.push((clock, delay)),
             }
         }
-        let delay_for =
+        let delay =
             |clock| longest.iter().find(|it| it.0 == clock).map_or(Duration::ZERO, |it| it.1);
-        let heads = self.lanes.iter().enumerate().filter_map(|(at, lane)| {
-            let due = rate.due(&lane.pace.map(delay_for), now)?;
-            Some((due, lane.turn, *lane.waiters.first_key_value()?.0, at))
+        let heads = self.queues.iter().filter_map(|it| {
+            Some((rate.due(&it.pace.map(delay), now)?, *it.waiters.first_key_value()?.0, it))
         });
-        heads.min().map(|(due, _, ticket, lane)| (due, ticket, lane))
+        heads.min_by_key(|&(due, ticket, queue)| (due, queue.rank, ticket))
     }
 }

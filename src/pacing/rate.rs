@@ -1,7 +1,7 @@
 //! What one host has been sent, and so when it may be sent more.
 //!
-//! A request first takes a *lease* on its clocks, then writes, then stamps them. Nothing that
-//! keeps a gap on a leased clock is due. So the check comes before the write and the stamp after
+//! A request first reserves its clocks, then is written, then stamps them with the time. No other
+//! request is due on a reserved clock. So the check comes before the write and the stamp after
 //! it, and no stall in between can shorten the gap that the site sees.
 
 use std::time::{Duration, Instant};
@@ -22,12 +22,12 @@ pub struct RateState {
     pub(super) count: DayCount,
     /// After a crash, the latest that a request can have gone out unrecorded.
     pub(super) crashed_before: Option<Instant>,
-    /// For some sets of clocks, when the cluster said to ask again.
+    /// For some sets of clocks, when Redis said to ask again.
     pub(super) deferred: Vec<(u64, Instant)>,
     pub(super) in_flight: u32,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Default, Clone)]
 pub struct LastSend {
     pub clock: Clock,
     pub at: Option<Instant>,
@@ -88,30 +88,26 @@ impl RateState {
         }
     }
 
-    /// Ends a lease that was used. The request stays in flight until `finish`.
+    /// Ends a reservation that was used. The request stays in flight until `finish`.
     pub fn stamp(&mut self, pace: &Pace, now: Instant) {
         for &(clock, delay) in pace.gaps() {
             let stamp = self.entry(clock);
-            // A request with a shorter delay must not make the clock forget a longer one that still binds.
+            // A request with a shorter delay must not make the clock forget a longer one that is still running.
             let delay = delay.max(
                 stamp.at.map_or(delay, |at| (at + stamp.delay).saturating_duration_since(now)),
             );
-            *stamp = LastSend {
-                clock,
-                at: Some(now),
-                delay,
-                reservations: stamp.reservations - 1,
-                promised: None,
-            };
+            let reservations = stamp.reservations - 1;
+            *stamp = LastSend { clock, at: Some(now), delay, reservations, promised: None };
         }
     }
 
-    /// Ends a lease that was not used, at no cost.
+    /// Ends a reservation that was not used, at no cost.
     pub fn release(&mut self, pace: &Pace) {
         self.finish();
         for &(clock, _) in pace.gaps() {
             let stamp = self.entry(clock);
-            (stamp.reservations, stamp.promised) = (stamp.reservations - 1, None);
+            stamp.reservations -= 1;
+            stamp.promised = None;
         }
     }
 
@@ -128,20 +124,21 @@ impl RateState {
         sent < quota.limit
     }
 
-    /// Whether the ledger has had no say in anything for `rest`.
-    pub fn has_rested(&self, rest: Duration, now: Instant, wall: Timestamp) -> bool {
+    /// Whether no delay, pause or count has been active for `time`.
+    pub fn is_idle_for(&self, time: Duration, now: Instant, wall: Timestamp) -> bool {
         let stamps = self.clocks.iter().filter_map(|stamp| Some(stamp.at? + stamp.delay));
         // The next backoff doubles this one, so that is remembered for as long again.
         let pause = self.pause.until.map(|until| until + self.pause.backoff);
         let mut ends = stamps.chain(pause).chain(self.crashed_before.map(|at| at + LONG_DELAY));
-        self.in_flight == 0 && self.count.on(wall) == 0 && ends.all(|end| end + rest <= now)
+        self.in_flight == 0 && self.count.on(wall) == 0 && ends.all(|end| end + time <= now)
     }
 
-    /// Takes on another ledger's past, when hosts start or stop sharing a pace.
+    /// Merges another state into this one, when hosts start or stop sharing a pace.
     pub fn absorb(&mut self, other: &Self, wall: Timestamp) {
         for theirs in &other.clocks {
             let ours = self.entry(theirs.clock);
-            (ours.at, ours.delay) = (ours.at.max(theirs.at), ours.delay.max(theirs.delay));
+            ours.at = ours.at.max(theirs.at);
+            ours.delay = ours.delay.max(theirs.delay);
             ours.promised = ours.promised.max(theirs.promised);
         }
         if other.pause.until > self.pause.until {
@@ -161,13 +158,7 @@ impl RateState {
     pub(super) fn entry(&mut self, clock: Clock) -> &mut LastSend {
         let at = self.clocks.iter().position(|stamp| stamp.clock == clock).unwrap_or_else(|| {
             self.clocks.reserve_exact(1);
-            self.clocks.push(LastSend {
-                clock,
-                at: None,
-                delay: Duration::ZERO,
-                reservations: 0,
-                promised: None,
-            });
+            self.clocks.push(LastSend { clock, ..LastSend::default() });
             self.clocks.len() - 1
         });
         &mut self.clocks[at]

@@ -38,7 +38,7 @@ pub struct Reservation {
 }
 
 enum Stage {
-    /// In the queue, unless the signal says `Granted`.
+    /// In the queue, unless its state is `Granted`.
     Waiting(watch::Receiver<WaiterState>),
     Reserved,
     Sent(Instant),
@@ -95,37 +95,45 @@ impl Reservation {
     fn rejoin(&mut self, pace: Pace) {
         self.end_flight();
         let mut state = self.host.state.lock();
-        withdraw(&mut state, &self.stage, self.ticket, &self.pace);
+        self.withdraw(&mut state);
         self.pace = pace;
-        let had_turn = self.is_granted();
-        self.stage = enter(&mut state, self.ticket, &self.crawler, pace, had_turn);
+        let was_granted = self.is_granted();
+        self.stage = enter(&mut state, self.ticket, &self.crawler, pace, was_granted);
         self.lease = None;
+    }
+
+    fn withdraw(&self, state: &mut State) {
+        match self.stage {
+            Stage::Waiting(_) if state.queue.leave(self.ticket).is_some() => {}
+            Stage::Waiting(_) | Stage::Reserved => state.rate.release(&self.pace),
+            Stage::Sent(_) => state.rate.finish(),
+        }
     }
 
     pub fn is_granted(&self) -> bool {
         match &self.stage {
-            Stage::Waiting(signal) => *signal.borrow() == WaiterState::Granted,
+            Stage::Waiting(receiver) => *receiver.borrow() == WaiterState::Granted,
             _ => true,
         }
     }
 
-    /// Waits for the turn, or with `warn_ahead` until shortly before it. Safe to cancel.
+    /// Waits for the slot, or with `warn_ahead` until shortly before it. Safe to cancel.
     pub async fn progress(&mut self, warn_ahead: bool) -> Progress {
-        let Stage::Waiting(signal) = &mut self.stage else { return Progress::Granted };
+        let Stage::Waiting(receiver) = &mut self.stage else { return Progress::Granted };
         loop {
-            let due = match *signal.borrow_and_update() {
+            let due = match *receiver.borrow_and_update() {
                 WaiterState::Granted => return Progress::Granted,
                 WaiterState::Next(due) => Some(due),
                 WaiterState::Behind => None,
             };
             let Some(due) = due else {
                 // An error means that the sender is gone, which follows only a grant.
-                _ = signal.changed().await;
+                _ = receiver.changed().await;
                 continue;
             };
             let wake_at = if warn_ahead { due.checked_sub(DIAL_AHEAD).unwrap_or(due) } else { due };
             if wake_at > now()
-                && tokio::time::timeout_at(wake_at.into(), signal.changed()).await.is_ok()
+                && tokio::time::timeout_at(wake_at.into(), receiver.changed()).await.is_ok()
             {
                 continue;
             }
@@ -136,8 +144,8 @@ impl Reservation {
         }
     }
 
-    /// How long until a request like this one could go. The queue counts for `max_wait` at
-    /// most, since by then everyone in it has been served or refused.
+    /// How long until a request like this one could go. The queue adds `max_wait` at most,
+    /// since by then everyone in it has been served or refused.
     pub fn retry_after(&self, max_wait: Duration) -> Duration {
         let (state, now) = (self.host.state.lock(), now());
         let first_slot = state.rate.earliest(&self.pace, now) - now;
@@ -207,6 +215,7 @@ impl Reservation {
         }
     }
 
+    /// Starts storing the stamp or a block of the daily count, if either must be on disk before sending.
     fn write_ahead(
         &self,
         state: &mut State,
@@ -306,7 +315,8 @@ impl Reservation {
             retry_after: retry_after(headers, SystemTime::now()),
             first_backoff: backoff,
         };
-        let (now, mut left) = (now(), None);
+        let now = now();
+        let mut left = None;
         self.in_each_limiter(|host, state| {
             state.rate.pause.push_back(&pushback, now);
             left = state.rate.pause.left(now);
@@ -325,35 +335,27 @@ fn enter(
     ticket: Ticket,
     crawler: &Arc<str>,
     pace: Pace,
-    had_turn: bool,
+    was_granted: bool,
 ) -> Stage {
     let now = now();
     if state.queue.is_empty() && state.rate.due(&pace, now) == Some(now) {
         state.rate.reserve(&pace);
         return Stage::Reserved;
     }
-    let (sender, signal) = watch::channel(WaiterState::Behind);
+    let (sender, receiver) = watch::channel(WaiterState::Behind);
     state.queue.join(ticket, crawler, pace, sender);
-    if had_turn {
-        state.queue.give_back_turn(crawler);
+    if was_granted {
+        state.queue.set_rank(crawler, 0);
     }
     state.advance(|| now);
-    Stage::Waiting(signal)
-}
-
-fn withdraw(state: &mut State, stage: &Stage, ticket: Ticket, pace: &Pace) {
-    match stage {
-        Stage::Waiting(_) if state.queue.leave(ticket).is_some() => {}
-        Stage::Waiting(_) | Stage::Reserved => state.rate.release(pace),
-        Stage::Sent(_) => state.rate.finish(),
-    }
+    Stage::Waiting(receiver)
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.end_flight();
         let mut state = self.host.state.lock();
-        withdraw(&mut state, &self.stage, self.ticket, &self.pace);
+        self.withdraw(&mut state);
         state.advance(now);
     }
 }

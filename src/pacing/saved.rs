@@ -1,4 +1,4 @@
-//! A ledger as the database holds it, on the wall clock.
+//! A `RateState` as the database holds it, on the wall clock.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -59,8 +59,7 @@ impl Saved {
             clock,
             at: Some(instant(at)),
             delay,
-            reservations: 0,
-            promised: None,
+            ..LastSend::default()
         };
         RateState {
             clocks: self.clocks.iter().map(stamp).collect(),

@@ -21,7 +21,7 @@ struct Request {
     arrives: u64,
     crawler: usize,
     group: usize,
-    patience: u64,
+    max_wait: u64,
     dial: u64,
     transfer: u64,
 }
@@ -41,7 +41,7 @@ fn simulate(requests: &[Request], pace_of: impl Fn(&Request) -> Pace) -> Vec<Fat
     let mut fates = vec![Fate::default(); requests.len()];
     let mut tickets = vec![0; requests.len()];
     let mut alarms = vec![None; requests.len()];
-    let mut landed = vec![false; requests.len()];
+    let mut has_ended = vec![false; requests.len()];
     for second in 0..600 {
         let now = start + seconds(second);
         let mut changed = alarms.contains(&Some(now));
@@ -50,7 +50,7 @@ fn simulate(requests: &[Request], pace_of: impl Fn(&Request) -> Pace) -> Vec<Fat
                 tickets[at] = queue.ticket();
                 queue.join(tickets[at], &request.crawler.to_string().into(), pace_of(request), at);
                 changed = true;
-            } else if request.arrives + request.patience == second
+            } else if request.arrives + request.max_wait == second
                 && queue.leave(tickets[at]).is_some()
             {
                 (fates[at].left, alarms[at], changed) = (Some(second), None, true);
@@ -64,9 +64,10 @@ fn simulate(requests: &[Request], pace_of: impl Fn(&Request) -> Pace) -> Vec<Fat
                     rate.stamp(&pace_of(request), now);
                     (fates[at].sent, changed) = (Some(second), true);
                 }
-                if !landed[at] && fates[at].sent.map(|it| it + request.transfer) == Some(second) {
+                if !has_ended[at] && fates[at].sent.map(|it| it + request.transfer) == Some(second)
+                {
                     rate.finish();
-                    (landed[at], changed) = (true, true);
+                    (has_ended[at], changed) = (true, true);
                 }
             }
             if !std::mem::take(&mut changed) {
@@ -85,11 +86,11 @@ fn simulate(requests: &[Request], pace_of: impl Fn(&Request) -> Pace) -> Vec<Fat
 
 fn requests() -> impl Strategy<Value = Vec<Request>> {
     let request = (0..60u64, 0..3usize, 0..3usize, 1..90u64, 0..3u64, 0..6u64).prop_map(
-        |(arrives, crawler, group, patience, dial, transfer)| Request {
+        |(arrives, crawler, group, max_wait, dial, transfer)| Request {
             arrives,
             crawler,
             group,
-            patience,
+            max_wait,
             dial,
             transfer,
         },
@@ -132,7 +133,7 @@ proptest! {
 }
 
 fn patient(arrives: u64, crawler: usize, group: usize) -> Request {
-    Request { arrives, crawler, group, patience: 500, dial: 0, transfer: 0 }
+    Request { arrives, crawler, group, max_wait: 500, dial: 0, transfer: 0 }
 }
 
 fn sent_at(fates: &[Fate]) -> Vec<u64> {

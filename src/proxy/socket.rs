@@ -15,9 +15,9 @@ use tokio::time::Sleep;
 /// What a connection's requests tell its socket.
 #[derive(Default)]
 pub struct SocketFlags {
-    /// hyper does not look for a hang-up while it has bytes that it has not got to.
+    /// Set while a request waits. hyper misses a hang-up behind unparsed bytes, so the socket then looks for one.
     pub is_waiting: AtomicBool,
-    /// To a client that knows no chunks, an orderly close would pass a cut body off as whole.
+    /// Close with RST, so that an HTTP/1.0 client sees that the body was cut short.
     pub must_reset: AtomicBool,
 }
 

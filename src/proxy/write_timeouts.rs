@@ -1,5 +1,5 @@
-//! Gives up on an HTTP/2 stream whose client has stopped reading it. Its socket shows nothing of
-//! that, and a body that is not asked for cannot notice by itself.
+//! A write timeout for HTTP/2 streams. A stalled stream does not block the socket, and its body is
+//! no longer polled, so a timer for the whole connection has to find it.
 
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::response::ResponseBody;
 use crate::upstream::{ErrorKind, UpstreamError};
 
-/// The replies of one connection.
+/// The response bodies of one connection.
 #[derive(Default)]
 pub struct StreamWriteTimeouts(Mutex<Vec<Weak<Mutex<Delivery>>>>);
 
@@ -21,15 +21,15 @@ pub struct TimedBody(Arc<Mutex<Delivery>>);
 
 struct Delivery {
     body: Option<ResponseBody>,
-    /// `None` while it is the site that is being waited for.
-    clients_turn_since: Option<Instant>,
+    /// `None` while it waits for the site.
+    waiting_for_client_since: Option<Instant>,
 }
 
 impl StreamWriteTimeouts {
     pub fn watch(&self, body: ResponseBody) -> TimedBody {
         let delivery = Arc::new(Mutex::new(Delivery {
             body: Some(body),
-            clients_turn_since: Some(Instant::now()),
+            waiting_for_client_since: Some(Instant::now()),
         }));
         let mut all = self.0.lock();
         if all.len() == all.capacity() {
@@ -45,7 +45,9 @@ impl StreamWriteTimeouts {
             tokio::time::sleep(write_timeout / 4).await;
             for delivery in self.0.lock().iter().filter_map(Weak::upgrade) {
                 let mut delivery = delivery.lock();
-                if delivery.clients_turn_since.is_some_and(|since| since.elapsed() > write_timeout)
+                if delivery
+                    .waiting_for_client_since
+                    .is_some_and(|since| since.elapsed() > write_timeout)
                 {
                     delivery.body = None;
                 }
@@ -70,7 +72,7 @@ impl Body for TimedBody {
             ))));
         };
         let polled = Pin::new(body).poll_frame(cx);
-        delivery.clients_turn_since = polled.is_ready().then(Instant::now);
+        delivery.waiting_for_client_since = polled.is_ready().then(Instant::now);
         polled
     }
 

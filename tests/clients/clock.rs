@@ -19,7 +19,7 @@ fn a_jump_of_the_wall_clock_changes_no_gap() {
         clock.set_ahead(hours);
         assert_eq!(gate.get(&site.url(&format!("/{hours}"))).outcome(), "200");
     }
-    assert_paced(began, &site.pages(), Duration::from_millis(500));
+    assert_arrivals(began, &site.pages(), Duration::from_millis(500));
     for record in home.records(offsets.len()) {
         let sent_at: Timestamp = record["sent_at"].as_str().unwrap().parse().unwrap();
         let ahead = (sent_at.duration_since(Timestamp::now()).as_secs_f64() / 3600.0).round();

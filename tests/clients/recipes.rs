@@ -62,7 +62,7 @@ fn check(script: &str, user: &Home, flags: &[&str], gate: &Home) {
         assert_eq!(sorted_paths(&pages), ALLOWED, "{said}");
         assert_eq!(site.robots_fetches(), 1);
         assert!(site.log().iter().all(|seen| seen.request.header("proxy-authorization").is_none()));
-        assert_paced(began, &site.pages(), DELAY);
+        assert_arrivals(began, &site.pages(), DELAY);
         assert_gaps(&sent_to(gate, site), DELAY);
     }
     let reasons = ran.out.lines().filter(|line| line.contains("Disallow: /cart/"));

@@ -48,7 +48,7 @@ fn two_spiders_share_one_robots_txt_and_one_pace() {
     }
     assert_eq!(site.robots_fetches(), 1);
     assert_eq!(sorted_paths(&site.pages()), ALLOWED.map(|path| [path; 2]).concat());
-    assert_paced(began, &site.pages(), Duration::from_secs(1));
+    assert_arrivals(began, &site.pages(), Duration::from_secs(1));
     assert_gaps(&sent_to(&home, &site), Duration::from_secs(1));
 
     // The careful one never asked: it read the gate's copy of robots.txt.

@@ -2,10 +2,8 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
 use std::{env, fs};
 
-use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 use crate::support::*;
@@ -105,18 +103,6 @@ pub fn sent_to(home: &Home, site: &Site) -> Vec<Value> {
         records.retain(is_sent);
         (records.len() >= site.pages().len()).then_some(records)
     })
-}
-
-/// `assert_paced` lets a slow start hide a short gap. The journal's times do not.
-#[track_caller]
-pub fn assert_gaps(records: &[Value], delay: Duration) {
-    let mut times: Vec<Timestamp> =
-        records.iter().map(|record| record["sent_at"].as_str().unwrap().parse().unwrap()).collect();
-    times.sort();
-    assert!(times.len() > 1, "too few requests to show a gap");
-    let gaps: Vec<_> = times.windows(2).map(|pair| pair[1].duration_since(pair[0])).collect();
-    let delay = SignedDuration::try_from(delay).unwrap();
-    assert!(gaps.iter().all(|&gap| gap >= delay), "closer than {delay:?}: {gaps:?}");
 }
 
 pub fn sorted_paths(seen: &[Seen]) -> Vec<&str> {

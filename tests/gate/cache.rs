@@ -164,7 +164,7 @@ fn a_revalidation_is_paced_and_a_304_for_another_version_is_not_believed() {
         (200, "body", Some("new"), "fwd=stale; fwd-status=304")
     );
     assert_eq!((other.status(), other.text().as_str(), site.pages().len()), (200, "body", 5));
-    assert_paced(began, &site.pages(), Duration::from_millis(100));
+    assert_paced(&[&gate.home], began, &site.pages(), Duration::from_millis(100));
     assert_eq!(gate.client().with("If-None-Match: \"1\"").get(&site.url("/same")).status(), 304);
 }
 

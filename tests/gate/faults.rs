@@ -219,7 +219,7 @@ fn a_hang_up_is_seen_behind_stray_bytes() {
     gate.get(&site.url("/a"));
     let mut wire = gate.client().connect();
     wire.send(format!("POST {} HTTP/1.1\r\nContent-Length: 1\r\n\r\nx\r\n", site.url("/b")));
-    std::thread::sleep(Duration::from_millis(200));
+    gate.wait_for_queue(1);
     drop(wire);
     assert_eq!(gate.home.records(2)[1]["reason"], "abandoned");
 }

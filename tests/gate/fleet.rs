@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
 use rustix::process::Signal;
 
 use crate::pacing::HOURLY;
@@ -38,11 +37,7 @@ fn assert_no_short_gap(homes: &[Home]) {
         records.is_sorted_by_key(|record| record["time"].to_string())
             && records.iter().any(|record| record["gate"] == "gate-1")
     );
-    let mut sent: Vec<Timestamp> =
-        records.iter().filter_map(|record| record["sent_at"].as_str()?.parse().ok()).collect();
-    sent.sort();
-    let shortest = sent.windows(2).map(|pair| pair[1].duration_since(pair[0])).min().unwrap();
-    assert!(shortest.unsigned_abs() >= DELAY, "{shortest:?}");
+    assert_gaps(&records, DELAY);
 }
 
 /// Crawls through three gates, with `trouble` in the middle. Those that it names must get their turns after it.
@@ -238,7 +233,7 @@ fn a_leap_of_the_servers_clock_shortens_no_gap() {
     assert_eq!(gates[0].get(&site.url("/a")).outcome(), "200");
     clock.set_ahead(3);
     assert_eq!(gates[1].get(&site.url("/b")).outcome(), "200");
-    assert_paced(began, &site.pages(), Duration::from_secs(2));
+    assert_paced(&[&gates[0].home, &gates[1].home], began, &site.pages(), Duration::from_secs(2));
     gates[1].wait_for_log("its clock has leapt forward");
 }
 
@@ -318,4 +313,21 @@ fn a_gate_that_is_new_to_a_site_keeps_the_rules_that_another_was_given() {
         std::thread::sleep(Duration::from_millis(300));
     }
     assert_eq!(site.robots_fetches(), 2);
+}
+
+#[test]
+#[ignore = "needs Redis: tests/fleet"]
+fn one_failing_page_does_not_double_the_pause_from_gate_to_gate() {
+    let redis = Redis::start(&[]);
+    let gates = fleet::<2>(&(redis.settings() + "pacing.backoff = '400ms'"));
+    let site = Site::with_pages("http", |_| respond("503 Broken", ""));
+    for gate in gates.iter().cycle().take(4) {
+        assert_eq!(gate.get(&site.url("/broken")).outcome(), "503");
+    }
+    for gate in &gates {
+        let log = eventually("two pauses", || {
+            Some(gate.log()).filter(|it| it.matches("paused for").count() == 2)
+        });
+        assert_eq!(log.matches("paused for 400 ms").count(), 2, "{log}");
+    }
 }

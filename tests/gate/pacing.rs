@@ -22,7 +22,7 @@ fn crawlers_schemes_and_ports_share_a_hosts_delay() {
     });
     let pages = [sites[0].pages(), sites[1].pages()].concat();
     assert_eq!(pages.len(), 8);
-    assert_paced(began, &pages, Duration::from_millis(200));
+    assert_paced(&[&gate.home], began, &pages, Duration::from_millis(200));
 }
 
 #[test]
@@ -61,7 +61,9 @@ fn a_client_that_hangs_up_is_never_forwarded_even_with_a_body() {
         .unwrap();
     post.send(body);
     let get = gate.client().start("GET", &site.url("/c")).unwrap();
-    std::thread::sleep(Duration::from_millis(500));
+    gate.wait_for_queue(2);
+    // A client that leaves sooner gets no advice.
+    std::thread::sleep(Duration::from_millis(200));
     drop((post, get));
     assert!(
         gate.home.records(3)[1..]
@@ -75,17 +77,18 @@ fn a_client_that_hangs_up_is_never_forwarded_even_with_a_body() {
 }
 
 #[test]
-fn no_more_are_in_flight_than_the_limit() {
+fn as_many_are_in_flight_as_the_limit_and_no_more() {
     let (gate, most, now) = (Gate::start(""), Arc::new(AtomicUsize::new(0)), AtomicUsize::new(0));
     let seen_most = most.clone();
     let site = Site::with_pages("http", move |_| {
         seen_most.fetch_max(now.fetch_add(1, SeqCst) + 1, SeqCst);
+        eventually("a second request", || (seen_most.load(SeqCst) > 1).then_some(()));
         std::thread::sleep(Duration::from_millis(100));
         now.fetch_sub(1, SeqCst);
         ok("")
     });
     gate.client().get_all((0..8).map(|page| site.url(&format!("/{page}"))));
-    assert!(most.load(SeqCst) <= 2 && site.pages().len() == 8);
+    assert_eq!((most.load(SeqCst), site.pages().len()), (2, 8));
 }
 
 #[test]
@@ -165,7 +168,7 @@ fn a_stop_turns_waiters_away_and_finishes_transfers() {
     let mut transfer = gate.client().start("GET", &site.url("/a")).unwrap();
     eventually("the first request", || site.pages().pop());
     let mut waiter = gate.client().start("GET", &site.url("/b")).unwrap();
-    std::thread::sleep(Duration::from_millis(500));
+    gate.wait_for_queue(1);
     let home = gate.home.clone();
     assert!(gate.stop().success());
     assert_eq!(transfer.read().unwrap().text(), "whole");
@@ -175,4 +178,18 @@ fn a_stop_turns_waiters_away_and_finishes_transfers() {
         ("503 overloaded", Some("5"))
     );
     home.records(2);
+}
+
+#[test]
+fn a_repeat_keeps_the_first_attempts_deadline() {
+    let gate = Gate::start("pacing.max_wait = '3s'");
+    let site = Site::answering("http", |seen| match seen.path() {
+        "/robots.txt" => ok("Crawl-delay: 2"),
+        "/dropped" => Vec::new(),
+        _ => ok(""),
+    });
+    let mut wire = gate.client().connect();
+    let mut get = |path| wire.ask(format!("GET {} HTTP/1.1\r\n\r\n", site.url(path))).outcome();
+    assert_eq!([get("/a"), get("/dropped")], ["200", "429 wait_exceeded"]);
+    assert_eq!(site.pages().len(), 2);
 }

@@ -55,7 +55,7 @@ fn evictions_for_another_application_shorten_no_gap_and_starve_no_host() {
                 });
                 assert_eq!(crawler.join().unwrap(), [200; 3]);
             });
-            assert_paced(began, &site.pages(), Duration::from_secs(5));
+            assert_paced(&[&gate.home], began, &site.pages(), Duration::from_secs(5));
         });
     }
 }

@@ -1,5 +1,4 @@
 use std::sync::{Arc, Barrier};
-use std::time::Duration;
 
 use rustix::process::Signal;
 
@@ -12,7 +11,7 @@ fn new_settings_reach_open_tunnels_and_waiting_requests_and_keep_the_clocks() {
     let hosts = ["site.test", "other.test", "www.site.test"];
     let [mut tunnel, ..] = hosts.map(start).map(|mut wire| wire.read().map(|_| wire).unwrap());
     let [mut to_deny, mut to_hurry] = ["site.test", "other.test"].map(start);
-    std::thread::sleep(Duration::from_millis(200));
+    gate.wait_for_queue(2);
 
     gate.reconfigure("pacing.default_delay = '1h'\nsite = [{ hosts = ['site.test'], deny = 'asked to stop' }, { hosts = ['other.test'], delay = '0s' }]");
     assert_eq!(to_deny.read().unwrap().outcome(), "403 site_denied");

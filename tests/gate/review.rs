@@ -102,7 +102,9 @@ fn files_are_compressed_and_deleted_by_size_with_refusals_kept() {
 fn files_are_deleted_by_age_even_when_nothing_is_written() {
     let (gate, site) = (Gate::start("journal.max_age = '1s'"), Site::with_robots("http", ""));
     gate.get(&site.url("/"));
-    gate.wait_for_log("past journal.max_age");
+    let is_deleted =
+        |line: &str| line.contains("allowed-") && line.contains("past journal.max_age");
+    eventually("the deletion", || gate.log().lines().any(is_deleted).then_some(()));
     assert_eq!(gate.home.run(&["log", "--json"]).success().out, "");
 }
 

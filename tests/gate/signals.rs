@@ -162,7 +162,7 @@ fn tdm_rep_takes_a_slot_obeys_robots_outlives_a_restart_and_denies_when_it_fails
     let (site, gate, began) =
         (site_with("Crawl-delay: 0.3", "[]", ok("")), home.serve(), Instant::now());
     gate.get(&site.url("/page"));
-    assert_paced(began, &site.pages(), Duration::from_millis(300));
+    assert_paced(&[&home], began, &site.pages(), Duration::from_millis(300));
     drop(gate);
     let gate = home.serve();
     gate.get(&site.url("/page"));

@@ -78,7 +78,7 @@ fn sitemap_lists_what_may_be_fetched_and_names_what_is_broken() {
         site.pages().iter().map(Seen::path).collect::<Vec<_>>(),
         ["/index.xml", "/a.xml.gz", "/gone.xml", "/b.txt"]
     );
-    assert_paced(began, &site.pages(), Duration::from_millis(50));
+    assert_paced(&[&home], began, &site.pages(), Duration::from_millis(50));
 
     let limited = home
         .run(&["sitemap", "--purpose", "search", "--max-sitemaps", "2", &site.url("")])

@@ -38,7 +38,7 @@ fn a_pool_shares_the_work_skips_the_dead_and_keeps_one_pace() {
             .iter()
             .all(|it| it.status() == 200)
     );
-    assert_paced(began, &site.pages(), Duration::from_millis(100));
+    assert_paced(&[&gate.home], began, &site.pages(), Duration::from_millis(100));
     assert!(site.log().iter().all(|seen| seen.request.header("proxy-authorization").is_none()));
 
     let relayed = exits.map(|exit| {

@@ -249,6 +249,12 @@ impl Gate {
             .ask(format!("{line} HTTP/1.1\r\n{host}{fields}\r\n"))
     }
 
+    /// Waits until this many requests are queued for a slot.
+    pub fn wait_for_queue(&self, depth: usize) {
+        let line = format!("crawlgate_queue_depth {depth}\n");
+        eventually(&line, || self.admin("GET /metrics", "").text().contains(&line).then_some(()));
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(self.home.path("serve.log")).unwrap()
     }

@@ -10,6 +10,7 @@ mod clock;
 mod crowd;
 mod dns;
 mod gate;
+mod pace;
 mod redis;
 mod site;
 mod wire;
@@ -21,6 +22,7 @@ pub use clock::FakeClock;
 pub use crowd::{gaps, while_crawling};
 pub use dns::name_server;
 pub use gate::{Gate, Home, Ran};
+pub use pace::{assert_arrivals, assert_gaps, assert_paced};
 pub use redis::{Redis, free_port};
 pub use site::{Seen, Site, TestCa, ok, respond};
 pub use wire::{Message, Wire};
@@ -37,18 +39,6 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         }
         assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(20));
-    }
-}
-
-/// Checks a pace in a way that a slow machine can only help: counted from a moment before the
-/// first was sent, the nth request cannot arrive in less than n delays.
-#[track_caller]
-pub fn assert_paced(began: Instant, seen: &[Seen], delay: Duration) {
-    assert!(seen.len() > 1, "too few requests to show a pace");
-    let mut arrivals: Vec<_> = seen.iter().map(|request| request.at - began).collect();
-    arrivals.sort();
-    for (earlier, &arrival) in arrivals.iter().enumerate() {
-        assert!(arrival >= delay * earlier as u32, "closer than {delay:?}: {arrivals:?}");
     }
 }
 

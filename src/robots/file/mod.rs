@@ -308,7 +308,10 @@ impl RobotsTxt {
         let (mut names, mut has_ended) = (Vec::new(), false);
         for line in lines::read(&self.text).take_while(|line| line.number < rule_line) {
             if line.key == Key::UserAgent {
-                names.truncate(if std::mem::take(&mut has_ended) { 0 } else { usize::MAX });
+                if has_ended {
+                    names.clear();
+                }
+                has_ended = false;
                 names.push(line.number);
             }
             has_ended |= line.key.is_rule();

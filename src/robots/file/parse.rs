@@ -55,16 +55,14 @@ impl RobotsTxt {
             }
             match line.key {
                 Key::UserAgent => {
-                    if !std::mem::replace(&mut group_open, true) {
+                    if !group_open {
                         groups.push(rules.len() as u32..rules.len() as u32);
                     }
-                    if !std::mem::replace(&mut block_open, true) {
+                    if !block_open {
                         blocks.push(Block::default());
                     }
-                    if !audience_open {
-                        audience += 1;
-                        audience_open = true;
-                    }
+                    audience += u32::from(!audience_open);
+                    (group_open, block_open, audience_open) = (true, true, true);
                     let Some(name) = lines::agent_name(line.value).map(str::as_bytes) else {
                         continue;
                     };
@@ -74,12 +72,8 @@ impl RobotsTxt {
                     {
                         *first = Some(place(name));
                     }
-                    mentions.push(Mention {
-                        name: place(name),
-                        group: groups.len() - 1,
-                        block,
-                        audience,
-                    });
+                    let group = groups.len() - 1;
+                    mentions.push(Mention { name: place(name), group, block, audience });
                 }
                 Key::Allow | Key::Disallow => {
                     if let Some(group) = groups.last_mut().filter(|_| is_pattern(line.value)) {
@@ -100,12 +94,8 @@ impl RobotsTxt {
                         _ => StatementKind::License,
                     };
                     audience_open &= kind == StatementKind::License;
-                    statements.push(Stated {
-                        kind,
-                        line: line.number,
-                        value: place(line.value),
-                        audience,
-                    });
+                    let value = place(line.value);
+                    statements.push(Stated { kind, line: line.number, value, audience });
                 }
                 Key::Sitemap if !line.value.is_empty() => sitemaps.push(place(line.value)),
                 _ => {}
