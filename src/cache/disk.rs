@@ -6,7 +6,8 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwap;
@@ -54,6 +55,7 @@ const MAX_QUEUED_BYTES: u64 = 32 << 20;
 const KEEP_FREE: u64 = 1 << 30;
 /// Writing a row again for every hit would cost more than the order of eviction gains.
 const TOUCH_AFTER_SECONDS: i64 = 600;
+const SAVE_COUNTERS: usize = 1024;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Usage {
@@ -68,6 +70,8 @@ pub struct Disk {
     pub bloom: ArcSwap<BloomFilter>,
     used: AtomicU64,
     queued: AtomicU64,
+    /// How many saves are queued, by URL hash. A rescan drops their URLs from the Bloom filter.
+    queued_saves: [AtomicU32; SAVE_COUNTERS],
     /// In body files that are still being written.
     reserved: AtomicU64,
     /// Body files are named by numbers from the time of starting on.
@@ -113,6 +117,7 @@ impl Disk {
             bloom: ArcSwap::from_pointee(BloomFilter::unknown()),
             used: AtomicU64::new(0),
             queued: AtomicU64::new(0),
+            queued_saves: [const { AtomicU32::new(0) }; _],
             reserved: AtomicU64::new(0),
             first_file,
             next_file: AtomicU64::new(first_file),
@@ -125,13 +130,13 @@ impl Disk {
         };
         // The gate serves meanwhile.
         disk.run(|disk, database| {
-            disk.survey(database).and_then(|()| disk.delete_orphans(database))
+            disk.rescan(database).and_then(|()| disk.delete_orphans(database))
         })
         .detach();
         Ok((disk, logins))
     }
 
-    fn run<T: Send + 'static>(
+    pub fn run<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self, &Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Pending<T> {
@@ -139,8 +144,8 @@ impl Disk {
         self.store.run(move |database| work(&disk, database))
     }
 
-    /// Learns which URLs are stored, and how much that takes.
-    fn survey(&self, database: &Connection) -> rusqlite::Result<()> {
+    /// Rebuilds the Bloom filter and the total size from the rows, and evicts what is over the limit.
+    pub fn rescan(&self, database: &Connection) -> rusqlite::Result<()> {
         let mut select = database.prepare("SELECT url, size FROM entries INDEXED BY by_url")?;
         let rows: Vec<(i64, i64)> =
             select.query_map((), |row| row.try_into())?.collect::<Result<_, _>>()?;
@@ -180,7 +185,7 @@ impl Disk {
                     Some(name) => Content::File(BodyFile::new(disk.bodies.join(name), length as u64, body_checksum).into()),
                     None => (xxh3_64(&body) == body_checksum).then(|| Content::Memory(body.into()))?,
                 };
-                Some(Arc::new(Entry { head: Head::from_bytes(&url, &head)?, content }))
+                Some(Arc::new(Entry::new(Head::from_bytes(&url, &head)?, content)))
             };
             let entries = select.query_map([url.hash as i64], |row| Ok(entry(row)))?.filter_map(Result::transpose).collect();
             database.prepare_cached("UPDATE entries SET used = ?1 WHERE url = ?2 AND used < ?1 - ?3")?.execute((now(), url.hash as i64, TOUCH_AFTER_SECONDS))?;
@@ -197,17 +202,41 @@ impl Disk {
             return self.delete_slot(&entry.head).detach();
         }
         self.queued.fetch_add(weight, Relaxed);
+        self.queued_saves(entry.head.url.hash).fetch_add(1, Relaxed);
         let save = move |disk: &Self, database: &Connection| {
             disk.queued.fetch_sub(weight, Relaxed);
-            disk.insert(database, &entry)
+            let inserted = disk.insert(database, &entry);
+            disk.queued_saves(entry.head.url.hash).fetch_sub(1, Release);
+            inserted
         };
         self.run(save).detach();
+    }
+
+    fn queued_saves(&self, hash: u64) -> &AtomicU32 {
+        &self.queued_saves[hash as usize % SAVE_COUNTERS]
+    }
+
+    /// Whether the URL may have a row, now or once the queued saves are written.
+    pub fn may_have_row(&self, hash: u64) -> bool {
+        // In this order, because a save adds its URL to the filter before it leaves the count.
+        self.queued_saves(hash).load(Acquire) > 0 || self.bloom.load().may_hold(hash)
+    }
+
+    /// Marks an entry's row as used, so that hits in memory count against eviction too.
+    pub fn touch(self: &Arc<Self>, entry: &Entry, now: SystemTime) {
+        let now = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs() as i64;
+        let if_due = |last| (now - last >= TOUCH_AFTER_SECONDS).then_some(now);
+        if entry.touched_at.try_update(Relaxed, Relaxed, if_due).is_ok() {
+            let touch = "UPDATE entries SET used = ? WHERE url = ? AND slot = ?";
+            let values = (now, entry.head.url.hash as i64, entry.head.slot() as i64);
+            self.run(move |_, database| database.prepare_cached(touch)?.execute(values)).detach();
+        }
     }
 
     fn insert(
         &self,
         database: &Connection,
-        Entry { head, content }: &Entry,
+        Entry { head, content, .. }: &Entry,
     ) -> rusqlite::Result<()> {
         let (url, slot, head_bytes) = (head.url.hash as i64, head.slot() as i64, head.to_bytes());
         let (file, body_checksum) = match content {
@@ -246,7 +275,7 @@ impl Disk {
             .prepare_cached("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?
             .execute(row)?;
         self.used.fetch_add(size, Relaxed);
-        if self.bloom.load().is_crowded() { self.survey(database) } else { self.evict(database) }
+        if self.bloom.load().is_crowded() { self.rescan(database) } else { self.evict(database) }
     }
 
     fn evict(&self, database: &Connection) -> rusqlite::Result<()> {

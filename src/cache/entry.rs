@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -87,6 +88,8 @@ pub enum Content {
 pub struct Entry {
     pub head: Head,
     pub content: Content,
+    /// When its row on disk was last marked as used, in seconds since the epoch.
+    pub touched_at: AtomicI64,
 }
 
 impl Head {
@@ -169,6 +172,10 @@ impl Content {
 }
 
 impl Entry {
+    pub fn new(head: Head, content: Content) -> Self {
+        Self { head, content, touched_at: jiff::Timestamp::now().as_second().into() }
+    }
+
     /// Roughly the memory held.
     pub fn weight(&self) -> usize {
         let fields =

@@ -96,7 +96,7 @@ impl Fill {
     }
 
     fn commit(self, content: Content) {
-        self.cache.put(Entry { head: self.head, content }, self.epoch);
+        self.cache.put(Entry::new(self.head, content), self.epoch);
         self.write_permit
             .into_iter()
             .for_each(|write_permit| write_permit.release(LockStatus::Stored));

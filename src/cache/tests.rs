@@ -1,3 +1,5 @@
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, SystemTime};
 
 use hyper::header::{HeaderMap, HeaderName};
@@ -6,8 +8,12 @@ use hyper::{Method, StatusCode};
 use super::answer::{Selection, freshened, select};
 use super::bloom::BloomFilter;
 use super::directives::{Fit, RequestDirectives};
+use super::entry::{Content, Entry, Head, Provenance, Url};
 use super::freshness::{Freshness, may_share};
-use super::key;
+use super::{Cache, CacheScope, CacheTransaction, Purge, key};
+use crate::config::Settings;
+use crate::target::Target;
+use crate::upstream::{Network, Route};
 
 /// `|` separates the fields. `@n` is the date n seconds after the response came.
 fn fields(text: &str) -> HeaderMap {
@@ -181,4 +187,74 @@ fn a_304_with_another_date_does_not_freshen_a_response_that_has_no_etag() {
     let stored = fields("last-modified: @-100");
     assert!(freshened(&stored, &fields("etag: \"2\"|last-modified: @-5")).is_none());
     assert!(freshened(&stored, &fields("etag: \"2\"|last-modified: @-100")).is_some());
+}
+
+/// Stores a fresh page for requests that have no headers.
+fn put_page(cache: &Cache, url: &str) -> Target {
+    let target = Target::parse(url).unwrap();
+    let provenance = Provenance {
+        scope: 0,
+        variant: key::of_request(&HeaderMap::new(), &[]),
+        status: 200,
+        phrase: None,
+        requested: SystemTime::now(),
+        received: SystemTime::now(),
+        address: None,
+    };
+    let head = Head::new(Url::of(&target), provenance, &fields("cache-control: max-age=9999"));
+    cache.put(Entry::new(head.unwrap(), Content::Memory("page".into())), cache.epoch());
+    target
+}
+
+#[tokio::test]
+async fn a_purge_removes_a_page_whose_save_was_queued_during_a_rescan() {
+    let folder = tempfile::tempdir().unwrap();
+    let cache = Cache::open(folder.path(), &Settings::default().cache).await.unwrap();
+    // The disk's thread stops before and after the rescan, so the save stays queued.
+    let (resume, paused) = mpsc::channel();
+    let (rescanned, has_rescanned) = mpsc::channel();
+    let rescan = cache.disk.run(move |disk, database| {
+        paused.recv().unwrap();
+        rescanned.send(disk.rescan(database)).unwrap();
+        Ok(paused.recv())
+    });
+    rescan.detach();
+    let page = Purge::Url(put_page(&cache, "http://a.test/"));
+    resume.send(()).unwrap();
+    has_rescanned.recv().unwrap().unwrap();
+    let (purged, _) = tokio::join!(biased; cache.purge(&page), async { resume.send(()) });
+    assert_eq!(cache.usage().await.unwrap().entries, 0);
+    assert_eq!(purged.unwrap(), 1);
+}
+
+#[tokio::test]
+async fn a_hit_in_memory_puts_off_eviction_from_disk_with_one_write() {
+    let folder = tempfile::tempdir().unwrap();
+    let settings = Arc::new(Settings::default());
+    let cache = Cache::open(folder.path(), &settings.cache).await.unwrap();
+    // Waits for the first scan, which replaces the Bloom filter.
+    cache.usage().await.unwrap();
+    let hot = put_page(&cache, "http://hot.test/");
+    put_page(&cache, "http://cold.test/");
+    cache.in_memory(Url::hash_of(&hot)).unwrap()[0].touched_at.store(0, Relaxed);
+
+    let network = Network::new(settings, Arc::default()).unwrap().into();
+    let scope = CacheScope {
+        identity: 0,
+        route: &Route { network, proxies: None, allow_private: false, http2: false },
+        replay: None,
+        ignored_headers: &[],
+        heuristic_freshness: false,
+        reads_pages: false,
+    };
+    let (request, ()) = hyper::Request::new(()).into_parts();
+    // The second hit comes too soon after the first to be written.
+    for evicted_next in ["cold.test", "hot.test"] {
+        cache.disk.run(|_, it| it.execute("UPDATE entries SET used = rowid", ())).await.unwrap();
+        let hit = CacheTransaction::new(&cache, &request, &hot).lookup(&scope, false).await;
+        assert!(hit.is_some());
+        let select = "SELECT host FROM entries ORDER BY used";
+        let host = cache.disk.run(|_, it| it.query_row(select, (), |row| row.get::<_, String>(0)));
+        assert_eq!(host.await.unwrap(), evicted_next);
+    }
 }

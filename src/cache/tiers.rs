@@ -164,7 +164,7 @@ impl Cache {
                 let _change = self.change(hash);
                 self.note_invalidation(Some(hash));
                 self.memory.invalidate(&hash);
-                if !self.may_hold(hash) {
+                if !self.disk.may_have_row(hash) {
                     return Ok(0);
                 }
                 self.disk.delete_url(hash)

@@ -155,6 +155,7 @@ impl<'a> CacheTransaction<'a> {
             self.candidate = Some((entry, Some(body)).into());
             return None;
         }
+        self.cache.disk.touch(&entry, now);
         let status = match (is_replayed, self.is_collapsed) {
             (true, _) => "crawlgate; hit; detail=replay",
             (_, true) => "crawlgate; hit; detail=collapsed",
@@ -191,7 +192,7 @@ impl<'a> CacheTransaction<'a> {
 
     fn answer(
         &self,
-        Entry { head, content }: &Entry,
+        Entry { head, content, .. }: &Entry,
         body: Stored,
         now: SystemTime,
         cache_status: HeaderValue,

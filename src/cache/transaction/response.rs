@@ -166,7 +166,7 @@ impl CacheTransaction<'_> {
             self.may_revalidate = false;
             return ResponseAction::AskAgain;
         };
-        let entry = Entry { head, content: old.content.clone() };
+        let entry = Entry::new(head, old.content.clone());
         let response =
             self.answer(&entry, body, SystemTime::now(), forward.status_with("fwd-status=304"));
         let status = if self.may_store(entry.head.status, &entry.head.fields)
