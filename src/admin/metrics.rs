@@ -24,6 +24,11 @@ impl Snapshot {
         self.0.register(Box::new(family.clone())).map(|()| family)
     }
 
+    fn counter(&self, name: &str, help: &str, count: u64) -> Result<()> {
+        self.counters(name, help, &[])?.with_label_values::<&str>(&[]).inc_by(count);
+        Ok(())
+    }
+
     fn gauges(&self, name: &str, help: &str, labels: &[&str]) -> Result<IntGaugeVec> {
         let family = IntGaugeVec::new(Opts::new(name, help), labels)?;
         self.0.register(Box::new(family.clone())).map(|()| family)
@@ -36,9 +41,8 @@ impl Snapshot {
         for (crawler, summary) in gate.counts.summaries() {
             for (decision, reason, count) in summary.0 {
                 let reason = reason.map_or("none", |it| it.name());
-                requests
-                    .with_label_values(&[&*printable(&crawler), decision.name(), reason])
-                    .inc_by(count);
+                let labels = [&*printable(&crawler), decision.name(), reason];
+                requests.with_label_values(&labels).inc_by(count);
             }
         }
         let fetches =
@@ -48,21 +52,10 @@ impl Snapshot {
         }
         let round_trips = gate.pacer.fleet.as_ref().map_or(0, |it| it.round_trips.load(Relaxed));
         let unrecorded = gate.journal.health.unrecorded.load(Relaxed) as u64;
-        for (name, help, count) in [
-            (
-                "cluster_round_trips_total",
-                "Calls to the cluster's server, but for heartbeats.",
-                round_trips,
-            ),
-            (
-                "journal_unrecorded_total",
-                "Refusals that found the backlog overflowing.",
-                unrecorded,
-            ),
-        ] {
-            self.counters(name, help, &[])?.with_label_values::<&str>(&[]).inc_by(count);
-        }
-        Ok(())
+        let help = "Calls to the cluster's server, but for heartbeats.";
+        self.counter("cluster_round_trips_total", help, round_trips)?;
+        let help = "Refusals that found the backlog overflowing.";
+        self.counter("journal_unrecorded_total", help, unrecorded)
     }
 
     fn add_gauges(&self, admin: &Admin) -> Result<()> {
@@ -73,7 +66,8 @@ impl Snapshot {
         for (tier, bytes) in ["memory", "disk"].into_iter().zip(gate.cache.sizes()) {
             sizes.with_label_values(&[tier]).set(bytes as i64);
         }
-        let (load, health) = (gate.pacer.load(), &gate.journal.health);
+        let load = gate.pacer.load();
+        let health = &gate.journal.health;
         let has_other_ca =
             gate.pacer.fleet.as_ref().is_some_and(|it| it.has_other_ca.load(Relaxed));
         #[rustfmt::skip]
@@ -87,7 +81,7 @@ impl Snapshot {
             ("journal_writable", "Whether the last write to the journal succeeded.", (!health.is_failing.load(Relaxed)).into()),
             ("journal_backlog_bytes", "Records that could not be written yet.", health.backlog_bytes.load(Relaxed) as u64),
             ("settings_loaded", "Whether the last reload succeeded.", gate.settings_error.lock().is_none().into()),
-            ("ready", "Whether the gate can take requests.", admin.obstacles().is_empty().into()),
+            ("ready", "Whether the gate can take requests.", admin.readiness_problems().is_empty().into()),
         ];
         for (name, help, value) in gauges {
             self.gauges(name, help, &[])?.with_label_values::<&str>(&[]).set(value as i64);

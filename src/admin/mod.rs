@@ -18,7 +18,7 @@ use crate::proxy::Listener;
 use crate::store::StateDir;
 
 const MAX_CONNECTIONS: usize = 256;
-const IDLE_TIME: Duration = Duration::from_secs(75);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 
 pub struct Admin {
     pub gate: Arc<Gate>,
@@ -30,11 +30,9 @@ pub struct Admin {
 
 impl Admin {
     pub async fn serve(self, listener: TcpListener) {
-        let (service, room) = (
-            TowerToHyperService::new(routes::router(self.into())),
-            Arc::new(Semaphore::new(MAX_CONNECTIONS)),
-        );
-        while let Ok(permit) = room.clone().acquire_owned().await {
+        let service = TowerToHyperService::new(routes::router(self.into()));
+        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(permit) = permits.clone().acquire_owned().await {
             let Ok((stream, _)) = listener.accept().await else {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
@@ -42,20 +40,20 @@ impl Admin {
             let mut builder = hyper::server::conn::http1::Builder::new();
             let connection = builder
                 .timer(TokioTimer::new())
-                .header_read_timeout(IDLE_TIME)
+                .header_read_timeout(IDLE_TIMEOUT)
                 .serve_connection(TokioIo::new(stream), service.clone());
             tokio::spawn(async move { drop((connection.await, permit)) });
         }
     }
 
     /// What keeps the gate from taking requests.
-    fn obstacles(&self) -> Vec<String> {
-        let (cut_off, is_full) = (self.gate.pacer.cut_off(), self.gate.journal.health.is_full());
-        let obstacles = [
+    fn readiness_problems(&self) -> Vec<String> {
+        let is_full = self.gate.journal.health.is_full();
+        let problems = [
             self.listener.is_closing().then(|| "The gate is stopping.".into()),
-            cut_off.map(|cause| format!("No request is sent, because {cause}.")),
+            self.gate.pacer.cut_off().map(|cause| format!("No request is sent, because {cause}.")),
             is_full.then(|| "The journal cannot be written, so requests are refused.".into()),
         ];
-        obstacles.into_iter().flatten().collect()
+        problems.into_iter().flatten().collect()
     }
 }

@@ -9,7 +9,7 @@ use axum::http::header::{self, HeaderMap, HeaderValue};
 use axum::http::{StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::{Html, IntoResponse, Redirect, Response};
-use axum::routing::{MethodRouter, get, post};
+use axum::routing::{get, post};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -27,20 +27,22 @@ fn wants_json(uri: &Uri) -> bool {
     uri.path().starts_with("/api/")
 }
 
-fn show<V: Template + Serialize>(uri: &Uri, view: Result<V, Problem>) -> Response {
-    fn draw(uri: &Uri, view: &(impl Template + Serialize)) -> Response {
-        if wants_json(uri) {
-            return axum::Json(view).into_response();
-        }
-        view.render()
-            .map(Html)
-            .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
-            .into_response()
+fn show(uri: &Uri, view: &(impl Template + Serialize)) -> Response {
+    if wants_json(uri) {
+        return axum::Json(view).into_response();
     }
-    match view {
-        Ok(view) => draw(uri, &view),
-        Err(problem) => (problem.status, draw(uri, &problem)).into_response(),
+    match view.render() {
+        Ok(page) => Html(page).into_response(),
+        Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
     }
+}
+
+fn show_problem(uri: &Uri, problem: Problem) -> Response {
+    (problem.status, show(uri, &problem)).into_response()
+}
+
+fn show_result(uri: &Uri, view: Result<impl Template + Serialize, Problem>) -> Response {
+    view.map_or_else(|problem| show_problem(uri, problem), |view| show(uri, &view))
 }
 
 /// The parameters of a request: its query string, a form, or a JSON object.
@@ -58,7 +60,7 @@ async fn parameters<P: DeserializeOwned>(request: Request) -> Result<P, Problem>
 macro_rules! view {
     ($make:path) => {
         async |State(admin): Shared, uri: Uri, request: Request| {
-            show(&uri, async { $make(admin, parameters(request).await?).await }.await)
+            show_result(&uri, async { $make(admin, parameters(request).await?).await }.await)
         }
     };
 }
@@ -67,33 +69,21 @@ pub fn router(admin: Arc<Admin>) -> Router {
     let asset = |content_type: &'static str, content: &'static str| {
         get(async move || ([(header::CONTENT_TYPE, content_type)], content))
     };
-    let blank_check = get(async |uri: Uri| show(&uri, Ok(views::Check::default())));
-    let views: [(&str, MethodRouter<Arc<Admin>>); 7] = [
+    let blank_check = get(async |uri: Uri| show(&uri, &views::Check::default()));
+    let crawlers = async |State(admin): Shared, uri: Uri| show(&uri, &views::crawlers(&admin));
+    let mut router = Router::new();
+    for (path, view) in [
         ("/overview", get(view!(views::overview))),
         ("/hosts", get(view!(views::hosts))),
-        (
-            "/crawlers",
-            get(async |State(admin): Shared, uri: Uri| show(&uri, Ok(views::crawlers(&admin)))),
-        ),
+        ("/crawlers", get(crawlers)),
         ("/refusals", get(view!(views::refusals))),
-        (
-            "/records/{id}",
-            get(async |State(admin): Shared, uri: Uri, Path(id): Path<String>| {
-                show(&uri, views::record(admin, id).await)
-            }),
-        ),
-        (
-            "/setup",
-            get(async |State(admin): Shared, uri: Uri, fields: HeaderMap| {
-                show(&uri, Ok(views::setup(&admin, &fields)))
-            }),
-        ),
+        ("/records/{id}", get(record)),
+        ("/setup", get(setup)),
         ("/resume", post(resume)),
-    ];
-    let both_ways = |router: Router<_>, (path, view): (&str, MethodRouter<_>)| {
-        router.route(path, view.clone()).route(&format!("/api{path}"), view)
-    };
-    (views.into_iter().fold(Router::new(), both_ways))
+    ] {
+        router = router.route(path, view.clone()).route(&format!("/api{path}"), view);
+    }
+    router
         .route("/", get(view!(views::overview)))
         // POST, since it may make the gate fetch a robots.txt.
         .route("/check", blank_check.post(view!(views::check)))
@@ -105,53 +95,48 @@ pub fn router(admin: Arc<Admin>) -> Router {
         .route("/style.css", asset("text/css", STYLE))
         .route("/live.js", asset("text/javascript", include_str!("../../templates/admin/live.js")))
         .route("/icon.svg", asset("image/svg+xml", include_str!("../../templates/admin/icon.svg")))
-        .fallback(async |uri: Uri| {
-            show::<Problem>(&uri, Err(Problem::not_found("There is no such page.")))
-        })
+        .fallback(async |uri: Uri| show_problem(&uri, Problem::not_found("There is no such page.")))
         .layer(middleware::from_fn_with_state(admin.clone(), guarded))
         .with_state(admin)
 }
 
 async fn guarded(State(admin): Shared, request: Request, next: Next) -> Response {
-    let checked = guard::check(
-        &admin.gate.policy().settings.admin,
-        request.method(),
-        request.uri().path(),
-        request.headers(),
-    );
+    let checked = guard::check(&admin.gate.policy().settings.admin, &request);
     let mut response = match checked {
         Ok(()) => next.run(request).await,
         Err((status, why)) => (status, format!("{why}\n")).into_response(),
     };
-    let challenge = (response.status() == StatusCode::UNAUTHORIZED)
-        .then_some((header::WWW_AUTHENTICATE, "Basic realm=\"crawlgate admin\""));
-    let always = [
-        (header::CONTENT_SECURITY_POLICY, POLICY),
-        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        (header::CACHE_CONTROL, "no-store"),
-    ];
-    response.headers_mut().extend(
-        always
-            .into_iter()
-            .chain(challenge)
-            .map(|(name, value)| (name, HeaderValue::from_static(value))),
-    );
+    let needs_token = response.status() == StatusCode::UNAUTHORIZED;
+    let mut set =
+        |name, value| response.headers_mut().insert(name, HeaderValue::from_static(value));
+    set(header::CONTENT_SECURITY_POLICY, POLICY);
+    set(header::X_CONTENT_TYPE_OPTIONS, "nosniff");
+    set(header::CACHE_CONTROL, "no-store");
+    if needs_token {
+        set(header::WWW_AUTHENTICATE, "Basic realm=\"crawlgate admin\"");
+    }
     response
+}
+
+async fn record(State(admin): Shared, uri: Uri, Path(id): Path<String>) -> Response {
+    show_result(&uri, views::record(admin, id).await)
+}
+
+async fn setup(State(admin): Shared, uri: Uri, headers: HeaderMap) -> Response {
+    show(&uri, &views::setup(&admin, &headers))
 }
 
 async fn resume(State(admin): Shared, uri: Uri, request: Request) -> Response {
     match async { views::resume(&admin, parameters(request).await?).await }.await {
         Ok(resumed) if wants_json(&uri) => axum::Json(resumed).into_response(),
         Ok(_) => Redirect::to("/hosts").into_response(),
-        Err(problem) => show::<Problem>(&uri, Err(problem)),
+        Err(problem) => show_problem(&uri, problem),
     }
 }
 
 async fn ca(State(admin): Shared) -> impl IntoResponse {
-    (
-        [(header::CONTENT_TYPE, "application/x-pem-file")],
-        ClientFiles::pem(&admin.gate.certificates.authority.chain[..1]),
-    )
+    let pem = ClientFiles::pem(&admin.gate.certificates.authority.chain[..1]);
+    ([(header::CONTENT_TYPE, "application/x-pem-file")], pem)
 }
 
 async fn metrics(State(admin): Shared) -> impl IntoResponse {
@@ -160,8 +145,8 @@ async fn metrics(State(admin): Shared) -> impl IntoResponse {
 }
 
 async fn ready(State(admin): Shared) -> (StatusCode, String) {
-    match admin.obstacles().join("\n") {
+    match admin.readiness_problems().join("\n") {
         none if none.is_empty() => (StatusCode::OK, "ready\n".into()),
-        obstacles => (StatusCode::SERVICE_UNAVAILABLE, obstacles + "\n"),
+        problems => (StatusCode::SERVICE_UNAVAILABLE, problems + "\n"),
     }
 }

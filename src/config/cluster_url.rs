@@ -21,7 +21,7 @@ pub struct ClusterUrl {
     database: u32,
 }
 
-super::values::written_as_text!(ClusterUrl);
+super::values::serde_as_text!(ClusterUrl);
 
 impl ClusterUrl {
     fn scheme(&self) -> &str {
@@ -52,25 +52,19 @@ impl FromStr for ClusterUrl {
         let is_secure = ["redis", "rediss"].iter().position(|&it| it == scheme).ok_or(WRONG)? == 1;
         let (user_info, rest) = rest.split_at(rest.rfind('@').map_or(0, |at| at + 1));
         let mut parts = rest.trim_end_matches('/').split('/');
-        let address = |text| {
-            Host::with_port(text).map(|(host, port)| {
-                format!("{host}:{}", port.unwrap_or(if has_sentinel { 26379 } else { 6379 }))
-            })
-        };
-        let addresses: Vec<_> = parts
-            .next()
-            .unwrap_or_default()
-            .split(',')
-            .map(address)
-            .collect::<Result<_, _>>()
-            .map_err(|_| WRONG)?;
+        let default_port = if has_sentinel { 26379 } else { 6379 };
+        let mut addresses = Vec::new();
+        for text in parts.next().unwrap_or_default().split(',') {
+            let (host, port) = Host::with_port(text).map_err(|_| WRONG)?;
+            addresses.push(format!("{host}:{}", port.unwrap_or(default_port)));
+        }
         let primary =
             has_sentinel.then(|| parts.next().map(String::from).ok_or(WRONG)).transpose()?;
         let database = parts.next().map_or(Ok(0), str::parse).map_err(|_| WRONG)?;
         if parts.next().is_some() || addresses.len() > 1 && !has_sentinel {
             return Err(WRONG);
         }
-        // A password as people paste it.
+        // People paste passwords without escaping them.
         let user_info = user_info.replace('/', "%2F").replace('#', "%23").replace('?', "%3F");
         Ok(Self { is_secure, user_info, addresses, primary, database })
     }
@@ -80,13 +74,8 @@ impl fmt::Display for ClusterUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (sentinel, primary) =
             self.primary.as_ref().map(|name| ("+sentinel", format!("/{name}"))).unwrap_or_default();
-        write!(
-            f,
-            "{}{sentinel}://{}{primary}/{}",
-            self.scheme(),
-            self.addresses.join(","),
-            self.database
-        )
+        let addresses = self.addresses.join(",");
+        write!(f, "{}{sentinel}://{addresses}{primary}/{}", self.scheme(), self.database)
     }
 }
 

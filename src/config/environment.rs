@@ -7,6 +7,7 @@ use toml::Value;
 
 use super::{ConfigError, Settings};
 
+pub type Variables = BTreeMap<String, String>;
 type Setter = fn(&mut Settings, &str) -> Result<(), toml::de::Error>;
 
 macro_rules! settable {
@@ -52,15 +53,14 @@ fn read<T: DeserializeOwned>(text: &str) -> Result<T, toml::de::Error> {
     })
 }
 
-/// Picks the variables that hold settings. One that is a letter or two off is a mistake;
+/// Picks the variables that hold settings. A name that is a letter or two off is an error;
 /// the rest are left alone, as they may be a `password_env` or come from an orchestrator.
-pub fn select(
-    variables: impl Iterator<Item = (String, String)>,
-) -> Result<BTreeMap<String, String>, ConfigError> {
+pub fn select(variables: impl Iterator<Item = (String, String)>) -> Result<Variables, ConfigError> {
     let mut selected = BTreeMap::new();
-    for (name, value) in
-        variables.filter(|(name, value)| name.starts_with("CRAWLGATE_") && !value.is_empty())
-    {
+    for (name, value) in variables {
+        if !name.starts_with("CRAWLGATE_") || value.is_empty() {
+            continue;
+        }
         let lower = name.to_lowercase();
         let distances =
             SETTABLE.iter().map(|(known, _)| (strsim::osa_distance(&lower, known), known));
@@ -76,10 +76,7 @@ pub fn select(
     Ok(selected)
 }
 
-pub fn apply(
-    variables: &BTreeMap<String, String>,
-    settings: &mut Settings,
-) -> Result<(), ConfigError> {
+pub fn apply(variables: &Variables, settings: &mut Settings) -> Result<(), ConfigError> {
     for (known, set) in SETTABLE {
         let name = known.to_uppercase();
         if let Some(text) = variables.get(&name) {

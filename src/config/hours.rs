@@ -14,7 +14,7 @@ pub struct Hours {
     pub zone: TimeZone,
 }
 
-super::values::written_as_text!(Hours);
+super::values::serde_as_text!(Hours);
 
 impl Hours {
     /// When the window next opens, or `None` while it is open.
@@ -42,11 +42,9 @@ impl Hours {
 
     fn is_open(&self, at: Timestamp) -> bool {
         let time = self.zone.to_datetime(at).time();
-        if self.from < self.to {
-            self.from <= time && time < self.to
-        } else {
-            self.from <= time || time < self.to
-        }
+        let after_start = self.from <= time;
+        let before_end = time < self.to;
+        if self.from < self.to { after_start && before_end } else { after_start || before_end }
     }
 }
 
@@ -74,9 +72,8 @@ impl FromStr for Hours {
             })?,
         };
         if hours.from == hours.to && to != "24:00" {
-            return Err(
-                "the window ends when it starts: for the whole day, write 00:00-24:00".into()
-            );
+            let message = "the window ends when it starts: for the whole day, write 00:00-24:00";
+            return Err(message.into());
         }
         Ok(hours)
     }

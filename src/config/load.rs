@@ -1,6 +1,5 @@
 //! Puts the file, the variables and the flags together, in that order.
 
-use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -9,7 +8,7 @@ use etcetera::BaseStrategy;
 use serde::{Deserialize, Serialize};
 
 use super::validate::{self, Location, Problem};
-use super::{Listen, Purposes, Settings, environment};
+use super::{Cluster, Crawler, Listen, Purposes, Settings, environment};
 use crate::util::text::{nearest, printable};
 
 /// Where a setting is wrong, and the likely fix. It never quotes the line, which may hold a secret.
@@ -18,16 +17,16 @@ use crate::util::text::{nearest, printable};
 pub struct ConfigError(String);
 
 impl ConfigError {
-    pub(super) fn at(place: impl Display, message: impl Display) -> Self {
-        Self(printable(&format!("{place}: {message}")).into_owned())
+    pub(super) fn at(location: impl Display, message: impl Display) -> Self {
+        Self(printable(&format!("{location}: {message}")).into_owned())
     }
 }
 
-/// Everything that settings are made from, kept so that they can be made again.
+/// The inputs of the settings, kept for reloads.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Source {
     pub file: Option<PathBuf>,
-    pub variables: BTreeMap<String, String>,
+    pub variables: environment::Variables,
     pub listen: Option<Listen>,
     pub state_dir: Option<PathBuf>,
     pub allow_private: bool,
@@ -62,10 +61,8 @@ impl Source {
     }
 
     fn policy_variables(&self) -> impl Iterator<Item = (&String, &String)> {
-        let places = ["CRAWLGATE_LISTEN", "CRAWLGATE_STATE_DIR", "CRAWLGATE_ADMIN_"];
-        self.variables
-            .iter()
-            .filter(move |(name, _)| !places.iter().any(|place| name.starts_with(place)))
+        let others = ["CRAWLGATE_LISTEN", "CRAWLGATE_STATE_DIR", "CRAWLGATE_ADMIN_"];
+        self.variables.iter().filter(move |(name, _)| !others.iter().any(|it| name.starts_with(it)))
     }
 
     pub fn load(&self) -> Result<Settings, ConfigError> {
@@ -85,7 +82,7 @@ impl Source {
         self.state_dir.clone().map_or_else(|| Ok(self.layered(&self.text()?)?.state_dir), Ok)
     }
 
-    /// Those of `[identity]`, and of the crawler with this name. It reads no secrets either.
+    /// The purposes of `[identity]` and of the named crawler. This reads no secrets.
     pub fn purposes(&self, crawler: Option<&str>) -> Result<Purposes, ConfigError> {
         let settings = self.layered(&self.text()?)?;
         let named = settings.crawlers().filter(|it| Some(it.name.as_str()) == crawler);
@@ -101,11 +98,9 @@ impl Source {
     fn layered(&self, text: &str) -> Result<Settings, ConfigError> {
         let mut settings: Settings = toml::from_str(text).map_err(|error| {
             let offset = error.span().unwrap_or_default().start;
-            let is_of = |key| offset_of(text, key) == Some(offset);
-            self.locate(
-                text,
-                Problem(Location::Offset(offset), with_likely_fix(error.message(), is_of)),
-            )
+            let is_about = |key| offset_of(text, key) == Some(offset);
+            let message = with_likely_fix(error.message(), is_about);
+            self.locate(text, Problem(Location::Offset(offset), message))
         })?;
         let folder = self.file.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
         anchor_paths(&mut settings, folder);
@@ -123,8 +118,8 @@ impl Source {
         Ok(settings)
     }
 
-    fn locate(&self, text: &str, Problem(place, message): Problem) -> ConfigError {
-        let offset = match place {
+    fn locate(&self, text: &str, Problem(location, message): Problem) -> ConfigError {
+        let offset = match location {
             Location::Offset(offset) => Some(offset),
             Location::Key("listen") if self.listen.is_some() => {
                 return ConfigError::at("--listen", message);
@@ -138,12 +133,9 @@ impl Source {
             }
         };
         let file = self.file.as_deref().unwrap_or(Path::new("settings")).display();
-        match offset.and_then(|offset| text.get(..offset)) {
-            Some(before) => {
-                ConfigError::at(format!("{file}, line {}", before.split('\n').count()), message)
-            }
-            None => ConfigError::at(file, message),
-        }
+        let before = offset.and_then(|offset| text.get(..offset));
+        let line = before.map(|it| format!(", line {}", it.split('\n').count()));
+        ConfigError::at(format!("{file}{}", line.unwrap_or_default()), message)
     }
 }
 
@@ -154,11 +146,8 @@ impl Display for Source {
             None => f.write_str("the default settings")?,
         }
         self.policy_variables().try_for_each(|(name, value)| {
-            write!(
-                f,
-                " with {name}={}",
-                if name.ends_with("_URL") || name.ends_with("_PASSWORD") { "***" } else { value }
-            )
+            let is_secret = name.ends_with("_URL") || name.ends_with("_PASSWORD");
+            write!(f, " with {name}={}", if is_secret { "***" } else { value })
         })
     }
 }
@@ -186,14 +175,12 @@ fn anchor_paths(settings: &mut Settings, folder: &Path) -> Vec<PathBuf> {
     if !settings.state_dir.as_os_str().is_empty() {
         settings.state_dir = absolute(&settings.state_dir, folder);
     }
-    let (tls, cluster) = (&mut settings.tls, &mut settings.cluster);
+    let Settings { tls, cluster, admin, .. } = settings;
     let files = (tls.extra_roots.iter_mut().chain(&mut tls.ca_cert).chain(&mut tls.ca_key))
-        .chain(&mut settings.admin.token_file)
-        .chain(
-            [&mut cluster.url_file, &mut cluster.sentinel_password_file, &mut cluster.trust]
-                .into_iter()
-                .flatten(),
-        )
+        .chain(&mut admin.token_file)
+        .chain(&mut cluster.url_file)
+        .chain(&mut cluster.sentinel_password_file)
+        .chain(&mut cluster.trust)
         .chain(settings.sites.iter_mut().flat_map(|site| &mut site.get_mut().trust))
         .chain(settings.crawlers.iter_mut().flat_map(|it| &mut it.get_mut().password_file))
         .chain(settings.upstreams.iter_mut().flat_map(|it| &mut it.get_mut().urls_file));
@@ -205,28 +192,20 @@ fn anchor_paths(settings: &mut Settings, folder: &Path) -> Vec<PathBuf> {
 }
 
 fn read_secrets(settings: &mut Settings) -> Result<(), Problem> {
-    let cluster = &mut settings.cluster;
-    read_password("url", &mut cluster.url, &cluster.url_file, &cluster.url_env)
-        .and(read_password(
-            "sentinel_password",
-            &mut cluster.sentinel_password,
-            &cluster.sentinel_password_file,
-            &cluster.sentinel_password_env,
-        ))
-        .map_err(|it| Problem(Location::Key("cluster"), it))?;
+    let Cluster { url, url_file, url_env, .. } = &mut settings.cluster;
+    let problem = |message| Problem(Location::Key("cluster"), message);
+    read_password("url", url, url_file, url_env).map_err(problem)?;
+    let Cluster {
+        sentinel_password, sentinel_password_file: file, sentinel_password_env: env, ..
+    } = &mut settings.cluster;
+    read_password("sentinel_password", sentinel_password, file, env).map_err(problem)?;
     let admin = &mut settings.admin;
     read_password("token", &mut admin.token, &admin.token_file, &admin.token_env)
         .map_err(|it| Problem(Location::Key("admin"), it))?;
     for entry in &mut settings.crawlers {
         let problem = Problem::of(entry);
-        let crawler = entry.get_mut();
-        read_password(
-            "password",
-            &mut crawler.password,
-            &crawler.password_file,
-            &crawler.password_env,
-        )
-        .map_err(problem)?;
+        let Crawler { password, password_file, password_env, .. } = entry.get_mut();
+        read_password("password", password, password_file, password_env).map_err(problem)?;
     }
     for entry in &mut settings.upstreams {
         let problem = Problem::of(entry);
@@ -281,8 +260,8 @@ fn offset_of(text: &str, dotted_key: &str) -> Option<usize> {
     Some(keys.try_fold(first, |value, key| value.get_ref().get(key))?.span().start)
 }
 
-/// Adds what to do to serde's and toml's own messages. `is_of` says whether it is about a key.
-fn with_likely_fix(message: &str, is_of: impl Fn(&'static str) -> bool) -> String {
+/// Adds a likely fix to a message from serde or toml. `is_about` says whether it concerns a given key.
+fn with_likely_fix(message: &str, is_about: impl Fn(&'static str) -> bool) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     let unknown = [("unknown field", "key"), ("unknown variant", "value")];
     if let Some((_, kind)) = unknown.iter().find(|(start, _)| message.starts_with(start))
@@ -298,7 +277,7 @@ fn with_likely_fix(message: &str, is_of: impl Fn(&'static str) -> bool) -> Strin
     }
     let fix = if message.ends_with("map, expected a sequence") {
         "an entry of this kind starts with double brackets, like [[site]]"
-    } else if message.contains("boolean") && is_of("network.allow_private") {
+    } else if message.contains("boolean") && is_about("network.allow_private") {
         return "expected a list, not true or false. allow_private takes ranges, like [\"127.0.0.0/8\"]".into();
     } else if message.ends_with("expected a sequence") {
         return "expected a list: put the value in brackets, like [\"a\", \"b\"]".into();

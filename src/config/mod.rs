@@ -18,7 +18,9 @@ pub use proxy_url::{ProxyKind, ProxyUrl};
 pub use purposes::{Purpose, Purposes};
 pub use schema::*;
 pub use sites::{Permission, Review, Site};
-pub use values::{ConfigDuration, FieldName, Range, Secret, UserAgent, is_name_byte};
+pub use values::{
+    ConfigDuration, FieldName, HostName, Listen, Range, Secret, UserAgent, is_name_byte,
+};
 
 #[cfg(test)]
 mod tests;

@@ -36,14 +36,14 @@ pub struct ProxyUrl {
     pub credentials: Option<(String, String)>,
 }
 
-super::values::written_as_text!(ProxyUrl);
+super::values::serde_as_text!(ProxyUrl);
 
 impl ProxyUrl {
     /// The whole URL, for a client's environment.
     pub fn with_credentials(&self) -> String {
         const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
         let Some((user, password)) = &self.credentials else { return self.to_string() };
-        // With no password, requests sends no name and Scrapy fails.
+        // With no password, Python's requests sends no name and Scrapy fails.
         let password = if password.is_empty() { "x" } else { password };
         let [user, password] = [user, password].map(|part| utf8_percent_encode(part, RESERVED));
         self.to_string().replacen("://", &format!("://{user}:{password}@"), 1)
@@ -71,9 +71,8 @@ impl FromStr for ProxyUrl {
             .map_err(|_| "a proxy's URL looks like \"http://user:password@proxy.example:8000\"")?;
         let credentials = rest.rsplit_once('@').map(|(user_info, _)| {
             let (user, password) = user_info.split_once(':').unwrap_or((user_info, ""));
-            [user, password]
-                .map(|part| percent_decode_str(part).decode_utf8_lossy().into_owned())
-                .into()
+            let decode = |part| percent_decode_str(part).decode_utf8_lossy().into_owned();
+            (decode(user), decode(password))
         });
         Ok(Self { kind, host, port: port.unwrap_or(default_port), credentials })
     }

@@ -28,7 +28,7 @@ impl Purpose {
 pub struct Purposes(u8);
 
 impl Purposes {
-    /// What a crawler with these purposes does. Using pages for AI is mining them.
+    /// Adds `Tdm` to either AI purpose, because using pages for AI is also data mining.
     pub fn declared(purposes: impl IntoIterator<Item = Purpose>) -> Self {
         let set = Self::from_iter(purposes);
         let mines = set.has(Purpose::AiInput) || set.has(Purpose::AiTrain);

@@ -8,10 +8,8 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use super::sites::{Site, SiteIndex};
-use super::values::{
-    Address, AgentName, ConfigDuration, FieldName, Range, Secret, Size, UserAgent,
-};
-pub use super::values::{HostName, Listen};
+use super::values::{Address, AgentName, ConfigDuration, FieldName, Range, Secret, Size};
+use super::values::{HostName, Listen, UserAgent};
 use super::{ClusterUrl, ProxyUrl, Purpose};
 
 /// Declares a table of settings, each with its default.
@@ -60,7 +58,7 @@ table!(Settings {
     /// `--allow-private`.
     #[serde(skip)]
     allow_all_private: bool = false,
-    /// The files that the settings name, whose change calls for a reload too.
+    /// The files that the settings name. A change to one also triggers a reload.
     #[serde(skip)]
     named_files: Vec<PathBuf> = Vec::new(),
 });
@@ -235,20 +233,18 @@ impl Settings {
     /// The user name and password that select a crawler. Some clients need a password even if the gate does not.
     pub fn credentials(&self, name: &str) -> anyhow::Result<(String, String)> {
         let crawler = self.crawlers().find(|crawler| crawler.name == name);
-        anyhow::ensure!(
-            crawler.is_some() || self.crawlers.is_empty(),
-            "no [[crawler]] is named `{name}`"
-        );
-        Ok((
-            name.into(),
-            crawler.and_then(|it| it.password.as_ref()).map_or("x", Secret::reveal).into(),
-        ))
+        let is_known = crawler.is_some() || self.crawlers.is_empty();
+        anyhow::ensure!(is_known, "no [[crawler]] is named `{name}`");
+        let password = crawler.and_then(|it| it.password.as_ref()).map_or("x", Secret::reveal);
+        Ok((name.into(), password.into()))
     }
 
-    /// Keeps what a running gate cannot change as it is in `old`, and names what differed.
+    /// Restores from `old` the settings that need a restart, and returns the keys that differed.
     pub fn keep_fixed(&mut self, old: &Self) -> anyhow::Result<Vec<&'static str>> {
         fn keep<T: Clone + PartialEq>(new: &mut T, old: &T) -> bool {
-            std::mem::replace(new, old.clone()) != *old
+            let differs = new != old;
+            new.clone_from(old);
+            differs
         }
         let differed = [
             ("listen", keep(&mut self.listen, &old.listen)),
@@ -262,7 +258,7 @@ impl Settings {
             ("admin.enabled", keep(&mut self.admin.enabled, &old.admin.enabled)),
             ("admin.listen", keep(&mut self.admin.listen, &old.admin.listen)),
         ];
-        // The new settings may be safe only on the address that they ask for.
+        // The new settings were checked against the new addresses, but the old ones stay in use.
         super::validate::check_not_open(self).map_err(|problem| anyhow::anyhow!(problem.1))?;
         Ok(differed.into_iter().filter_map(|(key, differs)| differs.then_some(key)).collect())
     }

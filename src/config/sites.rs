@@ -28,7 +28,7 @@ pub struct Site {
     pub trust: Option<PathBuf>,
     pub review: Option<Review>,
     pub permission: Option<Permission>,
-    /// Set with `shared_pace`. It holds a space, so that no host can have it as a name.
+    /// With `shared_pace`, the key that its hosts are paced under. It has a space, unlike any host.
     #[serde(skip)]
     pub(super) shared_key: Option<String>,
 }

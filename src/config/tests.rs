@@ -76,9 +76,8 @@ fn flags_beat_variables_which_beat_the_file() {
     ])
     .unwrap();
     source.listen = Some("127.0.0.1:3".parse().unwrap());
-    let settings = source
-        .load_text("listen = '127.0.0.1:1'\npacing = { max_wait = '1s', backoff = '2s' }")
-        .unwrap();
+    let text = "listen = '127.0.0.1:1'\npacing = { max_wait = '1s', backoff = '2s' }";
+    let settings = source.load_text(text).unwrap();
     assert_eq!(settings.listen.0.port(), 3);
     assert_eq!(settings.pacing.max_wait.0, Duration::from_secs(7));
     assert_eq!(settings.pacing.max_in_flight.get(), 9);

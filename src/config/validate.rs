@@ -1,4 +1,4 @@
-//! Mistakes that no single value shows.
+//! Checks that involve more than one value.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use toml::Spanned;
 
-use super::{Range, Settings, Site};
+use super::{Permission, Range, Settings, Site};
 use crate::util::text::nearest;
 
 pub enum Location {
@@ -30,22 +30,21 @@ pub fn check_and_index(settings: &mut Settings) -> Result<(), Problem> {
     let mut names = HashSet::new();
     for entry in &settings.upstreams {
         let upstream = entry.get_ref();
-        let checked = check_name(&upstream.name, &mut names)
-            .and(ensure(!upstream.urls.is_empty(), "an upstream needs at least one of `urls`"));
-        checked.map_err(Problem::of(entry))?;
+        let problem = Problem::of(entry);
+        check_name(&upstream.name, &mut names).map_err(&problem)?;
+        ensure(!upstream.urls.is_empty(), "an upstream needs at least one of `urls`")
+            .map_err(problem)?;
     }
     names.clear();
     for entry in &settings.crawlers {
         let crawler = entry.get_ref();
-        let checked =
-            check_name(&crawler.name, &mut names).and(check_upstream(settings, &crawler.upstream));
-        checked.map_err(Problem::of(entry))?;
+        check_name(&crawler.name, &mut names).map_err(Problem::of(entry))?;
+        check_upstream(settings, &crawler.upstream).map_err(Problem::of(entry))?;
     }
     for entry in &settings.sites {
         let site = entry.get_ref();
-        check_site(site)
-            .and(check_upstream(settings, &site.upstream))
-            .map_err(Problem::of(entry))?;
+        check_site(site).map_err(Problem::of(entry))?;
+        check_upstream(settings, &site.upstream).map_err(Problem::of(entry))?;
     }
     index_sites(settings)
 }
@@ -57,7 +56,7 @@ fn ensure(holds: bool, otherwise: &str) -> Result<(), String> {
 fn check_limits(settings: &Settings) -> Result<(), Problem> {
     let Settings { robots, network, tls, .. } = settings;
     let wrong = |key, message: &str| Err(Problem(Location::Key(key), format!("{key} {message}")));
-    for (key, span) in [
+    for (key, duration) in [
         ("robots.ttl", robots.ttl),
         ("robots.timeout", robots.timeout),
         ("robots.retry", robots.retry),
@@ -65,7 +64,7 @@ fn check_limits(settings: &Settings) -> Result<(), Problem> {
         ("network.connect_timeout", network.connect_timeout),
         ("network.read_timeout", network.read_timeout),
     ] {
-        if span.0.is_zero() {
+        if duration.0.is_zero() {
             return wrong(key, "must be longer than zero");
         }
     }
@@ -85,10 +84,8 @@ fn check_limits(settings: &Settings) -> Result<(), Problem> {
 pub fn check_not_open(settings: &Settings) -> Result<(), Problem> {
     let admin = &settings.admin;
     if admin.enabled && admin.token.is_none() && !admin.listen.0.ip().to_canonical().is_loopback() {
-        return Err(Problem(
-            Location::Key("admin.listen"),
-            format!("the admin page on {} needs admin.token", admin.listen),
-        ));
+        let message = format!("the admin page on {} needs admin.token", admin.listen);
+        return Err(Problem(Location::Key("admin.listen"), message));
     }
     let listen = settings.listen.0;
     if listen.ip().to_canonical().is_loopback() {
@@ -121,35 +118,27 @@ fn check_name<'a>(name: &'a str, taken: &mut HashSet<&'a str>) -> Result<(), Str
 }
 
 fn check_upstream(settings: &Settings, wanted: &Option<String>) -> Result<(), String> {
+    let Some(wanted) = wanted else { return Ok(()) };
+    let message = "`upstream` takes the name of an [[upstream]] entry: put the URL in its `urls`";
+    ensure(!wanted.contains("://"), message)?;
     let names = || settings.upstreams.iter().map(|entry| entry.get_ref().name.as_str());
-    match wanted {
-        Some(wanted) if wanted.contains("://") => {
-            Err("`upstream` takes the name of an [[upstream]] entry: put the URL in its `urls`"
-                .into())
-        }
-        Some(wanted) if !names().any(|name| name == wanted) => {
-            let guess = nearest(wanted, names()).map(|name| format!(": did you mean `{name}`?"));
-            Err(format!("no [[upstream]] is named `{wanted}`{}", guess.unwrap_or_default()))
-        }
-        _ => Ok(()),
+    if names().any(|name| name == wanted) {
+        return Ok(());
     }
+    let guess = nearest(wanted, names()).map(|name| format!(": did you mean `{name}`?"));
+    Err(format!("no [[upstream]] is named `{wanted}`{}", guess.unwrap_or_default()))
 }
 
 fn check_site(site: &Site) -> Result<(), String> {
-    let said = |text: &str| !text.trim().is_empty();
+    let has_text = |text: &str| !text.trim().is_empty();
     ensure(!site.hosts.is_empty(), "`hosts` needs at least one host")?;
-    ensure(site.deny.as_deref().is_none_or(said), "`deny` takes the reason, which refusals show")?;
-    ensure(site.review.as_ref().is_none_or(|review| said(&review.by)), "a review needs `by`")?;
-    if let Some(permission) = &site.permission {
-        ensure(
-            said(&permission.by) && said(&permission.reason),
-            "a permission needs `by` and `reason`",
-        )?;
-        ensure(
-            !permission.paths.is_empty(),
-            "a permission needs `paths`: [\"/\"] is the whole site",
-        )?;
-        ensure(site.deny.is_none(), "`deny` and `permission` contradict each other: keep one")?;
+    let deny = site.deny.as_deref();
+    ensure(deny.is_none_or(has_text), "`deny` takes the reason, which refusals show")?;
+    ensure(site.review.as_ref().is_none_or(|review| has_text(&review.by)), "a review needs `by`")?;
+    if let Some(Permission { by, reason, paths, .. }) = &site.permission {
+        ensure(has_text(by) && has_text(reason), "a permission needs `by` and `reason`")?;
+        ensure(!paths.is_empty(), "a permission needs `paths`: [\"/\"] is the whole site")?;
+        ensure(deny.is_none(), "`deny` and `permission` contradict each other: keep one")?;
     }
     let rules = [
         ("deny", site.deny.is_some()),
@@ -171,10 +160,10 @@ fn index_sites(settings: &mut Settings) -> Result<(), Problem> {
         let problem = Problem::of(entry);
         let site = entry.get_mut();
         for pattern in &site.hosts {
-            if settings.site_index.insert(pattern, at).is_some_and(|other| other != at) {
-                return Err(problem(format!(
-                    "`{pattern}` is in an earlier [[site]] too: merge the two"
-                )));
+            let earlier = settings.site_index.insert(pattern, at);
+            if earlier.is_some_and(|other| other != at) {
+                let message = format!("`{pattern}` is in an earlier [[site]] too: merge the two");
+                return Err(problem(message));
             }
         }
         if site.shared_pace {

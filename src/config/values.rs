@@ -1,4 +1,4 @@
-//! The kinds of value that settings hold. Each explains how to write it when it is wrong.
+//! The types of setting values. Each parse error shows how to write the value.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -6,6 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+use aws_lc_rs::digest::{SHA256, digest};
 use hyper::header::{self, HeaderName, HeaderValue};
 use ipnet::IpNet;
 use jiff::{SpanRelativeTo, civil::Date};
@@ -16,8 +18,8 @@ use serde::de::{Error, MapAccess, Visitor};
 use crate::target::{Host, Pattern};
 
 /// Reads a type through `FromStr` and prints it through `Display`. Numbers and dates
-/// without quotes reach `FromStr` too, so that its message is the one a person sees.
-macro_rules! written_as_text {
+/// without quotes reach `FromStr` too, so that the user gets its error message.
+macro_rules! serde_as_text {
     ($($type:ty),*) => {$(
         impl<'de> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
@@ -32,7 +34,7 @@ macro_rules! written_as_text {
         }
     )*};
 }
-pub(super) use written_as_text;
+pub(super) use serde_as_text;
 
 /// Parses inside the visitor, where toml gives an error the line of the value itself.
 pub(super) struct Parsed<T>(pub PhantomData<T>);
@@ -58,17 +60,16 @@ impl<'de, T: FromStr<Err: fmt::Display>> Visitor<'de> for Parsed<T> {
 
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<T, A::Error> {
         let date = toml::value::Datetime::deserialize(MapAccessDeserializer::new(map));
-        self.visit_str(
-            &date.map_err(|_| Error::custom("expected one value in quotes"))?.to_string(),
-        )
+        let date = date.map_err(|_| Error::custom("expected one value in quotes"))?;
+        self.visit_str(&date.to_string())
     }
 }
 
-written_as_text!(ConfigDuration, Listen, Range, Address, HostName, HostPattern, PathPattern);
-written_as_text!(Size, Day, UserAgent, AgentName, FieldName, Secret);
+serde_as_text!(ConfigDuration, Listen, Range, Address, HostName, HostPattern, PathPattern);
+serde_as_text!(Size, Day, UserAgent, AgentName, FieldName, Secret);
 
 /// Prints a wrapper as its first field.
-macro_rules! shown_as_inner {
+macro_rules! display_as_inner {
     ($($type:ty),*) => {$(
         impl fmt::Display for $type {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -78,18 +79,8 @@ macro_rules! shown_as_inner {
     )*};
 }
 
-shown_as_inner!(
-    Listen,
-    Range,
-    Address,
-    HostName,
-    HostPattern,
-    PathPattern,
-    Day,
-    UserAgent,
-    AgentName,
-    FieldName
-);
+display_as_inner!(Listen, Range, Address, HostName, HostPattern, PathPattern);
+display_as_inner!(Day, UserAgent, AgentName, FieldName);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct ConfigDuration(pub Duration);
@@ -112,16 +103,13 @@ impl FromStr for ConfigDuration {
             }
             _ => {}
         }
-        text.to_lowercase()
-            .parse::<jiff::Span>()
-            .and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()))
-            .and_then(Duration::try_from)
-            .ok()
-            .filter(|duration| duration.as_secs() <= u32::MAX.into())
-            .map(Self)
-            .ok_or_else(|| {
-                format!("`{text}` is not a duration: write it like \"250ms\", \"2s\" or \"1h\"")
-            })
+        let wrong =
+            || format!("`{text}` is not a duration: write it like \"250ms\", \"2s\" or \"1h\"");
+        let span: jiff::Span = text.to_lowercase().parse().map_err(|_| wrong())?;
+        match span.to_duration(SpanRelativeTo::days_are_24_hours()).and_then(Duration::try_from) {
+            Ok(duration) if duration.as_secs() <= u32::MAX.into() => Ok(Self(duration)),
+            _ => Err(wrong()),
+        }
     }
 }
 
@@ -141,14 +129,12 @@ impl FromStr for Size {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let size = text
-            .trim()
-            .parse::<bytesize::ByteSize>()
-            .ok()
-            .filter(|_| text.contains(char::is_alphabetic));
-        size.map(|it| Self(it.0)).ok_or_else(|| {
-            format!("`{text}` is not a size with a unit: write it like \"500MiB\" or \"10GiB\"")
-        })
+        match text.trim().parse::<bytesize::ByteSize>() {
+            Ok(size) if text.contains(char::is_alphabetic) => Ok(Self(size.0)),
+            _ => Err(format!(
+                "`{text}` is not a size with a unit: write it like \"500MiB\" or \"10GiB\""
+            )),
+        }
     }
 }
 
@@ -201,9 +187,8 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let address = text.trim().parse::<Host>().ok().and_then(|host| host.address());
-        address
-            .map(Self)
-            .ok_or_else(|| format!("`{text}` is not an IP address such as \"127.0.0.1\""))
+        let wrong = || format!("`{text}` is not an IP address such as \"127.0.0.1\"");
+        address.map(Self).ok_or_else(wrong)
     }
 }
 
@@ -348,12 +333,8 @@ impl Secret {
 
     /// Compares digests, so that the time taken shows neither the content nor the length.
     pub fn is(&self, offered: &[u8]) -> bool {
-        let digest = |bytes| aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes);
-        aws_lc_rs::constant_time::verify_slices_are_equal(
-            digest(self.0.as_bytes()).as_ref(),
-            digest(offered).as_ref(),
-        )
-        .is_ok()
+        let ours = digest(&SHA256, self.0.as_bytes());
+        verify_slices_are_equal(ours.as_ref(), digest(&SHA256, offered).as_ref()).is_ok()
     }
 }
 

@@ -67,17 +67,12 @@ impl Chart {
     }
 
     fn in_words(&self, values: &[u64]) -> String {
-        self.series
-            .iter()
-            .zip(values)
-            .map(|(name, &value)| format!("{} {name}", grouped(value)))
-            .collect::<Vec<_>>()
-            .join(", ")
+        let part = |(name, &value)| format!("{} {name}", grouped(value));
+        self.series.iter().zip(values).map(part).collect::<Vec<_>>().join(", ")
     }
 
     fn totals(&self) -> Vec<u64> {
-        (0..self.series.len())
-            .map(|at| self.bars.iter().map(|(_, values)| values[at]).sum())
-            .collect()
+        let total = |at: usize| self.bars.iter().map(|(_, values)| values[at]).sum();
+        (0..self.series.len()).map(total).collect()
     }
 }

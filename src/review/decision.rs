@@ -37,26 +37,21 @@ impl RecordDetail {
             Filter { id: Some(id), since: Some(id.time()), own_fetches: true, ..Filter::default() };
         let mut found = None;
         Reader::new(states.iter().map(StateDir::journal), filter).read(|record, line| {
-            found = Some((
-                serde_json::from_slice(line)?,
-                record.robots_sha256.to_string(),
-                record.line,
-            ));
+            let fields = serde_json::from_slice(line)?;
+            found = Some((fields, record.robots_sha256.to_string(), record.line));
             Ok(())
         })?;
         let Some((record, sha256, line)) = found else { return Ok(None) };
         let body = History::open(states)?.robots_file(&sha256)?;
-        Ok(Some(Self {
-            record,
-            robots_txt: body.map(|body| excerpt(&RobotsTxt::parse(body), line)),
-        }))
+        let robots_txt = body.map(|body| excerpt(&RobotsTxt::parse(body), line));
+        Ok(Some(Self { record, robots_txt }))
     }
 
     pub fn field(&self, name: &str) -> String {
-        let text = |value: &Value| {
-            value.as_str().map_or_else(|| value.to_string(), |text| printable(text).into())
-        };
-        self.record.get(name).map(text).unwrap_or_default()
+        match self.record.get(name) {
+            Some(Value::String(text)) => printable(text).into(),
+            other => other.map(Value::to_string).unwrap_or_default(),
+        }
     }
 
     pub fn fields(&self) -> impl Iterator<Item = (&String, String)> {
@@ -65,17 +60,11 @@ impl RecordDetail {
 }
 
 fn excerpt(file: &RobotsTxt, deciding: Option<u32>) -> Vec<QuotedLine> {
-    let (is_short, heading) = (
-        file.lines().nth(SHOWN_WHOLE).is_none(),
-        deciding.map(|line| file.names_above(line)).unwrap_or_default(),
-    );
-    let is_shown = |number: usize| match deciding {
-        Some(line) => {
-            is_short
-                || number.abs_diff(line as usize) <= CONTEXT
-                || heading.contains(&(number as u32))
-        }
-        None => number <= SHOWN_WHOLE,
+    let is_short = file.lines().nth(SHOWN_WHOLE).is_none();
+    let heading = deciding.map(|line| file.names_above(line)).unwrap_or_default();
+    let is_shown = |number: usize| {
+        let Some(line) = deciding else { return number <= SHOWN_WHOLE };
+        is_short || number.abs_diff(line as usize) <= CONTEXT || heading.contains(&(number as u32))
     };
     let shown = (1..).zip(file.lines()).filter(|&(number, _)| is_shown(number));
     let quoted = |(number, text): (usize, String)| QuotedLine {
@@ -94,13 +83,8 @@ impl fmt::Display for RecordDetail {
         writeln!(f, "\nrobots.txt as it was then:")?;
         lines.iter().try_for_each(|line| {
             let gap = if line.follows_gap { "      ...\n" } else { "" };
-            writeln!(
-                f,
-                "{gap}{} {:>5}  {}",
-                if line.decided { '>' } else { ' ' },
-                line.number,
-                line.text
-            )
+            let mark = if line.decided { '>' } else { ' ' };
+            writeln!(f, "{gap}{mark} {:>5}  {}", line.number, line.text)
         })
     }
 }

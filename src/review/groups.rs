@@ -27,31 +27,26 @@ fn clipped(text: &str) -> &str {
 impl Tally {
     pub fn add(&mut self, time: Time) {
         self.first = if self.count == 0 { time } else { self.first.min(time) };
-        (self.count, self.last) = (self.count + 1, self.last.max(time));
+        self.last = self.last.max(time);
+        self.count += 1;
     }
 
     pub fn add_sample(&mut self, record: &Record) {
         self.add(record.time);
         let url = clipped(&record.url);
-        if self.samples.len() < SAMPLES
-            && !url.is_empty()
-            && !self.samples.iter().any(|known| known == url)
-        {
+        let has_room = self.samples.len() < SAMPLES;
+        if has_room && !url.is_empty() && !self.samples.iter().any(|known| known == url) {
             self.samples.push(url.into());
         }
     }
 }
 
+#[derive(Default)]
 pub struct Groups<T> {
     positions: HashMap<Box<str>, u32>,
     pub rows: Vec<T>,
+    /// A reused buffer, so that finding a row does not allocate.
     key: String,
-}
-
-impl<T> Default for Groups<T> {
-    fn default() -> Self {
-        Self { positions: HashMap::default(), rows: Vec::new(), key: String::new() }
-    }
 }
 
 impl<T> Groups<T> {
@@ -67,11 +62,11 @@ impl<T> Groups<T> {
         if let Some(&at) = self.positions.get(self.key.as_str()) {
             return at as usize;
         }
-        let is_full = self.rows.len() >= MAX_GROUPS;
-        if self.rows.len() <= MAX_GROUPS {
-            self.positions
-                .extend((!is_full).then(|| (self.key.as_str().into(), self.rows.len() as u32)));
-            self.rows.push(new(parts.map(|part| if is_full { OTHERS } else { part }.into())));
+        if self.rows.len() < MAX_GROUPS {
+            self.positions.insert(self.key.as_str().into(), self.rows.len() as u32);
+            self.rows.push(new(parts.map(String::from)));
+        } else if self.rows.len() == MAX_GROUPS {
+            self.rows.push(new([OTHERS; N].map(String::from)));
         }
         self.rows.len() - 1
     }

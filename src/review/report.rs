@@ -47,28 +47,28 @@ pub struct Volume {
     pub spared_bytes: u64,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Named {
     pub name: String,
     #[serde(flatten)]
     pub volume: Volume,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Refused {
     pub host: String,
     pub crawler: String,
     pub decision: String,
     pub reason: String,
     pub rule: String,
-    /// Where the rule last stood.
+    /// The rule's line in the latest record.
     pub line: Option<u32>,
     #[serde(flatten)]
     pub tally: Tally,
 }
 
-/// Pages that nothing forbade, and that a crawler still did not get.
-#[derive(Debug, Serialize)]
+/// Pages that were allowed, but that a crawler did not get.
+#[derive(Debug, Default, Serialize)]
 pub struct Lost {
     pub host: String,
     pub crawler: String,
@@ -79,7 +79,7 @@ pub struct Lost {
     pub tally: Tally,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Excepted {
     pub host: String,
     pub crawler: String,
@@ -128,33 +128,30 @@ impl Report {
             evidence.iter_mut().for_each(|evidence| evidence.add(record));
             Ok(())
         })?;
-        Ok(Self {
-            evidence: evidence.map(|it| it.finish(filter, history)).transpose()?,
-            ..builder.finish()
-        })
+        let evidence = evidence.map(|it| it.finish(filter, history)).transpose()?;
+        Ok(Self { evidence, ..builder.finish() })
     }
 }
 
 impl ReportBuilder {
     pub fn add(&mut self, record: &Record) {
-        let (host, crawler) = (record.host(), &*record.crawler);
+        let host = record.host();
+        let crawler = &*record.crawler;
         self.period.add(record.time);
         if record.is_own_fetch() {
             return;
         }
         if !record.exception.is_empty() && record.decision != Decision::Deny {
             let detail = if record.reason.is_none() { &*record.detail } else { "" };
-            let new = |[host, crawler, exception, detail]: [String; 4]| Excepted {
+            let key = [host, crawler, &record.exception, detail];
+            let row = self.exceptions.row(key, |[host, crawler, exception, detail]| Excepted {
                 host,
                 crawler,
                 exception,
                 detail,
                 tally: Tally::default(),
-            };
-            self.exceptions
-                .row([host, crawler, &record.exception, detail], new)
-                .tally
-                .add_sample(record);
+            });
+            row.tally.add_sample(record);
         }
         if !record.is_request() {
             return;
@@ -164,23 +161,17 @@ impl ReportBuilder {
         self.hosts.row([host], named).volume.add(record);
         self.crawlers.row([crawler], named).volume.add(record);
         if let Some(reason) = record.reason.filter(|_| record.decision != Decision::Allow) {
-            let rule = if matches!(reason, Reason::RobotsDisallow | Reason::UsageReserved) {
-                &*record.rule
-            } else {
-                ""
-            };
-            let new = |[host, crawler, decision, reason, rule]: [String; 5]| Refused {
+            let has_rule = matches!(reason, Reason::RobotsDisallow | Reason::UsageReserved);
+            let rule = if has_rule { &*record.rule } else { "" };
+            let key = [host, crawler, record.decision.name(), reason.name(), rule];
+            let row = self.refusals.row(key, |[host, crawler, decision, reason, rule]| Refused {
                 host,
                 crawler,
                 decision,
                 reason,
                 rule,
-                line: None,
-                tally: Tally::default(),
-            };
-            let row = self
-                .refusals
-                .row([host, crawler, record.decision.name(), reason.name(), rule], new);
+                ..Refused::default()
+            });
             row.tally.add_sample(record);
             row.line = record.line.filter(|_| row.rule == rule && !rule.is_empty());
         }
@@ -190,13 +181,8 @@ impl ReportBuilder {
     fn watch_for_loss(&mut self, record: &Record, host: &str) {
         use Reason::*;
         let was_served = matches!(record.decision, Decision::Allow | Decision::WouldDeny);
-        let loss = record.reason.filter(|it| {
-            !was_served
-                && matches!(
-                    it,
-                    WaitExceeded | OutsideHours | DailyLimit | RobotsUnreachable | Abandoned
-                )
-        });
+        let losses = [WaitExceeded, OutsideHours, DailyLimit, RobotsUnreachable, Abandoned];
+        let loss = record.reason.filter(|it| !was_served && losses.contains(it));
         if loss.is_none() && (!was_served || self.lost_pages.is_empty()) {
             return;
         }
@@ -206,13 +192,8 @@ impl ReportBuilder {
             self.lost.rows[at as usize].pages -= 1;
         }
         if let Some(reason) = loss {
-            let new = |[host, crawler, reason]: [String; 3]| Lost {
-                host,
-                crawler,
-                reason,
-                pages: 0,
-                tally: Tally::default(),
-            };
+            let new =
+                |[host, crawler, reason]: [_; 3]| Lost { host, crawler, reason, ..Lost::default() };
             let at = self.lost.position([host, &record.crawler, reason.name()], new);
             self.lost.rows[at].pages += 1;
             self.lost.rows[at].tally.add(record.time);

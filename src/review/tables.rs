@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use super::evidence::Evidence;
+use super::evidence::{Evidence, Gaps, Hour, Pushback, RobotsChange, Visitor};
 use super::groups::Tally;
-use super::report::{Named, Report, Volume};
+use super::report::{Excepted, Lost, Named, Refused, Report, Volume};
 use crate::journal::Time;
 use crate::util::text::{format_duration, grouped, printable, size};
+use Cell::{Bytes, Count, Lines, Millis, Text};
 
 pub enum Cell<'a> {
     Text(&'a str),
@@ -62,122 +63,35 @@ impl Cell<'_> {
     }
 }
 
-fn table<'a, T>(
-    key: &'static str,
-    title: &'static str,
-    when_empty: &'static str,
-    rows: &'a [T],
-    row: fn(&'a T) -> Row<'a>,
-) -> Table<'a> {
-    Table { key, title, when_empty, len: rows.len(), row: Box::new(move |at| row(&rows[at])) }
-}
+impl<'a> Table<'a> {
+    fn new<T>(key: &'static str, title: &'static str, rows: &'a [T], row: fn(&T) -> Row) -> Self {
+        let len = rows.len();
+        Self { key, title, when_empty: "", len, row: Box::new(move |at| row(&rows[at])) }
+    }
 
-fn count<'a>(count: u64) -> Cell<'a> {
-    Cell::Count(Some(count))
-}
-
-fn with_tally<'a>(mut row: Row<'a>, tally: &'a Tally) -> Row<'a> {
-    row.extend([
-        ("count", count(tally.count)),
-        ("first", Cell::Time(Some(tally.first))),
-        ("last", Cell::Time(Some(tally.last))),
-    ]);
-    row
-}
-
-fn with_samples<'a>(row: Row<'a>, tally: &'a Tally) -> Row<'a> {
-    let mut row = with_tally(row, tally);
-    row.push(("samples", Cell::Lines(tally.samples.iter().map(String::as_str).collect())));
-    row
-}
-
-fn with_volume<'a>(mut row: Row<'a>, it: &Volume) -> Row<'a> {
-    let counts = [
-        ("requests", it.requests),
-        ("allowed", it.allowed),
-        ("denied", it.denied),
-        ("would_deny", it.would_deny),
-        ("errors", it.errors),
-        ("sent", it.sent),
-    ];
-    row.extend(counts.map(|(name, number)| (name, count(number))));
-    row.extend([
-        ("bytes", Cell::Bytes(it.bytes)),
-        ("spared_requests", count(it.spared_requests)),
-        ("spared_bytes", Cell::Bytes(it.spared_bytes)),
-    ]);
-    row
+    /// Without this, an empty table is not shown.
+    fn when_empty(self, when_empty: &'static str) -> Self {
+        Self { when_empty, ..self }
+    }
 }
 
 impl Report {
     pub(super) fn tables(&self) -> Vec<Table<'_>> {
-        use Cell::Text;
-        let mut tables =
-            vec![table("totals", "Totals", "", std::slice::from_ref(&self.totals), |it| {
-                with_volume(Vec::new(), it)
-            })];
+        let totals = std::slice::from_ref(&self.totals);
+        let mut tables = vec![Table::new("totals", "Totals", totals, volume)];
         tables.extend(self.evidence.iter().flat_map(Evidence::tables));
+        let exceptions = &self.exceptions;
         tables.extend([
-            table(
-                "refusals",
-                "Refusals and errors",
-                "Nothing was refused.",
-                &self.refusals,
-                |it| {
-                    let key = [
-                        ("host", &it.host),
-                        ("crawler", &it.crawler),
-                        ("decision", &it.decision),
-                        ("reason", &it.reason),
-                        ("rule", &it.rule),
-                    ];
-                    let row = key
-                        .into_iter()
-                        .map(|(name, text)| (name, Text(text)))
-                        .chain([("line", Cell::Count(it.line.map(u64::from)))]);
-                    with_samples(row.collect(), &it.tally)
-                },
-            ),
-            table(
-                "lost",
-                "Pages lost to waits and unreachable robots.txt",
-                "No page was lost.",
-                &self.lost,
-                |it| {
-                    with_tally(
-                        vec![
-                            ("host", Text(&it.host)),
-                            ("crawler", Text(&it.crawler)),
-                            ("reason", Text(&it.reason)),
-                            ("pages", count(it.pages)),
-                        ],
-                        &it.tally,
-                    )
-                },
-            ),
-            table(
-                "exceptions",
-                "Permissions and other exceptions used",
-                "None was used.",
-                &self.exceptions,
-                |it| {
-                    let row = vec![
-                        ("host", Text(&it.host)),
-                        ("crawler", Text(&it.crawler)),
-                        ("exception", Text(&it.exception)),
-                        ("detail", Text(&it.detail)),
-                    ];
-                    with_samples(row, &it.tally)
-                },
-            ),
-            table("crawlers", "Crawlers", "", &self.crawlers, |it: &Named| {
-                with_volume(vec![("crawler", Text(&it.name))], &it.volume)
-            }),
+            Table::new("refusals", "Refusals and errors", &self.refusals, refused)
+                .when_empty("Nothing was refused."),
+            Table::new("lost", "Pages lost to waits and unreachable robots.txt", &self.lost, lost)
+                .when_empty("No page was lost."),
+            Table::new("exceptions", "Permissions and other exceptions used", exceptions, excepted)
+                .when_empty("None was used."),
+            Table::new("crawlers", "Crawlers", &self.crawlers, |it| named("crawler", it)),
         ]);
         if self.evidence.is_none() {
-            tables.push(table("hosts", "Hosts", "", &self.hosts, |it| {
-                with_volume(vec![("host", Text(&it.name))], &it.volume)
-            }));
+            tables.push(Table::new("hosts", "Hosts", &self.hosts, |it| named("host", it)));
         }
         tables
     }
@@ -185,70 +99,124 @@ impl Report {
 
 impl Evidence {
     fn tables(&self) -> [Table<'_>; 5] {
-        use Cell::{Bytes, Lines, Millis, Text, Time};
         [
-            table(
-                "visitors",
-                "Who fetched",
-                "Nothing was sent to this host.",
-                &self.visitors,
-                |it| {
-                    with_tally(
-                        vec![
-                            ("crawler", Text(&it.crawler)),
-                            ("agent", Text(&it.agent)),
-                            ("client", Text(&it.client)),
-                            ("bytes", Bytes(it.bytes)),
-                        ],
-                        &it.tally,
-                    )
-                },
-            ),
-            table("gaps", "Gaps between requests, against the Crawl-delay", "", &self.gaps, |it| {
-                vec![
-                    ("group", Text(&it.group)),
-                    ("exception", Text(&it.exception)),
-                    ("requests", count(it.requests)),
-                    ("asked_ms", Millis(it.asked_ms.map(|it| it as f64))),
-                    ("shortest_gap_ms", Millis(it.shortest_gap_ms)),
-                    ("too_short", count(it.too_short)),
-                    ("shortest_at", Time(it.shortest_at)),
-                ]
-            }),
-            table(
-                "pushback",
-                "429s and 503s from the site",
-                "The site sent none.",
-                &self.pushback,
-                |it| {
-                    with_samples(
-                        vec![("status", count(it.status.into())), ("crawler", Text(&it.crawler))],
-                        &it.tally,
-                    )
-                },
-            ),
-            table("hours", "By the hour", "", &self.hours, |it| {
-                vec![
-                    ("start", Time(Some(it.start))),
-                    ("requests", count(it.requests)),
-                    ("bytes", Bytes(it.bytes)),
-                ]
-            }),
-            table(
-                "robots_changes",
-                "Changes of robots.txt",
-                "No copy is on record.",
-                &self.robots_changes,
-                |it| {
-                    let diff = Lines(it.diff.lines().collect());
-                    vec![
-                        ("origin", Text(&it.origin)),
-                        ("first_seen", Time(Some(it.first_seen))),
-                        ("status", count(it.status.into())),
-                        ("diff", diff),
-                    ]
-                },
-            ),
+            Table::new("visitors", "Who fetched", &self.visitors, visitor)
+                .when_empty("Nothing was sent to this host."),
+            Table::new("gaps", "Gaps between requests, against the Crawl-delay", &self.gaps, gaps),
+            Table::new("pushback", "429s and 503s from the site", &self.pushback, pushback)
+                .when_empty("The site sent none."),
+            Table::new("hours", "By the hour", &self.hours, hour),
+            Table::new("robots_changes", "Changes of robots.txt", &self.robots_changes, change)
+                .when_empty("No copy is on record."),
         ]
     }
+}
+
+fn count<'a>(count: u64) -> Cell<'a> {
+    Count(Some(count))
+}
+
+fn time<'a>(time: Time) -> Cell<'a> {
+    Cell::Time(Some(time))
+}
+
+fn with_tally<'a>(mut row: Row<'a>, it: &'a Tally) -> Row<'a> {
+    row.extend([("count", count(it.count)), ("first", time(it.first)), ("last", time(it.last))]);
+    row
+}
+
+fn with_samples<'a>(row: Row<'a>, tally: &'a Tally) -> Row<'a> {
+    let mut row = with_tally(row, tally);
+    row.push(("samples", Lines(tally.samples.iter().map(String::as_str).collect())));
+    row
+}
+
+fn volume(it: &Volume) -> Row<'_> {
+    vec![
+        ("requests", count(it.requests)),
+        ("allowed", count(it.allowed)),
+        ("denied", count(it.denied)),
+        ("would_deny", count(it.would_deny)),
+        ("errors", count(it.errors)),
+        ("sent", count(it.sent)),
+        ("bytes", Bytes(it.bytes)),
+        ("spared_requests", count(it.spared_requests)),
+        ("spared_bytes", Bytes(it.spared_bytes)),
+    ]
+}
+
+fn named<'a>(column: &'static str, it: &'a Named) -> Row<'a> {
+    [(column, Text(&it.name))].into_iter().chain(volume(&it.volume)).collect()
+}
+
+fn refused(it: &Refused) -> Row<'_> {
+    let row = vec![
+        ("host", Text(&it.host)),
+        ("crawler", Text(&it.crawler)),
+        ("decision", Text(&it.decision)),
+        ("reason", Text(&it.reason)),
+        ("rule", Text(&it.rule)),
+        ("line", Count(it.line.map(u64::from))),
+    ];
+    with_samples(row, &it.tally)
+}
+
+fn lost(it: &Lost) -> Row<'_> {
+    let row = vec![
+        ("host", Text(&it.host)),
+        ("crawler", Text(&it.crawler)),
+        ("reason", Text(&it.reason)),
+        ("pages", count(it.pages)),
+    ];
+    with_tally(row, &it.tally)
+}
+
+fn excepted(it: &Excepted) -> Row<'_> {
+    let row = vec![
+        ("host", Text(&it.host)),
+        ("crawler", Text(&it.crawler)),
+        ("exception", Text(&it.exception)),
+        ("detail", Text(&it.detail)),
+    ];
+    with_samples(row, &it.tally)
+}
+
+fn visitor(it: &Visitor) -> Row<'_> {
+    let row = vec![
+        ("crawler", Text(&it.crawler)),
+        ("agent", Text(&it.agent)),
+        ("client", Text(&it.client)),
+        ("bytes", Bytes(it.bytes)),
+    ];
+    with_tally(row, &it.tally)
+}
+
+fn gaps(it: &Gaps) -> Row<'_> {
+    vec![
+        ("group", Text(&it.group)),
+        ("exception", Text(&it.exception)),
+        ("requests", count(it.requests)),
+        ("asked_ms", Millis(it.asked_ms.map(|it| it as f64))),
+        ("shortest_gap_ms", Millis(it.shortest_gap_ms)),
+        ("too_short", count(it.too_short)),
+        ("shortest_at", Cell::Time(it.shortest_at)),
+    ]
+}
+
+fn pushback(it: &Pushback) -> Row<'_> {
+    let row = vec![("status", count(it.status.into())), ("crawler", Text(&it.crawler))];
+    with_samples(row, &it.tally)
+}
+
+fn hour(it: &Hour) -> Row<'_> {
+    vec![("start", time(it.start)), ("requests", count(it.requests)), ("bytes", Bytes(it.bytes))]
+}
+
+fn change(it: &RobotsChange) -> Row<'_> {
+    vec![
+        ("origin", Text(&it.origin)),
+        ("first_seen", time(it.first_seen)),
+        ("status", count(it.status.into())),
+        ("diff", Lines(it.diff.lines().collect())),
+    ]
 }

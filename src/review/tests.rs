@@ -9,13 +9,8 @@ use crate::store::History;
 
 fn record(url: &str, reason: Option<Reason>) -> Record<'static> {
     let decision = if reason.is_some() { Decision::Deny } else { Decision::Allow };
-    Record {
-        url: url.to_owned().into(),
-        method: "GET".into(),
-        decision,
-        reason,
-        ..Record::default()
-    }
+    let url = url.to_owned().into();
+    Record { url, method: "GET".into(), decision, reason, ..Record::default() }
 }
 
 fn report(records: impl IntoIterator<Item = Record<'static>>) -> Report {
@@ -33,13 +28,10 @@ fn a_page_is_lost_once_however_often_it_is_retried_and_not_if_it_is_fetched_late
 
 #[test]
 fn past_the_limit_on_groups_every_record_is_still_counted() {
-    let report = report(
-        (0..31_000).map(|host| record(&format!("http://h{host}.test/"), Some(Reason::SiteDenied))),
-    );
-    assert_eq!(
-        (report.hosts[0].name.as_str(), report.hosts[0].volume.denied),
-        ("(all others)", 1000)
-    );
+    let denied = |host| record(&format!("http://h{host}.test/"), Some(Reason::SiteDenied));
+    let report = report((0..31_000).map(denied));
+    assert_eq!(report.hosts[0].name, "(all others)");
+    assert_eq!(report.hosts[0].volume.denied, 1000);
     assert_eq!(report.refusals.iter().map(|it| it.tally.count).sum::<u64>(), 31_000);
 }
 

@@ -6,7 +6,7 @@ use askama::Template;
 use hyper::HeaderMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Problem, place};
+use super::{Problem, menu_entry};
 use crate::admin::Admin;
 use crate::config::HostName;
 use crate::policy::{CheckResult, RunOptions};
@@ -14,7 +14,7 @@ use crate::proxy::FINGERPRINT_MARK;
 use crate::target::Host;
 
 #[derive(Default, Deserialize)]
-pub struct Asked {
+pub struct Params {
     url: String,
     #[serde(default)]
     agent: String,
@@ -24,27 +24,22 @@ pub struct Asked {
 #[template(path = "admin/check.html")]
 pub struct Check {
     #[serde(skip)]
-    asked: Asked,
+    params: Params,
     #[serde(flatten)]
     checked: Option<CheckResult>,
 }
-place!(Check, "/check");
+menu_entry!(Check, "/check");
 
-pub async fn check(admin: Arc<Admin>, asked: Asked) -> Result<Check, Problem> {
-    let agent = Some(asked.agent.trim().to_owned()).filter(|it| !it.is_empty());
-    let caller = admin
-        .gate
-        .policy()
-        .caller_for(&RunOptions { agent, is_internal: true, ..RunOptions::default() })
-        .map_err(|refusal| Problem::bad(refusal.cause))?;
-    Ok(Check {
-        checked: Some(admin.worker.check(asked.url.clone(), &caller, |_| true).await),
-        asked,
-    })
+pub async fn check(admin: Arc<Admin>, params: Params) -> Result<Check, Problem> {
+    let agent = Some(params.agent.trim().to_owned()).filter(|it| !it.is_empty());
+    let options = RunOptions { agent, is_internal: true, ..RunOptions::default() };
+    let caller = admin.gate.policy().caller_for(&options).map_err(|it| Problem::bad(it.cause))?;
+    let checked = admin.worker.check(params.url.clone(), &caller, |_| true).await;
+    Ok(Check { params, checked: Some(checked) })
 }
 
 #[derive(Deserialize)]
-pub struct ToResume {
+pub struct ResumeParams {
     host: HostName,
 }
 
@@ -55,11 +50,10 @@ pub struct Resumed {
     paused_for: Option<f64>,
 }
 
-pub async fn resume(admin: &Admin, ToResume { host }: ToResume) -> Result<Resumed, Problem> {
-    Ok(Resumed {
-        paused_for: admin.gate.resume(&host.0.parse()?).await?.map(|left| left.as_secs_f64()),
-        host,
-    })
+pub async fn resume(admin: &Admin, params: ResumeParams) -> Result<Resumed, Problem> {
+    let host = params.host;
+    let left = admin.gate.resume(&host.0.parse()?).await?;
+    Ok(Resumed { host, paused_for: left.map(|left| left.as_secs_f64()) })
 }
 
 #[derive(Template, Serialize)]
@@ -70,12 +64,12 @@ pub struct Setup {
     fingerprint: String,
     is_loopback_only: bool,
 }
-place!(Setup, "/setup");
+menu_entry!(Setup, "/setup");
 
-pub fn setup(admin: &Admin, fields: &HeaderMap) -> Setup {
+pub fn setup(admin: &Admin, headers: &HeaderMap) -> Setup {
     let address = admin.listener.address;
-    // Whoever reached this page by a name can reach the proxy by it too.
-    let reached_as = crate::http::headers::text(fields, "host")
+    // If the proxy listens on every address, the name that reached this page reaches it too.
+    let reached_as = crate::http::headers::text(headers, "host")
         .and_then(|it| Host::with_port(it).ok())
         .filter(|_| address.ip().is_unspecified());
     let host = reached_as.map_or(address.ip().into(), |(host, _)| host);
@@ -83,10 +77,6 @@ pub fn setup(admin: &Admin, fields: &HeaderMap) -> Setup {
         if admin.gate.policy().settings.has_passwords() { "NAME:PASSWORD@" } else { "" };
     let proxy_url = format!("http://{credentials}{host}:{}", address.port());
     let fingerprint = crate::tls::fingerprint(&admin.gate.certificates.authority.chain[0]);
-    Setup {
-        join_url: format!("{proxy_url}{FINGERPRINT_MARK}{fingerprint}"),
-        proxy_url,
-        fingerprint,
-        is_loopback_only: address.ip().is_loopback(),
-    }
+    let join_url = format!("{proxy_url}{FINGERPRINT_MARK}{fingerprint}");
+    Setup { proxy_url, join_url, fingerprint, is_loopback_only: address.ip().is_loopback() }
 }

@@ -1,7 +1,7 @@
 use askama::Template;
 use serde::Serialize;
 
-use super::place;
+use super::menu_entry;
 use crate::admin::Admin;
 use crate::config::Mode;
 use crate::journal::Decision;
@@ -13,7 +13,7 @@ const COLUMNS: [&str; 4] = ["Allowed", "Refused", "Would refuse", "Failed"];
 pub struct Crawlers {
     crawlers: Vec<Row>,
 }
-place!(Crawlers, "/crawlers");
+menu_entry!(Crawlers, "/crawlers");
 
 #[derive(Serialize)]
 struct Row {
@@ -42,20 +42,11 @@ pub fn crawlers(admin: &Admin) -> Crawlers {
     }
     let rows = seen.into_iter().map(|(name, summary)| {
         let crawler = settings.crawlers().find(|it| it.name == name);
-        let user_agent =
-            crawler.and_then(|it| it.user_agent.as_ref()).or(settings.identity.user_agent.as_ref());
-        let [allowed, denied, would_deny, errors] =
-            Decision::ALL.map(|decision| summary.total(decision));
+        let own = crawler.and_then(|it| it.user_agent.as_ref());
+        let user_agent = own.or(settings.identity.user_agent.as_ref()).map(ToString::to_string);
+        let [allowed, denied, would_deny, errors] = Decision::ALL.map(|it| summary.total(it));
         let mode = crawler.and_then(|it| it.mode).unwrap_or(settings.mode);
-        Row {
-            name,
-            mode,
-            user_agent: user_agent.map(ToString::to_string),
-            allowed,
-            denied,
-            would_deny,
-            errors,
-        }
+        Row { name, mode, user_agent, allowed, denied, would_deny, errors }
     });
     Crawlers { crawlers: rows.collect() }
 }

@@ -6,7 +6,7 @@ use askama::Template;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Problem, place};
+use super::{Problem, menu_entry};
 use crate::admin::Admin;
 use crate::gate::{Gate, OriginState};
 use crate::pacing::HostState;
@@ -17,7 +17,7 @@ const SHOWN: usize = 200;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Asked {
+pub struct Params {
     q: String,
 }
 
@@ -30,7 +30,7 @@ pub struct Hosts {
     /// Those that need attention first, and then the busiest.
     hosts: Vec<Row>,
 }
-place!(Hosts, "/hosts");
+menu_entry!(Hosts, "/hosts");
 
 #[derive(Serialize)]
 struct Row {
@@ -46,14 +46,15 @@ fn seconds(seconds: &Option<f64>) -> String {
     seconds.map(|it| format_duration(Duration::from_secs_f64(rounded(it)))).unwrap_or_default()
 }
 
-pub async fn hosts(admin: Arc<Admin>, asked: Asked) -> Result<Hosts, Problem> {
-    Ok(tokio::task::spawn_blocking(move || gather(&admin.gate, asked.q)).await?)
+pub async fn hosts(admin: Arc<Admin>, params: Params) -> Result<Hosts, Problem> {
+    Ok(tokio::task::spawn_blocking(move || gather(&admin.gate, params.q)).await?)
 }
 
 fn gather(gate: &Gate, query: String) -> Hosts {
     let policy = gate.policy();
     let wanted = query.trim().to_lowercase();
-    let (origins, paced) = (gate.robots.origins(), gate.pacer.hosts());
+    let origins = gate.robots.origins();
+    let paced = gate.pacer.hosts();
     let mut by_host = HashMap::<&str, bool>::default();
     by_host.reserve(origins.len().max(paced.len()));
     let failing = origins.iter().map(|(origin, is_failing)| (origin.host().as_str(), *is_failing));

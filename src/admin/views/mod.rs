@@ -27,15 +27,15 @@ pub const MENU: [(&str, &str); 6] = [
     ("/setup", "Set up"),
 ];
 
-/// Says which entry of the menu a view is under.
-macro_rules! place {
+/// Sets the menu entry that is highlighted on a view's page.
+macro_rules! menu_entry {
     ($view:ty, $path:literal) => {
         impl $view {
-            const PLACE: &str = $path;
+            const MENU_ENTRY: &str = $path;
         }
     };
 }
-use place;
+use menu_entry;
 
 #[derive(Template, Serialize)]
 #[template(path = "admin/problem.html")]
@@ -44,7 +44,7 @@ pub struct Problem {
     pub status: StatusCode,
     error: String,
 }
-place!(Problem, "");
+menu_entry!(Problem, "");
 
 impl Problem {
     pub fn bad(error: impl Display) -> Self {

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::refusals::Latest;
-use super::{Problem, place};
+use super::{Problem, menu_entry};
 use crate::admin::Admin;
 use crate::journal::Filter;
 use crate::pacing::Load;
@@ -20,7 +20,7 @@ const BARS: usize = 60;
 const REFUSALS_SHOWN: usize = 8;
 
 #[derive(Deserialize)]
-pub struct Asked {
+pub struct Params {
     hours: Option<u32>,
 }
 
@@ -33,13 +33,13 @@ pub struct Overview {
     #[serde(flatten)]
     load: Load,
     warnings: Vec<String>,
-    /// Those that had any traffic.
+    /// Only minutes with traffic.
     minutes: Vec<Minute>,
     refusals: Latest,
     #[serde(skip)]
     start: Timestamp,
 }
-place!(Overview, "/");
+menu_entry!(Overview, "/");
 
 #[derive(Serialize)]
 struct Minute {
@@ -48,9 +48,10 @@ struct Minute {
     traffic: Traffic,
 }
 
-pub async fn overview(admin: Arc<Admin>, asked: Asked) -> Result<Overview, Problem> {
-    let (gate, hours) = (&admin.gate, asked.hours.unwrap_or(1).clamp(1, 24 * 90));
-    // A bar is as many minutes as the period is hours, and starts at a round time so that it stays put.
+pub async fn overview(admin: Arc<Admin>, params: Params) -> Result<Overview, Problem> {
+    let gate = &admin.gate;
+    let hours = params.hours.unwrap_or(1).clamp(1, 24 * 90);
+    // Each of the 60 bars covers `hours` minutes. Bars start at round times, so a refresh does not shift them.
     let step = i64::from(hours);
     let first_minute = (Timestamp::now().as_second() / 60 / step + 1 - BARS as i64) * step;
     let time = |minute: i64| Timestamp::from_second(minute * 60).unwrap_or_default();
@@ -59,20 +60,13 @@ pub async fn overview(admin: Arc<Admin>, asked: Asked) -> Result<Overview, Probl
     let minutes: Vec<_> =
         gate.store.traffic_since(first_minute).await?.into_iter().map(minute).collect();
 
-    let mut warnings = admin.obstacles();
-    warnings.extend(
-        gate.journal
-            .health
-            .is_failing
-            .load(Relaxed)
-            .then(|| "The journal cannot be written. Records wait in memory.".into()),
-    );
-    warnings.extend(
-        gate.settings_error
-            .lock()
-            .as_ref()
-            .map(|it| format!("The old settings are still in force. {it}")),
-    );
+    let mut warnings = admin.readiness_problems();
+    if gate.journal.health.is_failing.load(Relaxed) {
+        warnings.push("The journal cannot be written. Records wait in memory.".into());
+    }
+    if let Some(error) = &*gate.settings_error.lock() {
+        warnings.push(format!("The old settings are still in force. {error}"));
+    }
     Ok(Overview {
         hours,
         total: minutes.iter().map(|it| it.traffic).sum(),
@@ -86,35 +80,27 @@ pub async fn overview(admin: Arc<Admin>, asked: Asked) -> Result<Overview, Probl
 
 impl Overview {
     fn tiles(&self) -> [(&str, String); 8] {
-        let (Load { waiting, in_flight, paused, .. }, total) = (&self.load, &self.total);
         [
-            ("Allowed", grouped(total.allowed)),
-            ("Refused", grouped(total.refused)),
-            ("Failed", grouped(total.failed)),
-            ("Requests spared", grouped(total.hits)),
-            ("Bytes spared", size(total.spared_bytes)),
-            ("Waiting now", grouped(*waiting)),
-            ("In flight", grouped(*in_flight)),
-            ("Hosts paused", grouped(*paused)),
+            ("Allowed", grouped(self.total.allowed)),
+            ("Refused", grouped(self.total.refused)),
+            ("Failed", grouped(self.total.failed)),
+            ("Requests spared", grouped(self.total.hits)),
+            ("Bytes spared", size(self.total.spared_bytes)),
+            ("Waiting now", grouped(self.load.waiting)),
+            ("In flight", grouped(self.load.in_flight)),
+            ("Hosts paused", grouped(self.load.paused)),
         ]
     }
 
     fn charts(&self) -> [Chart; 2] {
         let chart = |title, series, values: fn(&Traffic) -> Vec<u64>| {
             let points = self.minutes.iter().map(|minute| (minute.start, values(&minute.traffic)));
-            Chart::new(
-                title,
-                series,
-                self.start,
-                Duration::from_mins(self.hours.into()),
-                BARS,
-                points,
-            )
+            let step = Duration::from_mins(self.hours.into());
+            Chart::new(title, series, self.start, step, BARS, points)
         };
+        let traffic = |it: &Traffic| vec![it.allowed.saturating_sub(it.hits), it.hits];
         [
-            chart("Traffic", &["sent", "cached"], |it| {
-                vec![it.allowed.saturating_sub(it.hits), it.hits]
-            }),
+            chart("Traffic", &["sent", "cached"], traffic),
             chart("Refusals", &["refused", "failed"], |it| vec![it.refused, it.failed]),
         ]
     }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tokio::task::spawn_blocking;
 
-use super::{Problem, place};
+use super::{Problem, menu_entry};
 use crate::admin::Admin;
 use crate::config::HostName;
 use crate::journal::{Filter, Record, latest_refusals};
@@ -15,7 +15,7 @@ const SHOWN: usize = 200;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Asked {
+pub struct Params {
     host: String,
     crawler: String,
     reason: String,
@@ -34,13 +34,8 @@ impl Latest {
         let folder = admin.state.journal();
         let (lines, is_partial) =
             spawn_blocking(move || latest_refusals(&folder, &filter, limit)).await??;
-        Ok(Self {
-            records: lines
-                .iter()
-                .map(|line| serde_json::from_slice(line))
-                .collect::<Result<_, _>>()?,
-            is_partial,
-        })
+        let records = lines.iter().map(|line| serde_json::from_slice(line));
+        Ok(Self { records: records.collect::<Result<_, _>>()?, is_partial })
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Record<'_>> {
@@ -52,14 +47,14 @@ impl Latest {
 #[template(path = "admin/refusals.html")]
 pub struct Refusals {
     #[serde(skip)]
-    asked: Asked,
+    params: Params,
     #[serde(flatten)]
     refusals: Latest,
 }
-place!(Refusals, "/refusals");
+menu_entry!(Refusals, "/refusals");
 
-pub async fn refusals(admin: Arc<Admin>, asked: Asked) -> Result<Refusals, Problem> {
-    let [host, crawler, reason] = [&asked.host, &asked.crawler, &asked.reason]
+pub async fn refusals(admin: Arc<Admin>, params: Params) -> Result<Refusals, Problem> {
+    let [host, crawler, reason] = [&params.host, &params.crawler, &params.reason]
         .map(|text| Some(text.trim()).filter(|it| !it.is_empty()));
     let host = host.map(str::parse::<HostName>).transpose().map_err(Problem::bad)?;
     let filter = Filter {
@@ -68,7 +63,7 @@ pub async fn refusals(admin: Arc<Admin>, asked: Asked) -> Result<Refusals, Probl
         reason: reason.map(str::parse).transpose().map_err(Problem::bad)?,
         ..Filter::default()
     };
-    Ok(Refusals { refusals: Latest::read(&admin, filter, SHOWN).await?, asked })
+    Ok(Refusals { refusals: Latest::read(&admin, filter, SHOWN).await?, params })
 }
 
 #[derive(Template, Serialize)]
@@ -77,13 +72,12 @@ pub struct Detail {
     #[serde(flatten)]
     decision: RecordDetail,
 }
-place!(Detail, "/refusals");
+menu_entry!(Detail, "/refusals");
 
 pub async fn record(admin: Arc<Admin>, id: String) -> Result<Detail, Problem> {
     let id = id.parse().map_err(Problem::bad)?;
-    let found = spawn_blocking(move || RecordDetail::find(std::slice::from_ref(&admin.state), id))
-        .await??;
-    Ok(Detail {
-        decision: found.ok_or(Problem::not_found("The journal has no record with this id."))?,
-    })
+    let find = move || RecordDetail::find(std::slice::from_ref(&admin.state), id);
+    let found = spawn_blocking(find).await??;
+    let decision = found.ok_or(Problem::not_found("The journal has no record with this id."))?;
+    Ok(Detail { decision })
 }
