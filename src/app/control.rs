@@ -16,7 +16,7 @@ use tokio::task::coop::consume_budget;
 
 use super::logging::Verbose;
 use super::protocol::{Attached, CacheStatus, PortClosed, Request, Status, VERSION};
-use super::running::DRAIN_TIME;
+use super::running::DRAIN_TIMEOUT;
 use super::{App, Channel, Role};
 use crate::cache::{Purge, Usage};
 use crate::config::{ProxyUrl, Source};
@@ -29,9 +29,9 @@ use crate::target::Target;
 use crate::upstream::Proxies;
 use crate::util::text::counted;
 
-/// The run has ended, so only its stragglers can still be using the port.
-const CLOSING_TIME: Duration = Duration::from_secs(3);
-const CHECKS_AT_ONCE: usize = 64;
+/// How long a run's port drains. It is short, because the command has already ended.
+const PORT_DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_CONCURRENT_CHECKS: usize = 64;
 
 struct Session {
     app: Arc<App>,
@@ -40,7 +40,7 @@ struct Session {
     port: Option<Arc<Listener>>,
     /// The journal's count of lost records when the session began.
     unrecorded_before: usize,
-    /// Made once, as a new one would be a new route with none of the old one's connections.
+    /// Built once, so that every check shares one route and its pooled connections.
     check_options: Option<RunOptions>,
     files_noted: Mutex<HashSet<String>>,
 }
@@ -57,19 +57,20 @@ pub async fn serve(app: Arc<App>, stream: UnixStream) {
         files_noted: Mutex::default(),
     };
     while let Some(Ok(request)) = app.stop.run_until_cancelled(channel.receive()).await {
-        // The answer comes first, so that one which stops the gate still gets out.
+        // Biased, so that the answer to a request that stops the gate is still sent.
         tokio::select! {
             biased;
             answered = session.answer(request, &mut channel) => if answered.is_err() { break },
             () = app.stop.cancelled() => break,
         }
     }
-    // First, so that a run hears of a stop at once, and not after the drain.
+    // Close first, so that a run learns of a stop before the drain.
     drop(channel);
     session.close_port().await;
     if session.is_attached {
         let mut users = app.users.lock();
-        (users.count, users.last_seen) = (users.count - 1, Instant::now());
+        users.count -= 1;
+        users.last_seen = Instant::now();
     }
 }
 
@@ -78,9 +79,9 @@ impl Session {
         let app = &self.app;
         match request {
             Request::Status => channel.reply(status(app).map(Ok)).await,
-            Request::GiveWay => channel.reply(ready(app.leave_if_idle_for(Duration::ZERO))).await,
+            Request::GiveWay => channel.reply(ready(app.stop_if_idle_for(Duration::ZERO))).await,
             Request::Attach(source) => channel.reply(ready(self.attach(&source))).await,
-            Request::Verbose => channel.reply(ready(Ok(self.be_verbose()))).await,
+            Request::Verbose => channel.reply(ready(Ok(self.enable_verbose()))).await,
             Request::OpenPort(options) => channel.reply(ready(self.open_port(options))).await,
             Request::ClosePort => channel.reply(self.close_port().map(Ok)).await,
             Request::Check { options, urls } => channel.reply(self.check(options, urls)).await,
@@ -100,10 +101,10 @@ impl Session {
 
     fn attach(&mut self, wanted: &Source) -> Result<Attached> {
         let app = &self.app;
-        // A command that names no settings has no quarrel with those that `serve` was given.
+        // A command that names no settings accepts those of `serve`.
         let agrees =
             app.source.same_policy(wanted) || app.role == Role::Serving && wanted.is_default();
-        if app.stop.is_cancelled() || !agrees && app.leave_if_idle_for(Duration::ZERO)? {
+        if app.stop.is_cancelled() || !agrees && app.stop_if_idle_for(Duration::ZERO)? {
             return Ok(Attached::Leaving);
         }
         ensure!(
@@ -115,11 +116,14 @@ impl Session {
             app.source,
         );
         app.reload_if_changed();
-        app.users.lock().count += usize::from(!std::mem::replace(&mut self.is_attached, true));
+        if !self.is_attached {
+            self.is_attached = true;
+            app.users.lock().count += 1;
+        }
         Ok(Attached::Yes)
     }
 
-    fn be_verbose(&mut self) -> String {
+    fn enable_verbose(&mut self) -> String {
         self.verbose = Some(Verbose::start());
         match self.app.role {
             Role::OnDemand => self.app.state.log().display().to_string(),
@@ -147,7 +151,8 @@ impl Session {
     async fn close_port(&mut self) -> PortClosed {
         let Some(port) = self.port.clone() else { return PortClosed::default() };
         self.app.ports.lock().remove(&port.address);
-        port.close(if self.app.stop.is_cancelled() { DRAIN_TIME } else { CLOSING_TIME }).await;
+        port.close(if self.app.stop.is_cancelled() { DRAIN_TIMEOUT } else { PORT_DRAIN_TIMEOUT })
+            .await;
         self.port = None;
         // This flushes, so `log` straight after a run shows all of it.
         let journal = &self.app.gate.journal;
@@ -174,14 +179,13 @@ impl Session {
         options: RunOptions,
         origin: &str,
         is_audit: bool,
-    ) -> Result<SiteSummary> {
-        let (caller, root) = (self.caller(options)?, Target::parse(origin)?);
+    ) -> Result<(SiteSummary, bool)> {
+        let caller = self.caller(options)?;
+        let root = Target::parse(origin)?;
         let summary = SiteSummary::gather(&caller, &root, self.app.workers.first(), is_audit).await;
         if is_audit {
-            self.app.gate.note(Record {
-                crawler: (*caller.crawler).into(),
-                ..Record::of_action("AUDIT", origin, String::new())
-            });
+            let record = Record::of_action("AUDIT", origin, String::new());
+            self.app.gate.note(Record { crawler: (*caller.crawler).into(), ..record });
         }
         summary.map_err(|refusal| anyhow!("{}. {}", refusal.cause, refusal.advice))
     }
@@ -191,10 +195,11 @@ impl Session {
         options: RunOptions,
         urls: Vec<String>,
     ) -> Result<Vec<BriefVerdict>> {
-        let (caller, mut verdicts) = (self.caller(options)?, Vec::with_capacity(urls.len()));
+        let caller = self.caller(options)?;
+        let mut verdicts = Vec::with_capacity(urls.len());
         for url in urls {
             verdicts.push(self.app.workers.first().check_brief(&url, &caller).await);
-            // A long list must leave room for heartbeats.
+            // Yield, so that heartbeats are sent during a long list.
             consume_budget().await;
         }
         Ok(verdicts)
@@ -205,37 +210,34 @@ impl Session {
         let is_new = |sha256: &str| self.files_noted.lock().insert(sha256.into());
         let checks = futures_util::stream::iter(urls)
             .map(|url| self.app.workers.first().check(url, &caller, is_new));
-        Ok(checks.buffered(CHECKS_AT_ONCE).collect().await)
+        Ok(checks.buffered(MAX_CONCURRENT_CHECKS).collect().await)
     }
 }
 
-/// Traffic that used to leave through a proxy goes on doing so, whatever its scheme.
+/// Adds the proxies from the command's environment. If only one scheme has a proxy, both use it.
 fn run_options(app: &App, policy: &Policy, options: RunOptions) -> Result<RunOptions> {
     ensure!(
         options.replay.is_none() || policy.settings.cache.enabled,
         "--replay needs the cache, and cache.enabled is false"
     );
-    let [http, https] = [0, 1].map(|scheme| {
-        let Some(text) = &options.proxy_urls[scheme] else { return Ok(None) };
+    let proxy_for = |scheme: usize| {
+        let Some(text) = &options.proxy_urls[scheme] else { return anyhow::Ok(None) };
         let url: ProxyUrl = text
             .parse()
             .map_err(|why| anyhow!("a proxy variable in the environment cannot be used: {why}"))?;
-        let address = url
-            .host
-            .address()
-            .or((url.host.as_str() == "localhost").then_some(Ipv4Addr::LOCALHOST.into()));
-        let is_ours = |address: &SocketAddr| {
-            policy.network.own.holds(*address) || *address == policy.settings.listen.0
+        let localhost = (url.host.as_str() == "localhost").then_some(Ipv4Addr::LOCALHOST.into());
+        let address = url.host.address().or(localhost).map(|ip| SocketAddr::new(ip, url.port));
+        let is_ours =
+            |it: &SocketAddr| policy.network.own.holds(*it) || *it == policy.settings.listen.0;
+        let Some(ours) = address.filter(is_ours) else {
+            return Ok(Some(Arc::new(Proxies::new(&[url]))));
         };
-        anyhow::Ok(match address.map(|address| (address, url.port).into()).filter(is_ours) {
-            // Inside another run, its way out still holds.
-            Some(ours) => app.ports.lock().get(&ours).and_then(Weak::upgrade).and_then(|port| {
-                Some(port.run_options.as_ref()?.proxies.as_ref()?[scheme].clone())
-            }),
-            None => Some(Arc::new(Proxies::new(&[url]))),
-        })
-    });
-    let (http, https) = (http?, https?);
+        // A run inside another run inherits the outer run's proxies.
+        let outer = app.ports.lock().get(&ours).and_then(Weak::upgrade);
+        Ok(outer.and_then(|it| Some(it.run_options.as_ref()?.proxies.as_ref()?[scheme].clone())))
+    };
+    let http = proxy_for(0)?;
+    let https = proxy_for(1)?;
     let proxies = http.clone().or(https.clone()).zip(https.or(http)).map(Into::into);
     Ok(RunOptions { proxies, ..options })
 }
@@ -255,8 +257,8 @@ async fn cache_status(gate: &Gate) -> Result<CacheStatus> {
     gate.store_traffic();
     let Traffic { hits, revalidated, misses, spared_bytes, .. } =
         gate.store.traffic_since(0).await?.into_iter().map(|it| it.1).sum();
-    let (Usage { entries, bytes }, max_bytes) =
-        (gate.cache.usage().await?, gate.policy().settings.cache.disk_size.0);
+    let Usage { entries, bytes } = gate.cache.usage().await?;
+    let max_bytes = gate.policy().settings.cache.disk_size.0;
     let hit_rate =
         Some(hits as f64 / (hits + revalidated + misses) as f64).filter(|rate| rate.is_finite());
     Ok(CacheStatus { entries, bytes, max_bytes, hits, revalidated, misses, hit_rate, spared_bytes })

@@ -11,7 +11,7 @@ use tracing_subscriber::{EnvFilter, Registry, fmt, reload};
 
 const LINES_BUFFERED: usize = 16_384;
 
-/// The filter in force, and the level that the gate was started with.
+/// The current filter, and the level that the gate was started with.
 static FILTER: OnceLock<(reload::Handle<EnvFilter, Registry>, LevelFilter)> = OnceLock::new();
 static VERBOSE_USERS: Mutex<usize> = Mutex::new(0);
 

@@ -13,14 +13,13 @@ use crate::journal::Summary;
 use crate::policy::RunOptions;
 
 /// Raised with any change here, since a gate can outlive the binary that started it.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// Answered with `Status`.
     Status,
-    /// Answered with whether the gate is leaving, as it does if it was started on demand and is idle.
-    /// It is an error if unwritten records keep it.
+    /// Stops an idle on-demand gate. Answered with whether it is stopping, or an error if records are unwritten.
     GiveWay,
     /// Answered with `Attached`.
     Attach(Box<Source>),
@@ -34,13 +33,13 @@ pub enum Request {
     Check { options: RunOptions, urls: Vec<String> },
     /// Answered with a `BriefVerdict` for each URL.
     CheckBrief { options: RunOptions, urls: Vec<String> },
-    /// Answered with `SiteSummary`. An audit is journalled.
+    /// Answered with what `SiteSummary::gather` returns. An audit is journalled.
     SiteSummary { options: RunOptions, origin: String, is_audit: bool },
     /// Answered with how much of a pause was left, if any.
     Resume { host: String },
     /// Answered with `CacheStatus`.
     CacheStatus,
-    /// A URL or a host, or with neither, everything. Answered with how many responses went.
+    /// A URL, a host, or `None` for everything. Answered with the number of responses deleted.
     Purge { what: Option<String> },
 }
 
@@ -59,7 +58,7 @@ pub struct Status {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Attached {
     Yes,
-    /// It is making way for one with the asker's settings.
+    /// The gate is stopping, so that one with the command's settings can start.
     Leaving,
 }
 

@@ -1,10 +1,10 @@
-//! Puts changed settings in force without dropping a connection or a clock.
+//! Applies changed settings, keeping connections and rate state.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::App;
 use crate::config::{Settings, Source};
@@ -12,16 +12,16 @@ use crate::policy::Policy;
 use crate::tls::ClientFiles;
 use crate::upstream::Network;
 
-/// Inode, size and time of change. Looking at these also follows a file that is replaced
+/// Each file's inode, size and ctime. Polling these also detects a file that is replaced
 /// by a rename or by a new symbolic link, as editors and Kubernetes do.
-type Marks = Vec<Option<(u64, u64, i64, i64)>>;
+type Stamps = Vec<Option<(u64, u64, i64, i64)>>;
 
 pub struct Watch {
     files: Vec<PathBuf>,
-    /// As they were when last loaded, well or not.
-    loaded: Marks,
-    /// As they were at the last look.
-    seen: Marks,
+    /// At the last load, even if it failed.
+    loaded: Stamps,
+    /// At the last poll.
+    seen: Stamps,
 }
 
 impl Watch {
@@ -29,45 +29,42 @@ impl Watch {
         let mut files: Vec<_> = source.file.iter().chain(&settings.named_files).cloned().collect();
         files.sort();
         files.dedup();
-        let mut watch = Self { files, loaded: Vec::new(), seen: Vec::new() };
-        watch.loaded = watch.marks();
-        watch
+        Self { loaded: stamps(&files), seen: Vec::new(), files }
     }
 
-    fn marks(&self) -> Marks {
-        let mark = |path: &PathBuf| {
-            path.metadata().ok().map(|it| (it.ino(), it.len(), it.ctime(), it.ctime_nsec()))
-        };
-        self.files.iter().map(mark).collect()
+    fn has_changed(&self) -> bool {
+        stamps(&self.files) != self.loaded
     }
 }
 
+fn stamps(files: &[PathBuf]) -> Stamps {
+    let stamp = |it: std::fs::Metadata| (it.ino(), it.len(), it.ctime(), it.ctime_nsec());
+    files.iter().map(|path| path.metadata().ok().map(stamp)).collect()
+}
+
 impl App {
-    /// Reloads a change once it has stood for one look, so that no half-written file is read.
+    /// Reloads once two polls in a row see the same change, so that no half-written file is read.
     pub(super) fn reload_if_settled(&self) {
         let mut watch = self.watch.lock();
-        let marks = watch.marks();
-        let has_settled = marks != watch.loaded && marks == watch.seen;
-        watch.seen = marks;
+        let current = stamps(&watch.files);
+        let has_settled = current != watch.loaded && current == watch.seen;
+        watch.seen = current;
         drop(watch);
         if has_settled {
             self.reload();
         }
     }
 
-    /// A command has just read the files, and expects what they say.
+    /// Reloads at once, because a command that has just read the files expects them to apply.
     pub(super) fn reload_if_changed(&self) {
-        let watch = self.watch.lock();
-        let has_changed = watch.marks() != watch.loaded;
-        drop(watch);
-        if has_changed {
+        if self.watch.lock().has_changed() {
             self.reload();
         }
     }
 
     pub fn reload(&self) {
         let mut watch = self.watch.lock();
-        watch.loaded = watch.marks();
+        watch.loaded = stamps(&watch.files);
         let applied = self.apply_settings();
         *self.gate.settings_error.lock() = applied.as_ref().err().map(|error| format!("{error:#}"));
         match applied {
@@ -84,11 +81,11 @@ impl App {
 
     fn apply_settings(&self) -> Result<Arc<Settings>> {
         let old = self.gate.policy();
-        // A save that failed must not lift every rule.
-        if let Some(file) =
-            self.source.file.as_ref().filter(|file| file.metadata().is_ok_and(|it| it.len() == 0))
+        // An empty file is probably a failed save, and would remove every rule.
+        if let Some(file) = &self.source.file
+            && file.metadata().is_ok_and(|it| it.len() == 0)
         {
-            anyhow::bail!("{} is empty: if that is meant, put a comment in it", file.display());
+            bail!("{} is empty: if that is meant, put a comment in it", file.display());
         }
         let mut settings = self.source.load()?;
         for key in settings.keep_fixed(&old.settings)? {

@@ -32,9 +32,9 @@ const TICK: Duration = Duration::from_millis(250);
 /// How long a gate that was started on demand outlives its last user.
 const LINGER: Duration = Duration::from_secs(60);
 /// How long a stop waits for transfers.
-pub(super) const DRAIN_TIME: Duration = Duration::from_secs(20);
-
-const JOIN_TIME: Duration = Duration::from_millis(1500);
+pub(super) const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long startup waits for the fleet's Redis.
+const JOIN_TIMEOUT: Duration = Duration::from_millis(1500);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Role {
@@ -54,7 +54,7 @@ pub struct App {
     pub admin_address: Option<SocketAddr>,
     pub(super) watch: Mutex<Watch>,
     pub(super) users: Mutex<Users>,
-    /// Those of runs.
+    /// The open ports of runs.
     pub(super) ports: Mutex<HashMap<SocketAddr, Weak<Listener>>>,
     pub stop: CancellationToken,
     /// `run` takes it.
@@ -76,25 +76,19 @@ impl App {
         lock: File,
     ) -> Result<Arc<Self>> {
         crate::util::descriptors::raise_limit();
-        let (state, settings) = (StateDir::new(&settings.state_dir), Arc::new(settings));
+        let state = StateDir::new(&settings.state_dir);
+        let settings = Arc::new(settings);
         let network = Arc::new(Network::new(settings.clone(), Arc::default())?);
         let authority = Authority::open(&settings.tls, state.path())?;
         ClientFiles::in_folder(state.path()).write(&authority.chain, &settings.tls.extra_roots)?;
-        let journal = Journal::start(
-            state.journal(),
-            (&settings.journal).into(),
-            settings.journal.stdout && role == Role::Serving,
-        )
-        .with_context(|| format!("cannot use {}", state.journal().display()))?;
+        let to_stdout = settings.journal.stdout && role == Role::Serving;
+        let journal = Journal::start(state.journal(), (&settings.journal).into(), to_stdout)
+            .with_context(|| format!("cannot use {}", state.journal().display()))?;
         let store = Store::open(&state.database())
             .with_context(|| format!("cannot open {}", state.database().display()))?;
-        let (event, mut received) = tokio::sync::mpsc::unbounded_channel();
-        let fleet = Fleet::start(
-            &settings.cluster,
-            &fingerprint(&authority.chain[0]),
-            state.cluster_epoch(),
-            event,
-        )?;
+        let (events, mut received) = tokio::sync::mpsc::unbounded_channel();
+        let ca = fingerprint(&authority.chain[0]);
+        let fleet = Fleet::start(&settings.cluster, &ca, state.cluster_epoch(), events)?;
         let pacer = Pacer::restore(store.clone(), fleet.clone(), &settings)
             .await
             .context("cannot read the state database")?;
@@ -102,14 +96,8 @@ impl App {
         let cache = Cache::open(&state.cache(), &settings.cache)
             .await
             .with_context(|| format!("cannot use {}", state.cache().display()))?;
-        let gate = Arc::new(Gate::new(
-            policy,
-            pacer,
-            CertCache::new(authority)?,
-            journal.clone(),
-            store,
-            cache,
-        ));
+        let certificates = CertCache::new(authority)?;
+        let gate = Arc::new(Gate::new(policy, pacer, certificates, journal, store, cache));
         if let Some(fleet) = fleet {
             let gate = gate.clone();
             tokio::spawn(async move {
@@ -117,34 +105,28 @@ impl App {
                     gate.on_fleet_event(event).await;
                 }
             });
-            // It starts either way, but its first requests should not be refused for want of a moment.
-            let gives_up = Instant::now() + JOIN_TIME;
-            while !fleet.is_up() && Instant::now() < gives_up {
+            // Wait briefly for Redis, so that the first requests are not refused.
+            let deadline = Instant::now() + JOIN_TIMEOUT;
+            while !fleet.is_up() && Instant::now() < deadline {
                 tokio::time::sleep(Duration::from_millis(5)).await;
             }
         }
         let workers = Workers::start(&gate)?;
         let control = socket::listen(&state)?;
         let listen = settings.listen.0;
-        let main = (role == Role::Serving)
-            .then(|| Listener::open(&gate, &workers, listen, None))
-            .transpose();
-        let main = main.with_context(|| {
+        let main = (role == Role::Serving).then(|| Listener::open(&gate, &workers, listen, None));
+        let main = main.transpose().with_context(|| {
             format!("cannot listen on {listen} (another address can be given with --listen)")
         })?;
         let mut admin_address = None;
         if let Some(listener) = main.clone().filter(|_| settings.admin.enabled) {
             let incoming = admin_listener(settings.admin.listen).await?;
-            gate.policy().network.own.add(*admin_address.insert(incoming.local_addr()?));
-            tokio::spawn(
-                Admin {
-                    gate: gate.clone(),
-                    state: state.clone(),
-                    listener,
-                    worker: workers.first().clone(),
-                }
-                .serve(incoming),
-            );
+            let address = incoming.local_addr()?;
+            gate.policy().network.own.add(address);
+            admin_address = Some(address);
+            let worker = workers.first().clone();
+            let admin = Admin { gate: gate.clone(), state: state.clone(), listener, worker };
+            tokio::spawn(admin.serve(incoming));
         }
         Ok(Arc::new(Self {
             role,
@@ -171,7 +153,8 @@ impl App {
     pub async fn run(self: &Arc<Self>) -> Result<()> {
         let incoming = self.control.lock().take().context("a gate runs only once")?;
         let mut sessions = JoinSet::new();
-        let (mut tick, upkeep) = (tokio::time::interval(TICK), Upkeep::start(self.gate.clone())?);
+        let mut tick = tokio::time::interval(TICK);
+        let upkeep = Upkeep::start(self.gate.clone())?;
         loop {
             tokio::select! {
                 () = self.stop.cancelled() => break,
@@ -180,7 +163,7 @@ impl App {
                 _ = tick.tick() => {
                     self.reload_if_settled();
                     // The writer has logged any failure.
-                    _ = self.leave_if_idle_for(LINGER);
+                    _ = self.stop_if_idle_for(LINGER);
                 }
             }
         }
@@ -189,7 +172,7 @@ impl App {
         // A command that has only just connected must not wait out the drain.
         drop(incoming);
         if let Some(main) = &self.main {
-            main.close(DRAIN_TIME).await;
+            main.close(DRAIN_TIMEOUT).await;
         }
         sessions.join_all().await;
         self.workers.stop();
@@ -205,8 +188,8 @@ impl App {
         self.gate.journal.close().and(stored)
     }
 
-    /// Returns whether the gate is leaving, or an error if only unwritten records keep it.
-    pub(super) fn leave_if_idle_for(&self, time: Duration) -> Result<bool> {
+    /// Stops an idle on-demand gate, and returns whether it is stopping. Fails if records are unwritten.
+    pub(super) fn stop_if_idle_for(&self, time: Duration) -> Result<bool> {
         let users = self.users.lock();
         if self.role == Role::OnDemand && users.count == 0 && users.last_seen.elapsed() >= time {
             self.gate.journal.check().map_err(|problem| {
@@ -222,7 +205,7 @@ impl App {
     }
 }
 
-/// A second gate on one machine should not need a setting just to start.
+/// If the default port is taken, uses a free one, so that a second gate starts with no setting.
 async fn admin_listener(wanted: Listen) -> Result<TcpListener> {
     let bound = match TcpListener::bind(wanted.0).await {
         Err(_) if wanted == config::Admin::default().listen => {

@@ -1,7 +1,7 @@
 //! The Unix socket in the state directory, whose mode keeps other users out.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::pin::pin;
@@ -17,13 +17,13 @@ use tokio::time::timeout;
 use super::protocol::{Answer, Request};
 use crate::store::StateDir;
 
-/// A socket's address holds about this much of a path.
+/// The longest path that safely fits in a Unix socket address.
 const MAX_PATH: usize = 100;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Counted, not timed, so that a command which was itself suspended does not blame the gate.
 const MAX_MISSED_HEARTBEATS: u32 = 5;
 
-/// A path to the socket that fits, and the open directory that it may go through.
+/// A short enough path to the socket. It is valid only while the returned directory stays open.
 fn address(state: &StateDir) -> io::Result<(PathBuf, Option<File>)> {
     let path = state.socket();
     if path.as_os_str().len() <= MAX_PATH || !cfg!(target_os = "linux") {
@@ -34,7 +34,7 @@ fn address(state: &StateDir) -> io::Result<(PathBuf, Option<File>)> {
     Ok((short.join(path.file_name().unwrap_or_default()), Some(folder)))
 }
 
-/// Only for the holder of the directory's lock, to whom any socket there is a dead gate's.
+/// The caller must hold the directory's lock, so any existing socket is stale.
 pub(super) fn listen(state: &StateDir) -> Result<UnixListener> {
     _ = std::fs::remove_file(state.socket());
     let bound = address(state).and_then(|(path, _folder)| UnixListener::bind(path));
@@ -50,10 +50,7 @@ pub async fn connect(state: &StateDir) -> Result<Option<Channel>> {
     match connect.await {
         Ok(stream) => Ok(Some(Channel::new(stream))),
         Err(error)
-            if matches!(
-                error.kind(),
-                io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
-            ) =>
+            if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) =>
         {
             Ok(None)
         }
@@ -85,7 +82,7 @@ impl Channel {
         let answer = loop {
             match timeout(HEARTBEAT, &mut work).await {
                 Ok(answer) => break answer.map_err(|error| format!("{error:#}")),
-                // Work is not left half done because the asker has gone.
+                // Ignore a write error, so that the work finishes even if the client has gone.
                 Err(_) => _ = self.0.write_all(b" ").await,
             }
         };
@@ -93,16 +90,16 @@ impl Channel {
     }
 
     /// `None` if the gate has hung up, as one that is stopping does. A silent gate is an error.
-    pub async fn try_ask<T: DeserializeOwned>(
+    pub async fn try_call<T: DeserializeOwned>(
         &mut self,
         request: &Request,
     ) -> Result<Option<Answer<T>>> {
         let request = line_of(request)?;
         match self.exchange(&request).await {
             Ok(line) => {
-                Ok(Some(serde_json::from_slice(&line).context("cannot read the gate's answer")?))
+                serde_json::from_slice(&line).map(Some).context("cannot read the gate's answer")
             }
-            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+            Err(error) if error.kind() == ErrorKind::TimedOut => {
                 let process = self.0.get_ref().peer_cred().ok().and_then(|it| it.pid());
                 match process.filter(|&id| id > 0) {
                     Some(id) => bail!(
@@ -115,19 +112,19 @@ impl Channel {
         }
     }
 
-    pub async fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
-        self.try_ask(request).await?.context("the gate has stopped")?.map_err(|why| anyhow!(why))
+    pub async fn call<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
+        self.try_call(request).await?.context("the gate has stopped")?.map_err(|why| anyhow!(why))
     }
 
     async fn exchange(&mut self, mut request: &[u8]) -> io::Result<Vec<u8>> {
         while !request.is_empty() {
-            request = &request[unless_silent(self.0.write(request)).await?..];
+            request = &request[with_heartbeat_timeout(self.0.write(request)).await?..];
         }
         let mut line = Vec::new();
         while !line.ends_with(b"\n") {
-            let received = unless_silent(self.0.fill_buf()).await?;
+            let received = with_heartbeat_timeout(self.0.fill_buf()).await?;
             if received.is_empty() {
-                return Err(io::ErrorKind::UnexpectedEof.into());
+                return Err(ErrorKind::UnexpectedEof.into());
             }
             line.extend_from_slice(received);
             let length = received.len();
@@ -148,12 +145,12 @@ fn line_of(message: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok(line)
 }
 
-async fn unless_silent<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+async fn with_heartbeat_timeout<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     let mut step = pin!(step);
     for _ in 0..MAX_MISSED_HEARTBEATS {
         if let Ok(done) = timeout(HEARTBEAT, &mut step).await {
             return done;
         }
     }
-    Err(io::ErrorKind::TimedOut.into())
+    Err(ErrorKind::TimedOut.into())
 }

@@ -1,4 +1,4 @@
-//! Slow chores, on a thread of their own.
+//! Slow periodic tasks, on their own thread.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, TryRecvError};
@@ -21,15 +21,11 @@ pub struct Upkeep {
 impl Upkeep {
     pub fn start(gate: Arc<Gate>) -> std::io::Result<Self> {
         let (running, stop) = mpsc::channel();
-        Ok(Self {
-            running,
-            thread: std::thread::Builder::new()
-                .name("upkeep".into())
-                .spawn(move || work(&gate, &stop))?,
-        })
+        let builder = std::thread::Builder::new().name("upkeep".into());
+        Ok(Self { running, thread: builder.spawn(move || work(&gate, &stop))? })
     }
 
-    /// Waits for the chore at hand, so that nothing writes once the directory's lock is given up.
+    /// Waits for the current task, so that nothing is written after the directory is unlocked.
     pub fn stop(self) {
         drop(self.running);
         _ = self.thread.join();
@@ -38,7 +34,9 @@ impl Upkeep {
 
 fn work(gate: &Gate, stop: &mpsc::Receiver<()>) {
     let is_due = |last: Option<Instant>, every| last.is_none_or(|last| last.elapsed() >= every);
-    let (mut tidied_at, mut forgot_at, mut tidied_state) = (None, None, None);
+    let mut tidied_at = None;
+    let mut tidied_state = None;
+    let mut forgot_at = None;
     while stop.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
         gate.store_traffic();
         gate.refusal_log.end_second();
@@ -46,11 +44,10 @@ fn work(gate: &Gate, stop: &mpsc::Receiver<()>) {
             gate.pacer.sweep();
         }
         let state = gate.journal.state_of_files();
-        if tidied_state.replace(state) == Some(state)
-            && !is_due(tidied_at, TIDY_EVERY.min(state.1.max_age / 4))
-        {
+        if tidied_state == Some(state) && !is_due(tidied_at, TIDY_EVERY.min(state.1.max_age / 4)) {
             continue;
         }
+        tidied_state = Some(state);
         tidied_at = Some(Instant::now());
         gate.pacer.sweep();
         match gate.journal.tidy(|| stop.try_recv() == Err(TryRecvError::Disconnected)) {

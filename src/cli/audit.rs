@@ -25,7 +25,8 @@ pub struct Args {
 }
 
 pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
-    let (mut client, mut code) = (args.identity.client(global, true).await?, 0);
+    let mut client = args.identity.client(global, true).await?;
+    let mut code = 0;
     for site in &args.sites {
         let spinner = Spinner::start();
         let audit = Audit::of(&mut client, site, args.max_sitemaps, |progress| {
@@ -38,7 +39,7 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
             Ok(audit) if args.json => output::print(serde_json::to_string(&audit)?)?,
             Ok(audit) => output::print(audit)?,
             Err(error) => {
-                output::tell(printable(&format!("cannot audit {site}: {error:#}")));
+                output::eprint(printable(&format!("cannot audit {site}: {error:#}")));
                 code = FAILED;
             }
         }

@@ -33,24 +33,23 @@ enum Action {
 pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
     let mut gate = attach(global).await?;
     if let Some(Action::Purge { what, .. }) = args.action {
-        let purged: u64 = gate.ask(&Request::Purge { what }).await?;
+        let purged: u64 = gate.call(&Request::Purge { what }).await?;
         return Ok(output::print(format_args!("Purged {}.", counted(purged, "response")))?);
     }
-    let status: CacheStatus = gate.ask(&Request::CacheStatus).await?;
-    let text = if args.json {
-        serde_json::to_string(&status)?
-    } else {
-        format!(
-            "Stored    {}, {} of {}\nHit rate  {} ({} hits, {} revalidated, {} misses)\nSpared    {}",
-            counted(status.entries, "response"),
-            size(status.bytes),
-            size(status.max_bytes),
-            status.hit_rate.map_or("none yet".into(), |rate| format!("{:.1}%", rate * 100.0)),
-            grouped(status.hits),
-            grouped(status.revalidated),
-            grouped(status.misses),
-            size(status.spared_bytes),
-        )
-    };
+    let status: CacheStatus = gate.call(&Request::CacheStatus).await?;
+    if args.json {
+        return Ok(output::print(serde_json::to_string(&status)?)?);
+    }
+    let text = format!(
+        "Stored    {}, {} of {}\nHit rate  {} ({} hits, {} revalidated, {} misses)\nSpared    {}",
+        counted(status.entries, "response"),
+        size(status.bytes),
+        size(status.max_bytes),
+        status.hit_rate.map_or("none yet".into(), |rate| format!("{:.1}%", rate * 100.0)),
+        grouped(status.hits),
+        grouped(status.revalidated),
+        grouped(status.misses),
+        size(status.spared_bytes),
+    );
     Ok(output::print(text)?)
 }

@@ -60,17 +60,12 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
         }
         None => Judge::Gate(attach(global).await?),
     };
-    let mut checker = Checker {
-        args: &args,
-        judge,
-        out: BufWriter::with_capacity(64 << 10, io::stdout()),
-        code: 0,
-    };
+    let out = BufWriter::with_capacity(64 << 10, io::stdout());
+    let mut checker = Checker { args: &args, judge, out, code: 0 };
     for urls in args.urls.chunk_by(|a, b| a != "-" && b != "-") {
-        if urls == ["-"] {
-            checker.check_stdin().await?
-        } else {
-            checker.check(urls.to_vec()).await?
+        match urls {
+            [url] if url == "-" => checker.check_stdin().await?,
+            _ => checker.check(urls.to_vec()).await?,
         }
     }
     Ok(checker.code.into())
@@ -84,21 +79,19 @@ fn read_robots(path: &Path) -> io::Result<RobotsTxt> {
 
 impl Checker<'_> {
     async fn check_stdin(&mut self) -> Result<()> {
-        let text = DecodeReaderBytesBuilder::new()
-            .utf8_passthru(true)
-            .strip_bom(true)
-            .build(io::stdin().lock());
+        let stdin = io::stdin().lock();
+        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(stdin);
         let mut input = BufReader::with_capacity(64 << 10, text);
-        let (mut urls, mut line) = (Vec::new(), Vec::new());
+        let mut urls = Vec::new();
+        let mut line = Vec::new();
         for number in 1u64.. {
             line.clear();
             let is_at_end = input.read_until(b'\n', &mut line).context("cannot read stdin")? == 0;
             let text = str::from_utf8(&line);
             let found = text.unwrap_or_default().split('\r').map(str::trim);
-            urls.extend(
-                found.filter(|url| !url.is_empty() && !url.starts_with('#')).map(String::from),
-            );
-            // Whoever is typing, or feeding a pipe slowly, gets each answer at once.
+            let found = found.filter(|url| !url.is_empty() && !url.starts_with('#'));
+            urls.extend(found.map(String::from));
+            // Check as soon as the input runs dry, so that a terminal or a slow pipe gets answers at once.
             if urls.len() >= BATCH || input.buffer().is_empty() || text.is_err() {
                 self.check(std::mem::take(&mut urls)).await?;
             }
@@ -118,15 +111,15 @@ impl Checker<'_> {
                 let names: Vec<_> =
                     CheckResult::agent_in(given).into_iter().chain(agent_names(given)).collect();
                 let purposes = Purposes::declared(args.identity.crawling.purpose.iter().copied());
-                urls.into_iter()
-                    .map(|url| CheckResult {
-                        notes: std::mem::take(notes),
-                        ..CheckResult::by_file(url, file, &names, purposes)
-                    })
-                    .collect()
+                let check = |url| CheckResult {
+                    // Only the first result has the file's notes.
+                    notes: std::mem::take(notes),
+                    ..CheckResult::by_file(url, file, &names, purposes)
+                };
+                urls.into_iter().map(check).collect()
             }
             Judge::Gate(gate) => {
-                gate.ask(&Request::Check { options: args.identity.options(), urls }).await?
+                gate.call(&Request::Check { options: args.identity.options(), urls }).await?
             }
         };
         for verdict in verdicts {

@@ -22,12 +22,10 @@ pub fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
     if settings.tls.ca_cert.is_some() {
         Authority::open(&settings.tls, &settings.state_dir)?;
     }
-    Ok(if args.check {
-        output::print(format_args!("No mistakes in {source}."))
+    let text = if args.check {
+        format!("No mistakes in {source}.")
     } else {
-        output::print(format_args!(
-            "# From {source}. Secrets are left out.\n{}",
-            toml::to_string(&*settings)?.trim_end()
-        ))
-    }?)
+        format!("# From {source}. Secrets are left out.\n{}", toml::to_string(&*settings)?)
+    };
+    Ok(output::print(text.trim_end())?)
 }

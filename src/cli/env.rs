@@ -20,24 +20,21 @@ pub struct Args {
 pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
     let (url, files) = match args.gate {
         Some(url) => {
-            Remote::rule_out("--crawler", args.crawler.is_some())?;
+            Remote::reject_flag("--crawler", args.crawler.is_some())?;
             let remote = Remote::parse(&url)?;
             let files = remote.client_files().await?;
-            remote
-                .counts()
-                .await?
-                .journal_problem
-                .iter()
-                .for_each(|it| output::tell(printable(it)));
+            if let Some(problem) = remote.counts().await?.journal_problem {
+                output::eprint(printable(&problem));
+            }
             // Not an error: `eval` would hide that, and leave the shell with no gate at all.
             match remote.local_purposes(global) {
                 Ok(purposes) if purposes.is_empty() => {}
-                Ok(purposes) => output::tell(format_args!(
+                Ok(purposes) => output::eprint(format_args!(
                     "this machine's purposes ({purposes}) will NOT apply, since variables cannot carry them to the team's gate. \
                      Use `crawlgate run`, or declare them in that gate's settings"
                 )),
                 Err(error) => {
-                    output::tell(format_args!("{error:#}. No purposes from here will apply"))
+                    output::eprint(format_args!("{error:#}. No purposes from here will apply"))
                 }
             }
             (remote.url, files)
@@ -46,18 +43,18 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
             let settings = global.source()?.load()?;
             let (files, status) = local::client_files(&settings).await?;
             let listen = status.and_then(|status| status.listen).unwrap_or_else(|| {
-                output::tell(format_args!(
-                    "no gate listens on {} yet: start one with `crawlgate serve`",
-                    settings.listen
+                let listen = settings.listen;
+                output::eprint(format_args!(
+                    "no gate listens on {listen} yet: start one with `crawlgate serve`"
                 ));
-                settings.listen.0
+                listen.0
             });
             let credentials = local::credentials(&settings, args.crawler)?;
             (ProxyUrl { credentials, ..variables::local_url(listen) }, files)
         }
     };
     if variables::names_another_proxy(&url) {
-        output::tell(
+        output::eprint(
             "this replaces the proxy that the shell had. To keep using it, make it an [[upstream]], or use `crawlgate run`",
         );
     }

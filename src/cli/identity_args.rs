@@ -1,4 +1,4 @@
-//! What `check`, `audit` and `sitemap` have in common: whom the gate is to answer as.
+//! The flags that tell the gate who is crawling, for `check`, `audit`, `sitemap` and `run`.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ pub struct IdentityArgs {
     pub crawling: Crawling,
 }
 
-/// And what `run` has too.
+// `run` has these too.
 #[derive(clap::Args)]
 pub struct Crawling {
     /// The [[crawler]] to act as, or with none in the settings, a name for the journal
@@ -37,10 +37,9 @@ pub struct Crawling {
 
 impl Crawling {
     pub fn options(&self) -> RunOptions {
-        let (crawler, purposes) = (self.crawler.clone(), self.purpose.clone());
         RunOptions {
-            crawler,
-            purposes,
+            crawler: self.crawler.clone(),
+            purposes: self.purpose.clone(),
             allow_private: self.allow_private,
             proxy_urls: variables::inherited_proxies(),
             ..RunOptions::default()
@@ -58,7 +57,7 @@ impl IdentityArgs {
     }
 }
 
-/// Says on a terminal what is being waited for, since each fetch waits for its slot.
+/// Shows the current fetch on a terminal, since waiting for a slot can take long.
 pub struct Spinner(pub ProgressBar);
 
 impl Spinner {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
+use tokio::time::timeout;
 
 use super::{GlobalArgs, output};
 use crate::app::protocol::{Attached, Request, Status, VERSION};
@@ -20,10 +21,10 @@ const START_TIMEOUT: Duration = Duration::from_secs(30);
 /// A wait is explained once it is this long.
 const MAX_QUIET_WAIT: Duration = Duration::from_secs(3);
 const WATCH_EVERY: Duration = Duration::from_secs(1);
-/// The gate reads these after it has left the starter's directory.
+/// The gate reads these after it has left its parent's working directory.
 const PATH_VARIABLES: [&str; 3] = ["SSL_CERT_FILE", "SSL_CERT_DIR", "TMPDIR"];
 
-/// Paces the tries while another process is starting or stopping in a state directory.
+/// Backs off between attempts while another process starts or stops in a state directory.
 pub struct Attempts<'a> {
     state: &'a StateDir,
     began: Instant,
@@ -43,49 +44,52 @@ impl<'a> Attempts<'a> {
             format!("{process} holds the lock in {}", self.state.path().display())
         };
         ensure!(waited < START_TIMEOUT, "{} and does not answer", holder());
-        if waited >= MAX_QUIET_WAIT && !std::mem::replace(&mut self.has_explained, true) {
-            output::tell(format_args!("{}: waiting for it to start or stop", holder()));
+        if waited >= MAX_QUIET_WAIT && !self.has_explained {
+            self.has_explained = true;
+            output::eprint(format_args!("{}: waiting for it to start or stop", holder()));
         }
         tokio::time::sleep(Duration::from_millis(5) + waited / 10).await;
         Ok(())
     }
 }
 
-/// The running gate and what it says of itself.
+/// A channel to the running gate, and its status.
 pub async fn running(state: &StateDir) -> Result<Option<(Channel, Status)>> {
     let Some(mut gate) = connect(state).await? else { return Ok(None) };
     // A gate that is stopping hangs up.
-    let Some(Ok(status)) = gate.try_ask::<Status>(&Request::Status).await? else { return Ok(None) };
+    let Some(Ok(status)) = gate.try_call::<Status>(&Request::Status).await? else {
+        return Ok(None);
+    };
     if status.version == VERSION {
         return Ok(Some((gate, status)));
     }
     ensure!(
-        ask_to_leave(&mut gate).await?,
+        ask_to_stop(&mut gate).await?,
         "the running gate (process {}) is another version of crawlgate: restart it",
         status.process
     );
     Ok(None)
 }
 
-/// Returns whether the gate is leaving.
-pub async fn ask_to_leave(gate: &mut Channel) -> Result<bool> {
-    gate.try_ask(&Request::GiveWay).await?.unwrap_or(Ok(true)).map_err(|why| anyhow!(why))
+/// Returns whether the gate is stopping.
+pub async fn ask_to_stop(gate: &mut Channel) -> Result<bool> {
+    gate.try_call(&Request::GiveWay).await?.unwrap_or(Ok(true)).map_err(|why| anyhow!(why))
 }
 
-/// After a pause, what the gate says of its journal. A silent gate is an error, and an absent one is not.
+/// Sleeps, then returns the gate's journal problem, if any. A hung gate is an error; an absent one is not.
 pub async fn poll(state: &StateDir) -> Result<Option<String>> {
     tokio::time::sleep(WATCH_EVERY).await;
     let Ok(Some(mut gate)) = connect(state).await else { return Ok(None) };
-    let status = gate.try_ask::<Status>(&Request::Status).await?;
+    let status = gate.try_call::<Status>(&Request::Status).await?;
     Ok(status.and_then(|it| it.ok()?.journal_problem))
 }
 
-/// For work that fetches through a port, where a long wait for a slot looks just like a hang.
+/// Fails if the gate hangs. `work` cannot tell that from a long wait for a slot.
 pub async fn unless_gate_hangs<T>(
     global: &GlobalArgs,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    let state = StateDir::new(&global.source()?.state_dir()?);
+    let state = global.state()?;
     let hang = async {
         loop {
             poll(&state).await?;
@@ -100,68 +104,55 @@ pub async fn unless_gate_hangs<T>(
 /// Becomes a user of a gate with these settings, for as long as the channel stays open.
 /// Only the gate reads the secrets that they name.
 pub async fn attach(global: &GlobalArgs) -> Result<Channel> {
-    attach_in(&StateDir::new(&global.source()?.state_dir()?), global).await
+    attach_in(&global.state()?, global).await
 }
 
 /// For a caller that has read the settings for their state directory already.
 pub async fn attach_in(state: &StateDir, global: &GlobalArgs) -> Result<Channel> {
     let source = Source { state_dir: Some(state.path().into()), ..global.source()? };
     let mut attempts = Attempts::new(state);
-    let mut may_start = true;
     loop {
-        match running(state).await? {
-            Some((mut gate, _)) => {
-                match gate.try_ask(&Request::Attach(source.clone().into())).await? {
-                    Some(Ok(Attached::Yes)) => {
-                        if global.verbose {
-                            let place: String = gate.ask(&Request::Verbose).await?;
-                            output::tell(format_args!(
-                                "each step of each request is logged to {place}"
-                            ));
-                        }
-                        return Ok(gate);
-                    }
-                    Some(Err(why)) => bail!(why),
-                    Some(Ok(Attached::Leaving)) | None => {}
-                }
+        let mut found = running(state).await?;
+        if found.is_none() {
+            start(&source).await?;
+            found = running(state).await?;
+        }
+        if let Some((mut gate, _)) = found
+            && let Some(answer) = gate.try_call(&Request::Attach(source.clone().into())).await?
+            && let Attached::Yes = answer.map_err(|why| anyhow!(why))?
+        {
+            if global.verbose {
+                let log: String = gate.call(&Request::Verbose).await?;
+                output::eprint(format_args!("each step of each request is logged to {log}"));
             }
-            None if std::mem::take(&mut may_start) => {
-                start(&source).await?;
-                continue;
-            }
-            None => {}
+            return Ok(gate);
         }
         attempts.pause().await?;
-        may_start = true;
     }
 }
 
-/// Returns once the gate is ready, or has found another in its place.
+/// Returns once the new gate is ready, or has found that another holds the lock.
 async fn start(source: &Source) -> Result<()> {
+    let paths = PATH_VARIABLES.map(|name| Some((name, with_absolute_paths(name)?)));
     let mut gate = Command::new(std::env::current_exe()?)
         .arg("on-demand")
-        .envs(
-            PATH_VARIABLES.into_iter().filter_map(|name| Some((name, with_absolute_paths(name)?))),
-        )
+        .envs(paths.into_iter().flatten())
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
         .spawn()
         .context("cannot start a gate")?;
-    let (mut input, mut output) =
-        gate.stdin.take().zip(gate.stdout.take()).context("the gate has no pipes")?;
+    let mut input = gate.stdin.take().context("the gate has no pipes")?;
+    let mut output = gate.stdout.take().context("the gate has no pipes")?;
     input.write_all(&serde_json::to_vec(source)?).await.context("cannot start a gate")?;
     drop(input);
-    let mut complaint = String::new();
-    let Ok(read) = tokio::time::timeout(START_TIMEOUT, output.read_to_string(&mut complaint)).await
-    else {
-        bail!(
-            "the gate (process {}) is starting, and does not answer yet",
-            gate.id().unwrap_or_default()
-        );
+    let mut error = String::new();
+    let Ok(read) = timeout(START_TIMEOUT, output.read_to_string(&mut error)).await else {
+        let id = gate.id().unwrap_or_default();
+        bail!("the gate (process {id}) is starting, and does not answer yet");
     };
     read?;
-    ensure!(complaint.is_empty(), complaint);
+    ensure!(error.is_empty(), error);
     Ok(())
 }
 
@@ -182,10 +173,8 @@ pub async fn client_files(settings: &Settings) -> Result<(ClientFiles, Option<St
             return Ok((files, Some(status)));
         }
         if let Some(_lock) = state.lock()? {
-            files.write(
-                &Authority::open(&settings.tls, state.path())?.chain,
-                &settings.tls.extra_roots,
-            )?;
+            let authority = Authority::open(&settings.tls, state.path())?;
+            files.write(&authority.chain, &settings.tls.extra_roots)?;
             return Ok((files, None));
         }
         attempts.pause().await?;
@@ -193,14 +182,11 @@ pub async fn client_files(settings: &Settings) -> Result<(ClientFiles, Option<St
 }
 
 /// What a proxy URL needs to act as a crawler.
-pub fn credentials(
-    settings: &Settings,
-    crawler: Option<String>,
-) -> Result<Option<(String, String)>> {
-    if crawler.is_none() && settings.has_passwords() {
-        output::tell(
+pub fn credentials(settings: &Settings, name: Option<String>) -> Result<Option<(String, String)>> {
+    if name.is_none() && settings.has_passwords() {
+        output::eprint(
             "this gate has passwords: add --crawler NAME, unless a crawler's `from` chooses one",
         );
     }
-    crawler.map(|name| settings.credentials(&name)).transpose()
+    name.map(|name| settings.credentials(&name)).transpose()
 }

@@ -10,7 +10,7 @@ use jiff::tz::TimeZone;
 use jiff::{Timestamp, ZonedDateTime};
 
 use super::GlobalArgs;
-use super::output::{Colour, paint, print, tell};
+use super::output::{Colour, eprint, paint, print};
 use crate::config::HostName;
 use crate::http::refusal::Reason;
 use crate::journal::{Decision, Filter, Id, Reader, Record, parse_time};
@@ -19,6 +19,8 @@ use crate::store::StateDir;
 use crate::util::text::{counted, printable};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(100);
+const HEADING: &str =
+    "TIME                 ID               CRAWLER       DECISION    STATUS  REQUEST";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -77,14 +79,16 @@ impl Scope {
     pub async fn states(&self, global: &GlobalArgs) -> Result<Vec<StateDir>> {
         let mut states = vec![global.state_to_read()?];
         for state in self.merge.iter().map(|path| StateDir::new(path)) {
+            let path = state.path().display();
             ensure!(
                 state.journal().is_dir(),
-                "{} is not a gate's state directory: it has no journal",
-                state.path().display()
+                "{path} is not a gate's state directory: it has no journal"
             );
             state.check_format()?;
             let real = |it: &StateDir| it.path().canonicalize().ok();
-            states.extend(states.iter().all(|known| real(known) != real(&state)).then_some(state));
+            if states.iter().all(|known| real(known) != real(&state)) {
+                states.push(state);
+            }
         }
         for state in &states {
             super::status::warn_if_journal_is_incomplete(state).await;
@@ -93,43 +97,27 @@ impl Scope {
     }
 
     pub fn filter(self) -> Result<Filter> {
-        ensure!(
-            self.since.zip(self.until).is_none_or(|(since, until)| since <= until),
-            "--since is later than --until"
-        );
-        let host = self.host.map(|host| host.0.parse()).transpose()?;
-        Ok(Filter {
-            host,
-            crawler: self.crawler,
-            since: self.since,
-            until: self.until,
-            ..Filter::default()
-        })
+        let Self { host, crawler, since, until, .. } = self;
+        ensure!(until.is_none() || since <= until, "--since is later than --until");
+        let host = host.map(|host| host.0.parse()).transpose()?;
+        Ok(Filter { host, crawler, since, until, ..Filter::default() })
     }
 }
 
 pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
     let states = args.scope.states(global).await?;
-    let state = &states[0];
+    let journal = states[0].journal();
     if let Some(id) = args.id {
-        let found = RecordDetail::find(&states, id)?.with_context(|| {
-            format!("no record in {} has the id {id}", state.journal().display())
-        })?;
-        return Ok(print(if args.json {
-            serde_json::to_string(&found)?
-        } else {
-            found.to_string().trim_end().into()
-        })?);
+        let found = RecordDetail::find(&states, id)?
+            .with_context(|| format!("no record in {} has the id {id}", journal.display()))?;
+        let text = if args.json { serde_json::to_string(&found)? } else { found.to_string() };
+        return Ok(print(text.trim_end())?);
     }
-    let filter = Filter {
-        denied: args.denied,
-        reason: args.reason,
-        own_fetches: args.all,
-        ..args.scope.filter()?
-    };
+    let Args { denied, reason, all: own_fetches, .. } = args;
+    let filter = Filter { denied, reason, own_fetches, ..args.scope.filter()? };
     let mut reader = Reader::new(states.iter().map(StateDir::journal), filter);
-    let (mut out, zone) =
-        (BufWriter::with_capacity(64 << 10, io::stdout().lock()), TimeZone::system());
+    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let zone = TimeZone::system();
     let mut count = 0;
     loop {
         reader.read(|record, line| {
@@ -138,11 +126,7 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
                 return out.write_all(line);
             }
             if count == 1 {
-                let heading = format!(
-                    "{:19}  {:15}  {:12}  {:10}  STATUS  REQUEST",
-                    "TIME", "ID", "CRAWLER", "DECISION"
-                );
-                writeln!(out, "{}", paint(Colour::Dim, heading))?;
+                writeln!(out, "{}", paint(Colour::Dim, HEADING))?;
             }
             write_row(&mut out, record, &zone)
         })?;
@@ -152,19 +136,17 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
         }
         std::thread::sleep(FOLLOW_EVERY);
     }
-    tell_of_damage(&reader);
+    warn_of_damage(&reader);
     if count == 0 && !args.json {
-        tell(format_args!("no records match in {}", state.journal().display()));
+        eprint(format_args!("no records match in {}", journal.display()));
     }
     Ok(())
 }
 
-pub fn tell_of_damage(reader: &Reader) {
+pub fn warn_of_damage(reader: &Reader) {
     if reader.damaged > 0 {
-        tell(format_args!(
-            "passed over {} in the journal",
-            counted(reader.damaged, "damaged place")
-        ));
+        let places = counted(reader.damaged, "damaged place");
+        eprint(format_args!("passed over {places} in the journal"));
     }
 }
 
@@ -190,15 +172,10 @@ fn write_row(out: &mut impl Write, record: &Record, zone: &TimeZone) -> io::Resu
         printable(&record.method),
         printable(&record.url),
     )?;
-    match record
-        .reason
-        .map(Reason::name)
-        .or((!record.exception.is_empty()).then_some(&record.exception))
-        .or(record.attempts.map(|_| "repeated"))
-    {
-        Some(what) => {
-            writeln!(out, "  {} {}", paint(colour, printable(what)), printable(&record.why()))
-        }
-        None => writeln!(out),
+    let exception = Some(&*record.exception).filter(|it| !it.is_empty());
+    let repeated = record.attempts.map(|_| "repeated");
+    if let Some(what) = record.reason.map(Reason::name).or(exception).or(repeated) {
+        write!(out, "  {} {}", paint(colour, printable(what)), printable(&record.why()))?;
     }
+    writeln!(out)
 }

@@ -27,11 +27,12 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
+use self::local::unless_gate_hangs;
 use crate::config::Source;
 use crate::store::StateDir;
 use crate::util::text::{printable, shell_word};
 
-/// The exit code for a mistake or a failure. `check` keeps 1 for a denial.
+/// The exit code for any error. `check` uses 1 for a denial.
 const FAILED: u8 = 2;
 
 /// A forward proxy that keeps a team's crawlers to robots.txt and Crawl-delay.
@@ -102,21 +103,23 @@ struct GlobalArgs {
 }
 
 impl GlobalArgs {
+    fn state(&self) -> Result<StateDir> {
+        Ok(StateDir::new(&self.source()?.state_dir()?))
+    }
+
     fn state_to_read(&self) -> Result<StateDir> {
-        let state = StateDir::new(&self.source()?.state_dir()?);
+        let state = self.state()?;
         state.check_format().map(|()| state)
     }
 
-    /// To repeat in a command that is suggested.
+    /// These arguments as text, to add to a suggested command.
     fn flags(&self) -> String {
-        let flag = |(name, path): (&str, &Option<PathBuf>)| {
+        let flag = |name: &str, path: &Option<PathBuf>| {
             let path = std::path::absolute(path.as_ref()?).ok()?;
             Some(format!(" --{name} {}", shell_word(&path.to_string_lossy())))
         };
-        [("config", &self.config), ("state-dir", &self.state_dir)]
-            .into_iter()
-            .filter_map(flag)
-            .collect()
+        let flags = [flag("config", &self.config), flag("state-dir", &self.state_dir)];
+        flags.into_iter().flatten().collect()
     }
 
     fn source(&self) -> Result<Source> {
@@ -128,17 +131,17 @@ impl GlobalArgs {
 pub fn main() -> ExitCode {
     let Cli { command, global } = Cli::parse();
     if matches!(command, Command::OnDemand) {
-        // It outlives its starter, whose locks and pipes it would otherwise keep open.
+        // It outlives its parent, so it must not keep the parent's locks and pipes open.
         crate::util::descriptors::close_inherited();
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(command.execute(&global)))
-    {
+    let result = runtime.map_err(Into::into).and_then(|it| it.block_on(command.execute(&global)));
+    match result {
         Ok(code) => code,
-        // Whoever was reading has seen enough.
+        // The reader stopped early, as `head` does.
         Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            output::tell(printable(&format!("{error:#}")));
+            output::eprint(printable(&format!("{error:#}")));
             FAILED.into()
         }
     }
@@ -150,10 +153,10 @@ impl Command {
             Self::Run(args) => return run::execute(args, global).await,
             Self::Check(args) => return check::execute(args, global).await,
             Self::Audit(args) => {
-                return local::unless_gate_hangs(global, audit::execute(args, global)).await;
+                return unless_gate_hangs(global, audit::execute(args, global)).await;
             }
             Self::Sitemap(args) => {
-                return local::unless_gate_hangs(global, sitemap::execute(args, global)).await;
+                return unless_gate_hangs(global, sitemap::execute(args, global)).await;
             }
             Self::Status => return status::execute(global).await,
             Self::Serve(args) => serve::execute(args, global).await,

@@ -2,9 +2,12 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::LazyLock;
 
-/// Says something on stderr.
-pub fn tell(message: impl Display) {
+use crate::app::logging::wants_colour;
+
+/// Writes to stderr, and ignores a failure.
+pub fn eprint(message: impl Display) {
     _ = writeln!(io::stderr(), "crawlgate: {message}");
 }
 
@@ -15,10 +18,8 @@ pub fn print(text: impl Display) -> io::Result<()> {
 
 /// Only a bare I/O error counts: one with context comes from the gate's socket or a file.
 pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    error.chain().count() == 1
-        && error
-            .downcast_ref::<io::Error>()
-            .is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe)
+    let kind = error.downcast_ref().map(io::Error::kind);
+    error.chain().count() == 1 && kind == Some(io::ErrorKind::BrokenPipe)
 }
 
 #[derive(Clone, Copy)]
@@ -31,7 +32,6 @@ pub enum Colour {
 
 /// Colours text if stdout is a terminal and NO_COLOR is not set.
 pub fn paint(colour: Colour, text: impl Display) -> String {
-    static IS_WANTED: std::sync::LazyLock<bool> =
-        std::sync::LazyLock::new(|| crate::app::logging::wants_colour(&io::stdout()));
+    static IS_WANTED: LazyLock<bool> = LazyLock::new(|| wants_colour(&io::stdout()));
     if *IS_WANTED { format!("\x1b[{}m{text}\x1b[0m", colour as u8) } else { text.to_string() }
 }

@@ -1,4 +1,4 @@
-//! A port on this machine that leads to the team's gate, with a run's options on each connection.
+//! A local port that forwards to the team's gate, and sends a run's options on each connection.
 //!
 //! A proxy URL could carry them only in its credentials, which some clients never send.
 
@@ -23,12 +23,12 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 struct Relay {
     gate: Remote,
     options: RemoteRunOptions,
-    complaint: Once,
+    warned: Once,
 }
 
 /// Returns the same gate at the port's address. The port stays open until the process ends.
 pub async fn start(gate: &Remote, options: RemoteRunOptions) -> Result<Remote> {
-    // A gate that cannot take the options says so before the command starts.
+    // Fail before the command starts if the gate rejects the options.
     gate.connect_with(&options).await?;
     let listen = || {
         let socket = TcpSocket::new_v4()?;
@@ -40,13 +40,13 @@ pub async fn start(gate: &Remote, options: RemoteRunOptions) -> Result<Remote> {
     let listener = listen().context("cannot open a port")?;
     let credentials = gate.url.credentials.clone();
     let url = ProxyUrl { credentials, ..variables::local_url(listener.local_addr()?) };
-    let relay = Arc::new(Relay { gate: gate.clone(), options, complaint: Once::new() });
+    let relay = Arc::new(Relay { gate: gate.clone(), options, warned: Once::new() });
     tokio::spawn(async move {
         loop {
             match listener.accept().await {
-                Ok((client, _)) => drop(tokio::spawn(relay.clone().carry(client))),
+                Ok((client, _)) => drop(tokio::spawn(relay.clone().forward(client))),
                 Err(error) => {
-                    relay.complain(&format!("cannot accept a connection: {error}"));
+                    relay.warn_once(&format!("cannot accept a connection: {error}"));
                     tokio::time::sleep(ACCEPT_PAUSE).await;
                 }
             }
@@ -56,23 +56,23 @@ pub async fn start(gate: &Remote, options: RemoteRunOptions) -> Result<Remote> {
 }
 
 impl Relay {
-    async fn carry(self: Arc<Self>, mut client: TcpStream) {
-        let has_ended_well = match self.gate.connect_with(&self.options).await {
+    async fn forward(self: Arc<Self>, mut client: TcpStream) {
+        let is_complete = match self.gate.connect_with(&self.options).await {
             Ok(mut gate) => {
                 copy_bidirectional_with_sizes(&mut client, &mut gate, BUFFER, BUFFER).await.is_ok()
             }
             Err(error) => {
-                self.complain(&format!("{error:#}"));
+                self.warn_once(&format!("{error:#}"));
                 false
             }
         };
-        if !has_ended_well {
-            // An orderly close could pass a cut body off as whole.
+        if !is_complete {
+            // Close with RST, so that the client sees the truncation.
             _ = client.set_zero_linger();
         }
     }
 
-    fn complain(&self, message: &str) {
-        self.complaint.call_once(|| output::tell(crate::util::text::printable(message)));
+    fn warn_once(&self, message: &str) {
+        self.warned.call_once(|| output::eprint(crate::util::text::printable(message)));
     }
 }

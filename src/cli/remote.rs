@@ -27,7 +27,7 @@ use crate::proxy::{
 use crate::tls::{ClientFiles, fingerprint};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_ANSWER: usize = 1 << 20;
+const MAX_RESPONSE_BYTES: usize = 1 << 20;
 
 /// Unlike a flag, a variable does not show the URL's password in `ps`.
 pub const GATE_VARIABLE: &str = "CRAWLGATE_GATE";
@@ -47,11 +47,9 @@ pub struct Counts {
 
 impl Remote {
     pub fn parse(text: &str) -> Result<Self> {
-        ensure!(
-            !text.trim().is_empty(),
-            "the gate's URL is empty: check --gate and CRAWLGATE_GATE"
-        );
-        let Some((url, fingerprint)) = text.trim().rsplit_once(FINGERPRINT_MARK) else {
+        let text = text.trim();
+        ensure!(!text.is_empty(), "the gate's URL is empty: check --gate and CRAWLGATE_GATE");
+        let Some((url, fingerprint)) = text.rsplit_once(FINGERPRINT_MARK) else {
             bail!(
                 "the gate's URL must end in {FINGERPRINT_MARK}FINGERPRINT, or anyone on the way could pass off their own CA. \
                  On the gate's machine, `crawlgate ca --join HOST` prints the whole URL"
@@ -62,8 +60,8 @@ impl Remote {
         Ok(Self { url, fingerprint: fingerprint.replace(':', "").to_lowercase() })
     }
 
-    /// For a flag that only a local gate takes. clap would blame `--gate` even when the variable is the cause.
-    pub fn rule_out(flag: &str, is_given: bool) -> Result<()> {
+    /// Rejects a flag that needs a local gate. clap's own error would name `--gate` even if the variable was used.
+    pub fn reject_flag(flag: &str, is_given: bool) -> Result<()> {
         ensure!(
             !is_given,
             "{flag} cannot be used with a team's gate, which --gate or {GATE_VARIABLE} names"
@@ -93,7 +91,7 @@ impl Remote {
         Ok(files)
     }
 
-    /// This also proves the credentials.
+    /// Fails if the credentials are wrong.
     pub async fn counts(&self) -> Result<Counts> {
         let (headers, body) = self.get(COUNTS_PATH, true).await?;
         let text = |name| headers::text(&headers, name).map(String::from);
@@ -110,9 +108,9 @@ impl Remote {
         Ok(global.source()?.purposes(crawler)?)
     }
 
-    /// A connection for proxy requests, all of which the gate will hold to these options.
+    /// Opens a connection on which the gate applies `options` to every proxy request.
     pub async fn connect_with(&self, options: &RemoteRunOptions) -> Result<TokioIo<Upgraded>> {
-        self.in_time(async {
+        self.with_timeout(async {
             let request = Request::get(RUN_PATH)
                 .header(CONNECTION, "upgrade")
                 .header(UPGRADE, RUN_PROTOCOL)
@@ -123,21 +121,16 @@ impl Remote {
                 "it is too old to take this run's purposes ({}). Upgrade it, or declare them in its settings and not here",
                 options.purposes
             );
-            if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-                return Err(refusal(response).await);
-            }
+            let response = expect_status(response, StatusCode::SWITCHING_PROTOCOLS).await?;
             Ok(TokioIo::new(hyper::upgrade::on(response).await?))
         })
         .await
     }
 
     async fn get(&self, path: &str, as_crawler: bool) -> Result<(HeaderMap, Bytes)> {
-        self.in_time(async {
+        self.with_timeout(async {
             let response = self.send(Request::get(path), as_crawler).await?;
-            if response.status() != StatusCode::OK {
-                return Err(refusal(response).await);
-            }
-            let (head, body) = response.into_parts();
+            let (head, body) = expect_status(response, StatusCode::OK).await?.into_parts();
             Ok((head.headers, read(body).await?))
         })
         .await
@@ -157,22 +150,27 @@ impl Remote {
         Ok(sender.send_request(request.body(Empty::<Bytes>::new())?).await?)
     }
 
-    async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let answer = tokio::time::timeout(TIMEOUT, work)
-            .await
-            .unwrap_or_else(|_| Err(anyhow!("it does not answer")));
+    async fn with_timeout<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let answer = tokio::time::timeout(TIMEOUT, work).await;
+        let answer = answer.unwrap_or_else(|_| Err(anyhow!("it does not answer")));
         answer.with_context(|| format!("cannot use the gate at {}", self.url))
     }
 }
 
 async fn read(body: Incoming) -> Result<Bytes> {
-    let whole = Limited::new(body, MAX_ANSWER).collect().await;
+    let whole = Limited::new(body, MAX_RESPONSE_BYTES).collect().await;
     Ok(whole.map_err(|error| anyhow!(error))?.to_bytes())
 }
 
-async fn refusal(response: Response<Incoming>) -> anyhow::Error {
+async fn expect_status(
+    response: Response<Incoming>,
+    wanted: StatusCode,
+) -> Result<Response<Incoming>> {
+    if response.status() == wanted {
+        return Ok(response);
+    }
     let status = response.status().as_u16();
     let body = read(response.into_body()).await.unwrap_or_default();
     let problem: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
-    anyhow!("it answered {status}: {}", problem["detail"].as_str().unwrap_or("is it a crawlgate?"))
+    bail!("it answered {status}: {}", problem["detail"].as_str().unwrap_or("is it a crawlgate?"))
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::GlobalArgs;
-use super::log::{Scope, tell_of_damage};
+use super::log::{Scope, warn_of_damage};
 use crate::journal::Reader;
 use crate::review::{Format, Report, render};
 use crate::store::{History, StateDir};
@@ -28,13 +28,14 @@ pub struct Args {
 }
 
 pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
-    let (states, mut filter) = (args.scope.states(global).await?, args.scope.filter()?);
+    let states = args.scope.states(global).await?;
+    let mut filter = args.scope.filter()?;
     filter.own_fetches = filter.host.is_some();
     let mut reader = Reader::new(states.iter().map(StateDir::journal), filter.clone());
     // It draws only on a terminal.
-    let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template(
-        "Reading the journal {wide_bar} {percent}%, {eta} left",
-    )?);
+    let style =
+        ProgressStyle::with_template("Reading the journal {wide_bar} {percent}%, {eta} left")?;
+    let bar = ProgressBar::no_length().with_style(style);
     let shown = bar.clone();
     reader.on_progress = Some(Box::new(move |left| {
         let total = shown.length().unwrap_or(left).max(left);
@@ -43,7 +44,7 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
     }));
     let report = Report::of(&mut reader, &filter, &History::open(&states)?);
     bar.finish_and_clear();
-    tell_of_damage(&reader);
+    warn_of_damage(&reader);
     let mut out = BufWriter::new(io::stdout().lock());
     render(&report?, if args.json { Format::Json } else { args.format }, &mut out)?;
     Ok(out.flush()?)

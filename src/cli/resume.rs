@@ -19,7 +19,7 @@ pub struct Args {
 
 pub async fn execute(Args { host }: Args, global: &GlobalArgs) -> Result<()> {
     let mut gate = attach(global).await?;
-    let left: Option<Duration> = gate.ask(&Request::Resume { host: host.to_string() }).await?;
+    let left: Option<Duration> = gate.call(&Request::Resume { host: host.to_string() }).await?;
     let pause = left.map_or("was not paused".into(), |left| {
         format!("is resumed, {} early", format_duration(left))
     });

@@ -24,7 +24,7 @@ use crate::store::StateDir;
 use crate::tls::ClientFiles;
 use crate::util::text::{counted, printable};
 
-const PASSED_ON: [Signal; 6] =
+const FORWARDED_SIGNALS: [Signal; 6] =
     [Signal::INT, Signal::QUIT, Signal::TERM, Signal::HUP, Signal::USR1, Signal::USR2];
 
 #[derive(clap::Args)]
@@ -62,12 +62,12 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
                 ErrorKind::NotFound if !name.contains('/') => "it is not on PATH".into(),
                 _ => error.to_string(),
             };
-            output::tell(format_args!("cannot run {}: {why}", printable(&name)));
+            output::eprint(format_args!("cannot run {}: {why}", printable(&name)));
             if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
         }
     };
     if let Err(error) = &accounted {
-        output::tell(printable(&format!("{error:#}")));
+        output::eprint(printable(&format!("{error:#}")));
     }
     Ok(ExitCode::from(if code == 0 && accounted.is_err() { FAILED } else { code as u8 }))
 }
@@ -79,10 +79,10 @@ struct Outcome {
 }
 
 async fn through_local(args: &Args, global: &GlobalArgs) -> Result<Outcome> {
-    let state = StateDir::new(&global.source()?.state_dir()?);
+    let state = global.state()?;
     let mut gate = local::attach_in(&state, global).await?;
     let options = RunOptions { replay: args.replay.map(|it| it.0), ..args.crawling.options() };
-    let port = variables::local_url(gate.ask(&Request::OpenPort(options)).await?);
+    let port = variables::local_url(gate.call(&Request::OpenPort(options)).await?);
     let variables = variables::for_gate(&port, &ClientFiles::in_folder(state.path()))?;
 
     let mut child = std::pin::pin!(supervise(&args.command, variables));
@@ -90,40 +90,39 @@ async fn through_local(args: &Args, global: &GlobalArgs) -> Result<Outcome> {
         ended = &mut child => ended,
         never = report_trouble(&state) => match never {},
         () = gate.closed() => {
-            output::tell("the gate has stopped, so new requests will fail from here on");
+            output::eprint("the gate has stopped, so new requests will fail from here on");
             let accounted = Err(anyhow!("the gate stopped before the command ended"));
             return Ok(Outcome { ended: child.await, accounted });
         }
     };
-    let closed = gate.ask::<PortClosed>(&Request::ClosePort).await.context("no summary");
+    let closed = gate.call::<PortClosed>(&Request::ClosePort).await.context("no summary");
     let accounted = closed.and_then(|closed| {
         if ended.is_ok() {
-            closed.hints.iter().for_each(output::tell);
-            sum_up(&closed.summary, "", &global.flags());
+            closed.hints.iter().for_each(output::eprint);
+            print_summary(&closed.summary, "", &global.flags());
         }
-        let journal = state.journal();
-        closed
-            .journal_problem
-            .map_or(Ok(()), |it| bail!("{it}. The journal is {}", journal.display()))
+        let Some(problem) = closed.journal_problem else { return Ok(()) };
+        bail!("{problem}. The journal is {}", state.journal().display())
     });
     Ok(Outcome { ended, accounted })
 }
 
-/// Says so when the gate hangs or its journal fails. The command goes on, as both can pass.
+/// Warns when the gate hangs or its journal fails. The command keeps running, as both can recover.
 async fn report_trouble(state: &StateDir) -> Infallible {
-    let mut was_well = true;
+    let mut was_healthy = true;
     loop {
         let trouble = local::poll(state).await.unwrap_or_else(|error| Some(format!("{error:#}")));
-        if std::mem::replace(&mut was_well, trouble.is_none()) {
-            trouble.iter().for_each(output::tell);
+        if was_healthy {
+            trouble.iter().for_each(output::eprint);
         }
+        was_healthy = trouble.is_none();
     }
 }
 
 async fn through_remote(args: &Args, global: &GlobalArgs, remote: &Remote) -> Result<Outcome> {
-    Remote::rule_out("--crawler", args.crawling.crawler.is_some())?;
-    Remote::rule_out("--replay", args.replay.is_some())?;
-    Remote::rule_out("--verbose", global.verbose)?;
+    Remote::reject_flag("--crawler", args.crawling.crawler.is_some())?;
+    Remote::reject_flag("--replay", args.replay.is_some())?;
+    Remote::reject_flag("--verbose", global.verbose)?;
     ensure!(
         !args.crawling.allow_private,
         "--allow-private has no say at another machine's gate: that is for its network.allow_private"
@@ -137,16 +136,16 @@ async fn through_remote(args: &Args, global: &GlobalArgs, remote: &Remote) -> Re
     let options = RemoteRunOptions { purposes: declared.collect() };
     let files = remote.client_files().await?;
     let before = remote.counts().await?;
-    before.journal_problem.iter().for_each(|it| output::tell(printable(it)));
-    let way_in = if options.purposes.is_empty() {
+    before.journal_problem.iter().for_each(|it| output::eprint(printable(it)));
+    let proxy = if options.purposes.is_empty() {
         remote.clone()
     } else {
         relay::start(remote, options).await?
     };
-    let mut variables = variables::for_gate(&way_in.url, &files)?;
+    let mut variables = variables::for_gate(&proxy.url, &files)?;
     if std::env::var_os(GATE_VARIABLE).is_some() {
         // A run inside this one then goes the same way, with the same purposes.
-        variables.push((GATE_VARIABLE, way_in.join_url()));
+        variables.push((GATE_VARIABLE, proxy.join_url()));
     }
 
     let ended = supervise(&args.command, variables).await;
@@ -158,11 +157,8 @@ async fn through_remote(args: &Args, global: &GlobalArgs, remote: &Remote) -> Re
         );
         // With no name, the gate counts by a User-Agent that is not known here.
         if ended.is_ok() && remote.url.credentials.is_some() {
-            sum_up(
-                &after.summary.since(&before.summary),
-                " for this crawler, on all machines",
-                ", on the gate's machine",
-            );
+            let summary = after.summary.since(&before.summary);
+            print_summary(&summary, " for this crawler, on all machines", ", on the gate's machine");
         }
         after.journal_problem.map_or(Ok(()), |it| bail!("{it}. Tell whoever runs {}", remote.url))
     });
@@ -170,28 +166,25 @@ async fn through_remote(args: &Args, global: &GlobalArgs, remote: &Remote) -> Re
 }
 
 async fn supervise(command: &[OsString], variables: Vec<(&str, String)>) -> io::Result<ExitStatus> {
-    if let Some(hosts) = variables::inherited_bypass() {
-        output::tell(format_args!(
-            "NO_PROXY is cleared for this run, so {} goes through the gate too",
-            printable(&hosts)
+    if let Some(hosts) = variables::inherited("no_proxy") {
+        let hosts = printable(&hosts);
+        output::eprint(format_args!(
+            "NO_PROXY is cleared for this run, so {hosts} goes through the gate too"
         ));
     }
-    let mut signals = PASSED_ON
-        .iter()
-        .map(|it| signal(SignalKind::from_raw(it.as_raw())))
-        .collect::<io::Result<Vec<_>>>()?;
+    let signals = FORWARDED_SIGNALS.map(|it| signal(SignalKind::from_raw(it.as_raw())));
+    let mut signals = signals.into_iter().collect::<io::Result<Vec<_>>>()?;
     let mut child = Command::new(&command[0]).args(&command[1..]).envs(variables).spawn()?;
-    // For the relay's sockets, and only now so that the command keeps its own limit.
+    // The relay needs many sockets. Raised after the spawn, so that the command keeps its own limit.
     crate::util::descriptors::raise_limit();
     loop {
         let received = tokio::select! {
             ended = child.wait() => return ended,
-            (_, at, _) = select_all(signals.iter_mut().map(|it| Box::pin(it.recv()))) => PASSED_ON[at],
+            (_, at, _) = select_all(signals.iter_mut().map(|it| Box::pin(it.recv()))) => FORWARDED_SIGNALS[at],
         };
         // A terminal has sent its Ctrl-C to the child as well, and a second one makes Scrapy quit uncleanly.
         let is_from_keyboard = matches!(received, Signal::INT | Signal::QUIT) && is_in_foreground();
-        if let Some(child) =
-            child.id().and_then(|id| Pid::from_raw(id as i32)).filter(|_| !is_from_keyboard)
+        if !is_from_keyboard && let Some(child) = child.id().and_then(|id| Pid::from_raw(id as i32))
         {
             _ = kill_process(child, received);
         }
@@ -199,16 +192,14 @@ async fn supervise(command: &[OsString], variables: Vec<(&str, String)>) -> io::
 }
 
 fn is_in_foreground() -> bool {
-    let foreground = std::fs::File::open("/dev/tty")
-        .ok()
-        .and_then(|terminal| rustix::termios::tcgetpgrp(terminal).ok());
-    foreground == Some(rustix::process::getpgrp())
+    let Ok(terminal) = std::fs::File::open("/dev/tty") else { return false };
+    rustix::termios::tcgetpgrp(terminal) == Ok(rustix::process::getpgrp())
 }
 
-/// `global` follows the command that shows the records.
-fn sum_up(summary: &Summary, scope: &str, global: &str) {
+/// `log_suffix` is printed after the suggested `crawlgate log` command.
+fn print_summary(summary: &Summary, scope: &str, log_suffix: &str) {
     if summary.0.is_empty() {
-        return output::tell(
+        return output::eprint(
             "nothing came through the gate. If the command fetched anything, it ignored the proxy variables and went direct: \
              aiohttp, Crawlee and older Node do, and several clients do for localhost. The manual's clients.md has the cure",
         );
@@ -219,25 +210,20 @@ fn sum_up(summary: &Summary, scope: &str, global: &str) {
         (Decision::WouldDeny, "would be refused"),
         (Decision::Error, "failed"),
     ] {
-        let reasons = summary
-            .0
-            .iter()
-            .filter(|it| it.0 == decision)
-            .filter_map(|&(_, reason, count)| Some(format!("{count} {}", reason?.name())));
+        let rows = summary.0.iter().filter(|it| it.0 == decision);
+        let reasons =
+            rows.filter_map(|&(_, reason, count)| Some(format!("{count} {}", reason?.name())));
         let reasons = reasons.collect::<Vec<_>>().join(", ");
         if !reasons.is_empty() || decision == Decision::Deny {
             let reasons = if reasons.is_empty() { reasons } else { format!(" ({reasons})") };
             parts.push(format!("{} {what}{reasons}", summary.total(decision)));
         }
     }
-    let more = match (
-        summary.total(Decision::Deny) + summary.total(Decision::WouldDeny),
-        summary.total(Decision::Error),
-    ) {
-        (0, 0) => "",
-        (0, _) => " To see why: crawlgate log",
-        _ => " To see why: crawlgate log --denied",
+    let denied = summary.total(Decision::Deny) + summary.total(Decision::WouldDeny);
+    let hint = match (denied, summary.total(Decision::Error)) {
+        (0, 0) => String::new(),
+        (0, _) => format!(" To see why: crawlgate log{log_suffix}"),
+        _ => format!(" To see why: crawlgate log --denied{log_suffix}"),
     };
-    let global = if more.is_empty() { "" } else { global };
-    output::tell(format_args!("{}{scope}.{more}{global}", parts.join(", ")));
+    output::eprint(format_args!("{}{scope}.{hint}", parts.join(", ")));
 }

@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
-use super::local::{Attempts, ask_to_leave};
+use super::local::{Attempts, ask_to_stop};
 use super::{GlobalArgs, output};
 use crate::app::logging::{LogFormat, Verbose};
 use crate::app::protocol::{Request, Status};
@@ -39,19 +39,18 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
     let _log = logging::start(LevelFilter::INFO, args.log_format);
     let _verbose = global.verbose.then(Verbose::start);
     let app = App::start(source, settings, Role::Serving, lock).await?;
-    obey_signals(&app)?;
+    handle_signals(&app)?;
 
+    let admin = app.admin_address.map(|address| format!("Its admin page is at http://{address}\n"));
     let greeting = format!(
         "crawlgate is listening on http://{}\n{}Its journal and CA are in {}\n\n\
          To point a scraper at it, run this in the scraper's shell:\n  eval \"$(crawlgate env{}{crawler})\"\n",
         app.address().context("a serving gate has a port")?,
-        app.admin_address
-            .map(|address| format!("Its admin page is at http://{address}\n"))
-            .unwrap_or_default(),
+        admin.unwrap_or_default(),
         app.state.path().display(),
         global.flags(),
     );
-    // Nobody reading this is no reason to stop.
+    // A closed pipe must not stop the gate.
     _ = if is_stdout_for_records {
         writeln!(std::io::stderr(), "{greeting}")
     } else {
@@ -60,7 +59,7 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
     app.run().await
 }
 
-/// Takes the state directory, from a gate that was started on demand if that is idle.
+/// Locks the state directory. An idle on-demand gate that holds it is asked to stop.
 async fn take_over(state: &StateDir) -> Result<std::fs::File> {
     let mut attempts = Attempts::new(state);
     loop {
@@ -68,8 +67,9 @@ async fn take_over(state: &StateDir) -> Result<std::fs::File> {
             return Ok(lock);
         }
         if let Some(mut gate) = connect(state).await?
-            && let Some(Ok(Status { process, listen, .. })) = gate.try_ask(&Request::Status).await?
-            && !ask_to_leave(&mut gate).await?
+            && let Some(Ok(Status { process, listen, .. })) =
+                gate.try_call(&Request::Status).await?
+            && !ask_to_stop(&mut gate).await?
         {
             let doing = listen.map_or("in use by `crawlgate run`".into(), |address| {
                 format!("listening on {address}")
@@ -83,13 +83,13 @@ async fn take_over(state: &StateDir) -> Result<std::fs::File> {
     }
 }
 
-/// Says why it failed on stdout, which its starter reads to the end, and closes that when it is ready.
+/// Writes any startup error to stdout, and closes stdout once ready. The parent reads it to the end.
 pub async fn on_demand() -> Result<()> {
-    // Out of the starter's session, so that its Ctrl-C does not reach a gate that others use.
+    // A new session, so that Ctrl-C in the parent's terminal does not stop a shared gate.
     rustix::process::setsid()?;
     let start = async {
         let mut source: Source = serde_json::from_reader(std::io::stdin().lock())?;
-        // Staying in the starter's directory would keep its disk from being unmounted.
+        // Staying in the parent's directory would keep its disk from being unmounted.
         source.working_dir = std::env::current_dir().unwrap_or_default();
         std::env::set_current_dir("/")?;
         let settings = source.load()?;
@@ -99,7 +99,7 @@ pub async fn on_demand() -> Result<()> {
         // Refusals are in the journal, and nobody watches this log grow.
         let log = logging::start(LevelFilter::WARN, LogFormat::Text);
         let app = App::start(source, settings, Role::OnDemand, lock).await?;
-        obey_signals(&app)?;
+        handle_signals(&app)?;
         Ok(Some((app, log)))
     };
     let started = start.await.inspect_err(|error| drop(write!(std::io::stdout(), "{error:#}")))?;
@@ -110,11 +110,11 @@ pub async fn on_demand() -> Result<()> {
     }
 }
 
-fn obey_signals(app: &Arc<App>) -> Result<()> {
-    let [terminate, interrupt, hang_up] =
-        [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
-    let (mut terminate, mut interrupt, mut hang_up) = (terminate?, interrupt?, hang_up?);
-    // Left alone, a limit on file size would kill the gate. Once caught, it only fails the write.
+fn handle_signals(app: &Arc<App>) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut hang_up = signal(SignalKind::hangup())?;
+    // Catch SIGXFSZ, so that a file size limit fails the write and does not kill the gate.
     drop(signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?);
     let app = app.clone();
     tokio::spawn(async move {

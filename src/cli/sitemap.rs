@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::GlobalArgs;
 use super::identity_args::{IdentityArgs, Spinner};
-use super::output::tell;
+use super::output::eprint;
 use crate::survey::{Progress, Walk};
 use crate::util::text::{counted, grouped, printable};
 
@@ -26,9 +26,10 @@ pub struct Args {
 }
 
 pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
-    let (mut client, spinner) = (args.identity.client(global, false).await?, Spinner::start());
+    let mut client = args.identity.client(global, false).await?;
+    let spinner = Spinner::start();
     if io::stdout().is_terminal() {
-        // The URLs themselves show that it is at work.
+        // The printed URLs show progress well enough.
         spinner.0.set_draw_target(indicatif::ProgressDrawTarget::hidden());
     }
     let (site, summary) = client.find(&args.site, false).await?;
@@ -39,9 +40,9 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
             Progress::Allowed(url) => writeln!(out, "{}", printable(url))?,
             Progress::Read(file) => {
                 out.flush()?;
-                file.problem.iter().for_each(|problem| {
-                    spinner.0.suspend(|| tell(printable(&format!("{}: {problem}", file.url))))
-                });
+                if let Some(problem) = &file.problem {
+                    spinner.0.suspend(|| eprint(printable(&format!("{}: {problem}", file.url))));
+                }
             }
             Progress::Fetching(..) => {}
         }
@@ -49,25 +50,19 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
     });
     let walk = walk.await?;
     drop(spinner);
-    walk.limits_reached.iter().for_each(tell);
-    match walk.most_excluding().first() {
-        _ if walk.files.is_empty() => tell(format_args!(
+    walk.limits_reached.iter().for_each(eprint);
+    let allowed =
+        format!("{} of {} may be fetched", grouped(walk.allowed), counted(walk.urls, "URL"));
+    eprint(match walk.top_exclusions().first() {
+        _ if walk.files.is_empty() => format!(
             "the robots.txt of {} names no sitemap, and there is no /sitemap.xml",
             site.origin
-        )),
-        Some((rule, count)) => tell(format_args!(
-            "{} of {} may be fetched, with {} ruled out by {}",
-            grouped(walk.allowed),
-            counted(walk.urls, "URL"),
-            grouped(*count),
-            printable(rule)
-        )),
-        None => tell(format_args!(
-            "{} of {} may be fetched",
-            grouped(walk.allowed),
-            counted(walk.urls, "URL")
-        )),
-    }
+        ),
+        Some((rule, count)) => {
+            format!("{allowed}, with {} ruled out by {}", grouped(*count), printable(rule))
+        }
+        None => allowed,
+    });
     client.finish().await?;
     Ok(u8::from(walk.files.iter().all(|file| file.problem.is_some() && file.urls == 0)).into())
 }

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::judge::judge_without_blocking;
 use super::{Waits, Worker};
 use crate::config::{Purpose, Purposes};
 use crate::http::refusal::{Reason, Refusal};
-use crate::policy::{Caller, PolicyRequest, explain, is_anonymous};
+use crate::policy::{Caller, Lookup, PolicyRequest, explain, is_anonymous};
 use crate::robots::{Citation, Note, RobotsTxt};
 use crate::signals::{Signal, TdmRep, all_in_robots_txt};
 use crate::target::Target;
@@ -74,17 +75,28 @@ pub struct ReviewSummary {
 }
 
 impl SiteSummary {
+    /// The summary, and whether the site is silent: refused because robots.txt gave no status at all.
+    /// The flag is not a field, because `audit --json` prints every field.
     /// With `is_thorough`, it fetches tdmrep.json too, whatever the purposes.
     pub async fn gather(
         caller: &Caller,
         root: &Target,
         worker: &Arc<Worker>,
         is_thorough: bool,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<(Self, bool), Refusal> {
         let request = PolicyRequest::new(caller, root, false);
-        let (settings, agent) = (&caller.policy.settings, caller.agent.as_deref());
+        let settings = &caller.policy.settings;
+        let agent = caller.agent.as_deref();
         let waits = Waits::without_retries(caller);
-        let verdict = worker.judge_by_robots_txt(&request, waits).await?;
+        let lookup = match request.needs_robots_txt() {
+            true => Some(worker.robots_txt(&request, waits).await?),
+            false => None,
+        };
+        let has_status =
+            matches!(&lookup, Some(Lookup::Unreachable { cause, .. }) if cause.status.is_some());
+        let verdict = judge_without_blocking(&request, lookup).await;
+        let reason = verdict.objection.as_ref().map(|it| it.reason);
+        let is_silent = reason == Some(Reason::RobotsUnreachable) && !has_status;
         let user_agent = caller
             .user_agent
             .as_ref()
@@ -121,7 +133,7 @@ impl SiteSummary {
             }),
             ..Self::default()
         };
-        let Some(copy) = verdict.copy else { return Ok(summary) };
+        let Some(copy) = verdict.copy else { return Ok((summary, is_silent)) };
         summary.robots = RobotsSummary {
             status: Some(copy.answer.status),
             redirected_to: copy.answer.final_url.clone(),
@@ -148,7 +160,7 @@ impl SiteSummary {
                 }),
             }
         }
-        Ok(summary)
+        Ok((summary, is_silent))
     }
 }
 

@@ -10,7 +10,7 @@ use crate::signals::{HTML_BYTES, in_fields, in_html};
 use crate::target::Target;
 use crate::upstream::decode_start;
 
-/// The links that matter are in the footer.
+/// Large, because the links to find are usually in the footer.
 const HOME_PAGE_BYTES: usize = 8 << 20;
 
 pub const QUESTIONS: [&str; 4] = [
@@ -39,32 +39,30 @@ impl Audit {
     pub async fn of(
         client: &mut GateClient,
         site: &str,
-        most_sitemaps: usize,
-        mut tell: impl FnMut(Progress) -> Result<()>,
+        max_sitemaps: usize,
+        mut on_progress: impl FnMut(Progress) -> Result<()>,
     ) -> Result<Self> {
-        tell(Progress::Fetching(&format!("the robots.txt of {site}"), 0))?;
+        on_progress(Progress::Fetching(&format!("the robots.txt of {site}"), 0))?;
         let (url, mut summary) = client.find(site, true).await?;
         let root = Target::new(url.origin.clone(), None)?;
-        tell(Progress::Fetching(&root.to_string(), 0))?;
-        let (mut links, mut home_page_problem) = (Vec::new(), None);
+        on_progress(Progress::Fetching(&root.to_string(), 0))?;
+        let mut links = Vec::new();
+        let mut home_page_problem = None;
         match client.get(root, HOME_PAGE_BYTES).await {
             Ok(page) => {
-                let (html, agent) = (
-                    decode_start(&page.fields, &page.body, HOME_PAGE_BYTES),
-                    summary.identity.agent.as_deref(),
-                );
-                summary.signals.extend(in_fields(&page.fields, agent));
+                let html = decode_start(&page.headers, &page.body, HOME_PAGE_BYTES);
+                let agent = summary.identity.agent.as_deref();
+                summary.signals.extend(in_fields(&page.headers, agent));
                 summary.signals.extend(in_html(&html[..html.len().min(HTML_BYTES)], agent));
                 links = links::worth_reading(&page.url, &encoding_rs::UTF_8.decode(&html).0);
             }
             Err(error) => home_page_problem = Some(format!("{error:#}")),
         }
-        let sitemaps = Walk::of(client, &url, &summary, most_sitemaps, tell).await?;
-        let here =
-            sitemaps.allowed - sitemaps.other_hosts.values().map(|it| it.allowed).sum::<u64>();
+        let sitemaps = Walk::of(client, &url, &summary, max_sitemaps, on_progress).await?;
+        let elsewhere: u64 = sitemaps.other_hosts.values().map(|it| it.allowed).sum();
         Ok(Self {
             site: url.origin.to_string(),
-            crawl_seconds: crawl_seconds(here, &summary.pace),
+            crawl_seconds: crawl_seconds(sitemaps.allowed - elsewhere, &summary.pace),
             summary,
             sitemaps,
             home_page_problem,
@@ -74,7 +72,7 @@ impl Audit {
     }
 }
 
-/// Whole days while the hours or the daily limit bind, and then what is left.
+/// If the site's hours or daily limit cap the pages per day, each full batch takes a whole day.
 fn crawl_seconds(pages: u64, pace: &PaceSummary) -> f64 {
     let in_hours = (pace.hours_per_day * 3600.0 / pace.delay).floor().max(1.0);
     let per_day = pace.daily_limit.map_or(in_hours, |limit| in_hours.min(limit.into()));
@@ -97,10 +95,8 @@ mod tests {
             (2.0, 1.0, None, 2.0 * 86_400.0 + 2800.0),
             (2.0, 24.0, Some(1000), 4.0 * 86_400.0 + 2000.0),
         ] {
-            assert_eq!(
-                crawl_seconds(5000, &PaceSummary { delay, hours_per_day, daily_limit }),
-                seconds
-            );
+            let pace = PaceSummary { delay, hours_per_day, daily_limit };
+            assert_eq!(crawl_seconds(5000, &pace), seconds);
         }
     }
 }

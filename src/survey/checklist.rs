@@ -1,4 +1,4 @@
-//! An audit, for a person.
+//! Prints an audit as text.
 
 use std::fmt;
 use std::time::Duration;
@@ -9,12 +9,12 @@ use crate::util::text::{counted, format_duration, grouped, printable};
 
 const MAX_LISTED: usize = 30;
 
-/// Lines under a heading. Each is made printable, as most hold a site's own words.
+/// The lines under a heading. Most hold text from the site, so each is escaped when printed.
 #[derive(Default)]
 struct Section(Vec<String>);
 
 impl Section {
-    fn say(&mut self, line: impl Into<String>) {
+    fn line(&mut self, line: impl Into<String>) {
         self.0.push(line.into());
     }
 
@@ -22,6 +22,14 @@ impl Section {
         let more = lines.len().saturating_sub(MAX_LISTED);
         self.0.extend(lines.take(MAX_LISTED).map(|line| format!("  {line}")));
         self.0.extend((more > 0).then(|| format!("  and {more} more, which --json lists")));
+    }
+
+    fn list_under(&mut self, heading: &str, lines: impl Iterator<Item = String>) {
+        let lines: Vec<_> = lines.collect();
+        if !lines.is_empty() {
+            self.line(heading);
+            self.list(lines.into_iter());
+        }
     }
 }
 
@@ -32,50 +40,38 @@ fn seconds(seconds: f64) -> String {
 impl Audit {
     fn robots_txt(&self, out: &mut Section) {
         let robots = &self.summary.robots;
-        if let Some((reason, cause)) =
-            self.summary.refusal.as_ref().filter(|(reason, _)| *reason != Reason::RobotsDisallow)
+        if let Some((reason, cause)) = &self.summary.refusal
+            && *reason != Reason::RobotsDisallow
         {
-            out.say(format!("The gate refuses this site ({}): {cause}", reason.name()));
+            out.line(format!("The gate refuses this site ({}): {cause}", reason.name()));
         }
         let Some(status) = robots.status else { return };
         let redirect =
             robots.redirected_to.as_ref().map(|url| format!(", at {url}")).unwrap_or_default();
-        match &robots.group {
-            Some(group) => out.say(format!(
-                "It answered {status}{redirect}. The group for {group} applies, with {}.",
-                counted(robots.rules.len() as u64, "rule")
-            )),
-            None => out.say(format!(
-                "It answered {status}{redirect}. No group applies, so nothing is disallowed."
-            )),
-        }
+        let rules = counted(robots.rules.len() as u64, "rule");
+        let group = match &robots.group {
+            Some(group) => format!("The group for {group} applies, with {rules}."),
+            None => "No group applies, so nothing is disallowed.".into(),
+        };
+        out.line(format!("It answered {status}{redirect}. {group}"));
         out.list(robots.rules.iter().map(|it| format!("line {:<4} {}", it.line, it.rule)));
         let asked = robots.delay.map_or("no delay".into(), seconds);
-        out.say(format!(
-            "It asks for {asked}. The gate will keep {} between requests.",
-            seconds(self.summary.pace.delay)
-        ));
-        if !robots.notes.is_empty() {
-            out.say("Ignored or surprising:");
-            out.list(robots.notes.iter().map(|note| note.to_string()));
-        }
+        let kept = seconds(self.summary.pace.delay);
+        out.line(format!("It asks for {asked}. The gate will keep {kept} between requests."));
+        out.list_under("Ignored or surprising:", robots.notes.iter().map(ToString::to_string));
     }
 
     fn ai_crawlers(&self, out: &mut Section) {
         for it in &self.summary.ai_crawlers {
-            out.say(format!(
-                "{:20} {:9} {}{}",
-                it.name,
-                it.purpose.name(),
-                it.treatment,
-                if it.named { ", by name" } else { "" }
-            ));
+            let named = if it.named { ", by name" } else { "" };
+            out.line(format!("{:20} {:9} {}{named}", it.name, it.purpose.name(), it.treatment));
         }
     }
 
     fn signals(&self, out: &mut Section) {
-        let (signals, ours) = (&self.summary.signals, self.summary.purposes);
-        out.say(match (signals.len(), ours.is_empty()) {
+        let signals = &self.summary.signals;
+        let ours = self.summary.purposes;
+        out.line(match (signals.len(), ours.is_empty()) {
             (0, _) => "None were found. Other pages than the home page may have their own.".into(),
             (_, true) => {
                 "No purposes are declared, so none of these refuses anything. See --purpose.".into()
@@ -95,55 +91,36 @@ impl Audit {
     fn sitemaps(&self, out: &mut Section) {
         let walk = &self.sitemaps;
         if walk.files.is_empty() {
-            return out.say("robots.txt names none, and there is no /sitemap.xml.");
+            return out.line("robots.txt names none, and there is no /sitemap.xml.");
         }
-        out.say(format!(
-            "{} in {}, of which we may fetch {}.",
-            counted(walk.urls, "URL"),
-            counted(walk.files.len() as u64, "file"),
-            grouped(walk.allowed)
-        ));
-        out.say(format!(
-            "At the pace in force, those on this site take {}.",
-            seconds(self.crawl_seconds)
-        ));
-        let problems = walk
-            .files
-            .iter()
-            .filter_map(|file| Some(format!("{}: {}", file.url, file.problem.as_ref()?)));
+        let urls = counted(walk.urls, "URL");
+        let files = counted(walk.files.len() as u64, "file");
+        out.line(format!("{urls} in {files}, of which we may fetch {}.", grouped(walk.allowed)));
+        let time = seconds(self.crawl_seconds);
+        out.line(format!("At the pace in force, those on this site take {time}."));
+        let rules = walk.top_exclusions().into_iter();
+        let rules = rules.map(|(rule, count)| format!("{:>9}  {rule}", grouped(count)));
+        out.list_under("Excluded by:", rules);
         let others = walk.other_hosts.iter().map(|(origin, it)| {
             format!("{origin}: {}, {} allowed", counted(it.urls, "URL"), grouped(it.allowed))
         });
-        for (heading, lines) in [
-            (
-                "Excluded by:",
-                walk.most_excluding()
-                    .iter()
-                    .map(|&(rule, count)| format!("{:>9}  {rule}", grouped(count)))
-                    .collect(),
-            ),
-            ("Other hosts, each with its own robots.txt:", others.collect()),
-            (
-                "Not read in full:",
-                problems.chain(walk.limits_reached.iter().cloned()).collect::<Vec<_>>(),
-            ),
-        ] {
-            if !lines.is_empty() {
-                out.say(heading);
-                out.list(lines.into_iter());
-            }
-        }
+        out.list_under("Other hosts, each with its own robots.txt:", others);
+        let problems = walk
+            .files
+            .iter()
+            .filter_map(|it| Some(format!("{}: {}", it.url, it.problem.as_ref()?)));
+        out.list_under("Not read in full:", problems.chain(walk.limits_reached.iter().cloned()));
     }
 
     fn identity(&self, out: &mut Section) {
         let identity = &self.summary.identity;
-        out.say(&identity.user_agent);
-        out.say(if identity.names_us {
+        out.line(&identity.user_agent);
+        out.line(if identity.names_us {
             "It names us."
         } else {
             "It does not say who we are. Set identity.user_agent."
         });
-        out.say(if identity.gives_contact {
+        out.line(if identity.gives_contact {
             "It gives a contact."
         } else {
             "It gives no contact. Add a URL or an address, like (+https://acme.example/bot)."
@@ -151,9 +128,9 @@ impl Audit {
     }
 
     fn for_a_person(&self, out: &mut Section) {
-        out.say("Nothing above makes a crawl legal or illegal. Someone has to answer these:");
+        out.line("Nothing above makes a crawl legal or illegal. Someone has to answer these:");
         out.list(self.questions.iter().map(|question| format!("[ ] {question}")));
-        out.say(match &self.home_page_problem {
+        out.line(match &self.home_page_problem {
             Some(problem) => format!("The home page could not be read: {problem}"),
             None if self.links.is_empty() => {
                 "The home page has no link that looks like terms, privacy or an API.".into()
@@ -162,16 +139,11 @@ impl Audit {
         });
         out.list(self.links.iter().map(|link| format!("{:8} {}", link.kind, link.url)));
         if let Some(review) = &self.summary.review {
-            out.say(format!(
-                "Reviewed by {} on {}. {}",
-                review.by,
-                review.on,
-                review.note.as_deref().unwrap_or_default()
-            ));
+            let note = review.note.as_deref().unwrap_or_default();
+            out.line(format!("Reviewed by {} on {}. {note}", review.by, review.on));
         }
         if let Some(block) = &self.summary.site_block {
-            out.say("Then record it in the settings:");
-            out.list(block.lines().map(String::from).collect::<Vec<_>>().into_iter());
+            out.list_under("Then record it in the settings:", block.lines().map(String::from));
         }
     }
 }
@@ -193,10 +165,9 @@ impl fmt::Display for Audit {
             write(self, &mut section);
             if !section.0.is_empty() {
                 writeln!(f, "\n{heading}")?;
-                section
-                    .0
-                    .iter()
-                    .try_for_each(|line| writeln!(f, "  {}", printable(line.trim_end())))?;
+            }
+            for line in &section.0 {
+                writeln!(f, "  {}", printable(line.trim_end()))?;
             }
         }
         Ok(())

@@ -7,34 +7,11 @@ use crate::signals::tokens;
 use crate::target::Target;
 
 const MAX_OF_A_KIND: usize = 3;
-const KINDS: [(&str, &[&str]); 3] = [
-    (
-        "privacy",
-        &[
-            "privacy",
-            "datenschutz",
-            "datenschutzerklärung",
-            "confidentialité",
-            "privacidad",
-            "gdpr",
-        ],
-    ),
-    (
-        "terms",
-        &[
-            "terms",
-            "tos",
-            "conditions",
-            "legal",
-            "agb",
-            "nutzungsbedingungen",
-            "cgu",
-            "términos",
-            "licence",
-            "license",
-        ],
-    ),
-    ("api", &["api", "apis", "developer", "developers", "opendata"]),
+/// Each kind of link, and the words that mark it.
+const KINDS: [(&str, &str); 3] = [
+    ("privacy", "privacy datenschutz datenschutzerklärung confidentialité privacidad gdpr"),
+    ("terms", "terms tos conditions legal agb nutzungsbedingungen cgu términos licence license"),
+    ("api", "api apis developer developers opendata"),
 ];
 
 #[derive(Debug, PartialEq, Serialize)]
@@ -43,30 +20,30 @@ pub struct Link {
     pub url: String,
 }
 
-/// By the words of a link's text or address.
+/// Chooses links by the words in their text or URL.
 pub fn worth_reading(page: &Target, html: &str) -> Vec<Link> {
-    let (mut links, mut open) = (Vec::<Link>::new(), None);
+    let mut links = Vec::<Link>::new();
+    // The `href` and the text so far of the open `<a>`.
+    let mut href = None;
+    let mut text = String::new();
     for token in tokens(html) {
-        match (token, &mut open) {
-            (Token::StartTag(tag), open) if tag.name.as_slice() == b"a" => {
-                *open = tag
-                    .attributes
-                    .get(&b"href"[..])
-                    .map(|href| (String::from_utf8_lossy(href).into_owned(), String::new()));
+        match token {
+            Token::StartTag(tag) if tag.name.as_slice() == b"a" => {
+                let value = tag.attributes.get(&b"href"[..]);
+                href = value.map(|it| String::from_utf8_lossy(it).into_owned());
+                text.clear();
             }
-            (Token::String(text), Some((_, words))) => {
-                words.extend([" ", &String::from_utf8_lossy(&text)])
+            Token::String(more) if href.is_some() => {
+                text.extend([" ", &String::from_utf8_lossy(&more)])
             }
-            (Token::EndTag(tag), open) if tag.name.as_slice() == b"a" => {
-                let is_new = |link: &Link| {
-                    !links.contains(link)
-                        && links.iter().filter(|it| it.kind == link.kind).count() < MAX_OF_A_KIND
-                };
-                links.extend(
-                    open.take()
-                        .and_then(|(href, text)| classify(page, &href, &text))
-                        .filter(is_new),
-                );
+            Token::EndTag(tag) if tag.name.as_slice() == b"a" => {
+                let link = href.take().and_then(|href| classify(page, &href, &text));
+                if let Some(link) = link
+                    && !links.contains(&link)
+                    && links.iter().filter(|it| it.kind == link.kind).count() < MAX_OF_A_KIND
+                {
+                    links.push(link);
+                }
             }
             _ => {}
         }
@@ -76,8 +53,7 @@ pub fn worth_reading(page: &Target, html: &str) -> Vec<Link> {
 
 fn classify(page: &Target, href: &str, text: &str) -> Option<Link> {
     let all = format!("{text} {}", href.split('?').next()?).to_lowercase();
-    let (kind, _) = KINDS.iter().find(|(_, known)| {
-        all.split(|c: char| !c.is_alphabetic()).any(|word| known.contains(&word))
-    })?;
+    let has_word = |known| all.split(|c: char| !c.is_alphabetic()).any(|word| word == known);
+    let (kind, _) = KINDS.iter().find(|(_, words)| words.split(' ').any(has_word))?;
     Some(Link { kind, url: page.join(href).ok()?.masked() })
 }

@@ -1,4 +1,4 @@
-//! Reads one sitemap as sites really publish them, going by its bytes and not by its name or type.
+//! Parses one sitemap leniently. The format is detected from the bytes, not from the name or type.
 
 use std::io::{self, BufRead, BufReader, Read};
 
@@ -12,7 +12,7 @@ use crate::util::text::counted;
 
 /// The protocol allows 50 MB.
 pub const MAX_BYTES: usize = 64 << 20;
-/// Sitemaps have four or five.
+/// Of XML elements. Real sitemaps nest four or five deep.
 const MAX_DEPTH: usize = 64;
 const MAX_BEFORE_ROOT: u64 = 4 << 10;
 const MAX_URL_BYTES: usize = 32 << 10;
@@ -47,15 +47,15 @@ enum Element {
     Other,
 }
 
-/// Fails, where `Take` would seem to end.
+/// Like `Take`, but fails at the limit, so that a truncated file does not look complete.
 struct Bounded<R>(R, usize);
 
 impl<R: Read> Read for Bounded<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.0.read(buffer)?;
-        self.1 = self.1.checked_sub(read).ok_or_else(|| {
-            io::Error::other(format!("the limit of {} MiB was reached", MAX_BYTES >> 20))
-        })?;
+        let too_long =
+            || io::Error::other(format!("the limit of {} MiB was reached", MAX_BYTES >> 20));
+        self.1 = self.1.checked_sub(read).ok_or_else(too_long)?;
         Ok(read)
     }
 }
@@ -67,7 +67,7 @@ impl<'a> Sitemap<'a> {
         let declared = start.split_once("<?xml").and_then(|(_, it)| {
             it.split_once("?>")?.0.split_once("encoding")?.1.split(['"', '\'']).nth(1)
         });
-        // What could be read as ASCII is not UTF-16, whatever it says.
+        // `output_encoding` turns UTF-16 into UTF-8: a declaration that reads as ASCII is not UTF-16.
         let encoding = declared
             .and_then(|label| Encoding::for_label(label.as_bytes()))
             .map_or(UTF_8, Encoding::output_encoding);
@@ -79,7 +79,7 @@ impl<'a> Sitemap<'a> {
         {
             text.consume(blank);
         }
-        // A script's warnings often come first.
+        // Skip what comes before the root element, such as PHP warnings.
         let mut start = Vec::new();
         text.by_ref().take(MAX_BEFORE_ROOT).read_to_end(&mut start)?;
         ensure!(!start.is_empty(), "it is empty");
@@ -93,23 +93,19 @@ impl<'a> Sitemap<'a> {
             return Ok(Self::Lines(text, 0));
         }
         let mut reader = quick_xml::Reader::from_reader(text);
-        (reader.config_mut().allow_dangling_amp, reader.config_mut().check_end_names) =
-            (true, false);
-        Ok(Self::Xml(
-            Xml { reader, buffer: Vec::new(), open: Vec::new(), text: String::new() }.into(),
-        ))
+        reader.config_mut().allow_dangling_amp = true;
+        reader.config_mut().check_end_names = false;
+        let xml = Xml { reader, buffer: Vec::new(), open: Vec::new(), text: String::new() };
+        Ok(Self::Xml(xml.into()))
     }
 
     pub fn next(&mut self) -> Result<Option<Listed>> {
         match self {
             Self::Xml(xml) => xml.next(),
             Self::Lines(text, others) => loop {
-                let is_end = |byte: &u8| matches!(byte, b'\r' | b'\n');
-                let line: Vec<_> = text
-                    .bytes()
-                    .take(MAX_URL_BYTES)
-                    .take_while(|it| !it.as_ref().is_ok_and(is_end))
-                    .collect::<Result<_, _>>()?;
+                let is_end = |byte: &io::Result<u8>| matches!(byte, Ok(b'\r' | b'\n'));
+                let line = text.bytes().take(MAX_URL_BYTES).take_while(|byte| !is_end(byte));
+                let line = line.collect::<io::Result<Vec<_>>>()?;
                 ensure!(line.len() < MAX_URL_BYTES, "it is neither XML nor a list of URLs");
                 let line = String::from_utf8_lossy(line.trim_ascii());
                 if line.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("http")) {
@@ -117,11 +113,8 @@ impl<'a> Sitemap<'a> {
                 }
                 *others += u64::from(!line.is_empty() && !line.starts_with('#'));
                 if text.fill_buf()?.is_empty() {
-                    ensure!(
-                        *others == 0,
-                        "it is not XML, and has {} with no URL",
-                        counted(*others, "line")
-                    );
+                    let lines = counted(*others, "line");
+                    ensure!(*others == 0, "it is not XML, and has {lines} with no URL");
                     return Ok(None);
                 }
             },
@@ -136,21 +129,19 @@ impl Xml<'_> {
             let is_in_address =
                 self.open.last() == Some(&Element::Address) && self.text.len() <= MAX_URL_BYTES;
             match self.reader.read_event_into(&mut self.buffer)? {
-                // Atom's. A sitemap's `xhtml:link` has a prefix.
+                // An Atom link. A sitemap's `xhtml:link` does not match, because of its prefix.
                 ref event @ (Event::Start(ref tag) | Event::Empty(ref tag))
                     if tag.name().as_ref() == "link"
                         && self.open.last() == Some(&Element::Page)
                         && tag.try_get_attribute("href")?.is_some() =>
                 {
                     self.open.extend(matches!(event, Event::Start(_)).then_some(Element::Other));
-                    let value = |name| {
-                        anyhow::Ok(
-                            tag.try_get_attribute(name)?.map(|it| it.value.replace("&amp;", "&")),
-                        )
-                    };
-                    if let (Some(url), None | Some("alternate")) =
-                        (value("href")?, value("rel")?.as_deref())
+                    let href = tag.try_get_attribute("href")?;
+                    let rel = tag.try_get_attribute("rel")?;
+                    if let Some(href) = href
+                        && rel.is_none_or(|it| it.value == "alternate")
                     {
+                        let url = href.value.replace("&amp;", "&");
                         return Ok(Some(Listed::Page(url)));
                     }
                 }
@@ -180,16 +171,16 @@ impl Xml<'_> {
                         _ => self.text.extend(["&", &name, ";"]),
                     }
                 }
-                Event::End(_)
-                    if self.open.pop() == Some(Element::Address) && !self.text.is_empty() =>
-                {
-                    let url = self.text.trim().to_owned();
-                    self.text.clear();
-                    return Ok(Some(if self.open.last() == Some(&Element::Sitemap) {
-                        Listed::Sitemap(url)
-                    } else {
-                        Listed::Page(url)
-                    }));
+                Event::End(_) => {
+                    let closed = self.open.pop();
+                    if closed == Some(Element::Address) && !self.text.is_empty() {
+                        let url = self.text.trim().to_owned();
+                        self.text.clear();
+                        return Ok(Some(match self.open.last() {
+                            Some(Element::Sitemap) => Listed::Sitemap(url),
+                            _ => Listed::Page(url),
+                        }));
+                    }
                 }
                 Event::Eof if self.open.is_empty() => return Ok(None),
                 Event::Eof => bail!("it ends in the middle"),
@@ -207,7 +198,8 @@ mod tests {
 
     /// What it lists, and then any error.
     fn read(body: &[u8]) -> Vec<String> {
-        let (mut sitemap, mut found) = (Sitemap::open(body).unwrap(), Vec::new());
+        let mut sitemap = Sitemap::open(body).unwrap();
+        let mut found = Vec::new();
         loop {
             match sitemap.next() {
                 Ok(Some(Listed::Page(url))) => found.push(url),
@@ -238,10 +230,8 @@ mod tests {
             "<feed><entry><link rel='edit' href='no'/><link href='http://a.test/?a=1&amp;b=2'/></entry></feed>",
             "\u{feff}\r\nhttp://a.test/?a=1&b=2\r\n\r\n",
         ] {
-            let utf16: Vec<_> = format!("\u{feff}{}", text.trim_start_matches('\u{feff}'))
-                .encode_utf16()
-                .flat_map(u16::to_le_bytes)
-                .collect();
+            let with_bom = format!("\u{feff}{}", text.trim_start_matches('\u{feff}'));
+            let utf16: Vec<_> = with_bom.encode_utf16().flat_map(u16::to_le_bytes).collect();
             for body in [text.as_bytes(), &gzip(text.as_bytes()), &utf16] {
                 assert_eq!(read(body), ["http://a.test/?a=1&b=2"], "{text}");
             }
@@ -257,10 +247,7 @@ mod tests {
         assert_eq!(read(b"<!doctype html><html>"), ["it is not a sitemap: it starts with <html>"]);
         assert_eq!(read(b"Not found"), ["it is not XML, and has 1 line with no URL"]);
         assert_eq!(read(b"<?xml version='1.0' encoding='ISO-8859-1'?><urlset><url><loc>/caf\xe9</loc></url>")[0], "/café");
-        let padding = gzip(
-            &b"<a/>".repeat(1 << 18).iter().chain(&[b' '; 1 << 22]).copied().collect::<Vec<_>>(),
-        )
-        .repeat(14);
+        let padding = gzip(&[b"<a/>".repeat(1 << 18), vec![b' '; 1 << 22]].concat()).repeat(14);
         let said = read(&[gzip(b"<urlset>"), padding].concat());
         assert!(said[0].contains("limit of 64 MiB"), "{said:?}");
     }

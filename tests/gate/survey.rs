@@ -169,3 +169,14 @@ fn the_block_that_audit_suggests_keeps_the_hosts_limits_and_a_spent_limit_is_not
     );
     assert!(added.get("hours").is_some() && added.get("review").is_some());
 }
+
+#[test]
+fn a_bare_host_stays_on_https_if_its_robots_txt_answers_with_an_error() {
+    let site = Site::answering("https", |_| respond("500 Oops", ""));
+    let host = site.url("").replace("https://", "");
+    let home = Home::new("");
+    let audit = home.run(&["audit", "--json", &host]).success().json_lines().remove(0);
+    assert_eq!(audit["site"], site.url(""));
+    assert!(audit["refusal"][1].as_str().unwrap().contains("answered 500"), "{audit}");
+    assert_eq!(home.run(&["log"]).out.matches("AUDIT").count(), 1);
+}
