@@ -8,7 +8,7 @@ use hyper::{Method, StatusCode};
 use crate::http::headers;
 
 pub const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
-/// What a 304 repeats of the response that it stands for (RFC 9110 15.4.5), and our own.
+/// The headers that a 304 keeps (RFC 9110 15.4.5), and our own.
 pub const IN_A_304: [HeaderName; 9] = [
     header::AGE,
     CACHE_STATUS,
@@ -46,12 +46,10 @@ pub fn select(
     if status.is_success() && is_unchanged(request, stored) {
         return Selection::NotModified;
     }
+    let takes_range = method == Method::GET && status == StatusCode::OK;
     let range = headers::text(request, header::RANGE)
-        .filter(|_| method == Method::GET && status == StatusCode::OK);
-    range
-        .filter(|_| is_same_for_range(request, stored))
-        .and_then(|range| one_range(range, length))
-        .unwrap_or(Selection::Whole)
+        .filter(|_| takes_range && if_range_holds(request, stored));
+    range.and_then(|range| one_range(range, length)).unwrap_or(Selection::Whole)
 }
 
 fn is_unchanged(request: &HeaderMap, stored: &HeaderMap) -> bool {
@@ -60,27 +58,25 @@ fn is_unchanged(request: &HeaderMap, stored: &HeaderMap) -> bool {
         return headers::list(request, header::IF_NONE_MATCH)
             .any(|tag| tag == "*" || Some(opaque(tag)) == ours);
     }
-    let modified = || {
-        headers::date(stored, header::LAST_MODIFIED).or_else(|| headers::date(stored, header::DATE))
-    };
-    headers::date(request, header::IF_MODIFIED_SINCE)
-        .is_some_and(|since| modified().is_some_and(|modified| modified <= since))
+    let Some(since) = headers::date(request, header::IF_MODIFIED_SINCE) else { return false };
+    let modified = headers::date(stored, header::LAST_MODIFIED);
+    modified.or_else(|| headers::date(stored, header::DATE)).is_some_and(|it| it <= since)
 }
 
-fn is_same_for_range(request: &HeaderMap, stored: &HeaderMap) -> bool {
+fn if_range_holds(request: &HeaderMap, stored: &HeaderMap) -> bool {
     request.get(header::IF_RANGE).is_none_or(|condition| match condition.as_bytes() {
         [b'W', b'/', ..] => false,
         [b'"', ..] => stored.get(header::ETAG) == Some(condition),
         // A date is a strong validator only if the response is at least a second younger.
         _ => {
+            let date = |name| headers::date(stored, name);
             stored.get(header::LAST_MODIFIED) == Some(condition)
-                && headers::date(stored, header::DATE)
-                    > headers::date(stored, header::LAST_MODIFIED)
+                && date(header::DATE) > date(header::LAST_MODIFIED)
         }
     })
 }
 
-/// `None` for what is invalid or asks for several ranges, to which the whole is a right answer.
+/// `None` for an invalid range or for several, which may be answered with the whole body.
 fn one_range(field: &str, length: u64) -> Option<Selection> {
     let (_, spec) = field.split_once('=').filter(|(unit, _)| unit.eq_ignore_ascii_case("bytes"))?;
     let number = |text: &str| text.parse::<u64>().ok().filter(|_| !text.starts_with('+'));
@@ -88,46 +84,42 @@ fn one_range(field: &str, length: u64) -> Option<Selection> {
         ("", suffix) => length.saturating_sub(number(suffix)?)..length,
         (first, "") => number(first)?..length,
         (first, last) => {
-            let (first, last) = (number(first)?, number(last)?);
+            let first = number(first)?;
+            let last = number(last)?;
             (first <= last).then(|| first..last.saturating_add(1).min(length))?
         }
     };
-    (length > 0).then_some(if range.is_empty() {
-        Selection::Unsatisfiable
-    } else {
-        Selection::Part(range)
-    })
+    let selection =
+        if range.is_empty() { Selection::Unsatisfiable } else { Selection::Part(range) };
+    (length > 0).then_some(selection)
 }
 
 /// Makes a request conditional on the stored response, in place of the client's own conditions.
-pub fn ask_if_changed(request: &mut HeaderMap, stored: &HeaderMap) {
-    headers::retain(request, |name| {
-        name != header::IF_NONE_MATCH && name != header::IF_MODIFIED_SINCE
-    });
-    for (condition, validator) in
-        [(header::IF_NONE_MATCH, header::ETAG), (header::IF_MODIFIED_SINCE, header::LAST_MODIFIED)]
+pub fn make_conditional(request: &mut HeaderMap, stored: &HeaderMap) {
+    let conditions = [header::IF_NONE_MATCH, header::IF_MODIFIED_SINCE];
+    headers::retain(request, |name| !conditions.contains(name));
+    for (condition, validator) in conditions.into_iter().zip([header::ETAG, header::LAST_MODIFIED])
     {
         request.extend(stored.get(validator).map(|value| (condition, value.clone())));
     }
 }
 
 /// The stored fields, updated by a 304. `None` if that is about some other response (4.3.4).
-pub fn freshened(stored: &HeaderMap, news: &HeaderMap) -> Option<HeaderMap> {
+pub fn freshened(stored: &HeaderMap, update: &HeaderMap) -> Option<HeaderMap> {
     let agrees = |validator: HeaderName| {
-        let [old, new] = [stored, news].map(|fields| headers::text(fields, &validator).map(opaque));
+        let [old, new] =
+            [stored, update].map(|fields| headers::text(fields, &validator).map(opaque));
         Some(old? == new?)
     };
     if agrees(header::ETAG).or_else(|| agrees(header::LAST_MODIFIED)) == Some(false) {
         return None;
     }
-    let is_news = |name: &HeaderName| !OF_THE_BYTES.contains(&name.as_str());
-    // The old Date and Age would make it look as old as before.
+    let may_change = |name: &HeaderName| !OF_THE_BYTES.contains(&name.as_str());
+    // The old Date and Age always go, or the response would look as old as before.
     let is_replaced = |name: &HeaderName| {
-        news.contains_key(name) && is_news(name) || name == header::AGE || name == header::DATE
+        update.contains_key(name) && may_change(name) || name == header::AGE || name == header::DATE
     };
-    let fields = stored
-        .iter()
-        .filter(|(name, _)| !is_replaced(name))
-        .chain(news.iter().filter(|(name, _)| is_news(name)));
+    let kept = stored.iter().filter(|(name, _)| !is_replaced(name));
+    let fields = kept.chain(update.iter().filter(|(name, _)| may_change(name)));
     Some(fields.map(|(name, value)| (name.clone(), value.clone())).collect())
 }

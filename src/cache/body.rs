@@ -15,10 +15,28 @@ use parking_lot::Mutex;
 use tokio::task::{JoinHandle, spawn_blocking};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::entry::Content;
-use crate::upstream::{ErrorKind, UpstreamError};
+use crate::upstream::{PolledFrame, UpstreamError};
 
 const READ_SIZE: u64 = 256 << 10;
+
+#[derive(Debug, Clone)]
+pub enum Content {
+    Memory(Bytes),
+    File(Arc<BodyFile>),
+}
+
+impl Content {
+    pub fn len(&self) -> u64 {
+        match self {
+            Self::Memory(bytes) => bytes.len() as u64,
+            Self::File(file) => file.length,
+        }
+    }
+
+    pub fn in_memory(&self) -> &[u8] {
+        if let Self::Memory(bytes) = self { bytes } else { &[] }
+    }
+}
 
 /// A body too large to keep in memory.
 #[derive(Debug)]
@@ -26,7 +44,7 @@ pub struct BodyFile {
     pub path: PathBuf,
     pub length: u64,
     pub checksum: u64,
-    /// The file's time of change when its checksum was last seen to be right.
+    /// The file's ctime when its checksum last matched.
     verified: Mutex<Option<(i64, i64)>>,
 }
 
@@ -41,7 +59,8 @@ impl BodyFile {
         let changed = file.metadata().map(|it| Some((it.ctime(), it.ctime_nsec())))?;
         let mut verified = self.verified.lock();
         if *verified != changed {
-            let (mut hasher, mut buffer) = (Xxh3::new(), vec![0; READ_SIZE as usize]);
+            let mut hasher = Xxh3::new();
+            let mut buffer = vec![0; READ_SIZE as usize];
             while let read @ 1.. = file.read(&mut buffer)? {
                 hasher.update(&buffer[..read]);
             }
@@ -80,9 +99,7 @@ impl Stored {
 
     pub(super) fn part(self, range: Range<u64>) -> Self {
         match self {
-            Self::Memory(bytes) => {
-                Self::Memory(bytes.slice(range.start as usize..range.end as usize))
-            }
+            Self::Memory(all) => Self::Memory(all.slice(range.start as usize..range.end as usize)),
             Self::File(body) => Self::File(FileBody { left: range, ..*body }.into()),
         }
     }
@@ -92,28 +109,24 @@ impl Body for FileBody {
     type Data = Bytes;
     type Error = UpstreamError;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, UpstreamError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> PolledFrame {
         let Self { file, left, reading } = self.get_mut();
         if left.is_empty() {
             return Poll::Ready(None);
         }
         let read = reading.get_or_insert_with(|| {
-            let (file, offset, length) =
-                (file.clone(), left.start, READ_SIZE.min(left.end - left.start));
+            let file = file.clone();
+            let Range { start, end } = *left;
             spawn_blocking(move || {
-                let mut chunk = vec![0; length as usize];
-                file.read_exact_at(&mut chunk, offset).map(|()| chunk.into())
+                let mut chunk = vec![0; READ_SIZE.min(end - start) as usize];
+                file.read_exact_at(&mut chunk, start).map(|()| chunk.into())
             })
         });
         let chunk = ready!(Pin::new(read).poll(cx)).unwrap_or_else(|error| Err(error.into()));
         *reading = None;
         left.start += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
-        Poll::Ready(Some(chunk.map(Frame::data).map_err(|error| {
-            UpstreamError::new(ErrorKind::Other, format!("cannot read the cache: {error}"))
-        })))
+        let failed = |error| UpstreamError::other(format!("cannot read the cache: {error}"));
+        Poll::Ready(Some(chunk.map(Frame::data).map_err(failed)))
     }
 
     fn is_end_stream(&self) -> bool {

@@ -23,20 +23,14 @@ const CREDENTIAL_WORDS: &[&str] = &[
     "xsrf",
 ];
 
-/// Sites take credentials under many names, and seldom mark the answers private.
+/// Sites accept credentials under many names, and seldom mark the responses private.
 pub fn is_credential(name: &HeaderName) -> bool {
     match name.as_str() {
-        // The usual ones, and those that only look like credentials.
-        "host"
-        | "user-agent"
-        | "accept"
-        | "accept-encoding"
-        | "accept-language"
-        | "connection"
-        | "referer"
-        | "proxy-connection"
-        | "proxy-authorization"
-        | "authority" => false,
+        // A shortcut for the commonest headers.
+        "host" | "user-agent" | "connection" | "referer" | "proxy-connection" => false,
+        "accept" | "accept-encoding" | "accept-language" => false,
+        // These only look like credentials for the site.
+        "proxy-authorization" | "authority" => false,
         name => CREDENTIAL_WORDS.iter().any(|word| name.contains(word)),
     }
 }
@@ -44,7 +38,7 @@ pub fn is_credential(name: &HeaderName) -> bool {
 #[derive(Debug, Default)]
 pub struct RequestDirectives {
     pub has_credentials: bool,
-    /// It carries a condition that only the site can decide, or asks for another protocol.
+    /// It has a condition that only the site can evaluate, or asks for an upgrade.
     pub is_for_site_alone: bool,
     pub no_store: bool,
     pub only_if_cached: bool,
@@ -74,7 +68,7 @@ impl RequestDirectives {
                 header::IF_MATCH | header::IF_UNMODIFIED_SINCE | header::UPGRADE => {
                     directives.is_for_site_alone = true
                 }
-                // The fields that it names would select a response without reaching the site.
+                // Headers that it names would be in the cache key, but never reach the site.
                 header::CONNECTION => {
                     directives.is_for_site_alone |= !headers::nominated(fields).is_empty()
                 }
@@ -105,12 +99,9 @@ impl RequestDirectives {
             return Fit::Stale;
         };
         let lifetime = stored.lifetime(heuristic_freshness);
-        let tolerated = lifetime
-            .saturating_add(self.max_stale.filter(|_| !stored.never_stale).unwrap_or_default());
-        if age + self.min_fresh < tolerated
-            && !self.no_cache
-            && self.max_age.is_none_or(|max_age| age < max_age)
-        {
+        let max_stale = self.max_stale.filter(|_| !stored.never_stale).unwrap_or_default();
+        let is_wanted = !self.no_cache && self.max_age.is_none_or(|max_age| age < max_age);
+        if is_wanted && age + self.min_fresh < lifetime.saturating_add(max_stale) {
             Fit::Usable
         } else if age < lifetime {
             Fit::Unwanted

@@ -11,15 +11,14 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwap;
-use foldhash::HashMap;
 use rusqlite::{Connection, OpenFlags, Params};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::bloom::BloomFilter;
-use super::body::BodyFile;
-use super::entry::{Content, Entry, Head, Url};
-use super::tiers::MAX_VARIANTS;
+use super::body::{BodyFile, Content};
+use super::entry::{Entry, Head, MAX_VARIANTS, Url};
+use super::sessions::Logins;
 use crate::store::{Pending, Store, WhenDamaged};
 
 const SCHEMA: &str = "
@@ -51,9 +50,9 @@ const SCHEMA: &str = "
 const ROW_OVERHEAD: u64 = 300;
 /// With more than this waiting to be written, new entries stay in memory alone.
 const MAX_QUEUED_BYTES: u64 = 32 << 20;
-/// The cache stops short of a full disk by this much or a twentieth, which is left for the journal.
+/// Left free for the journal: this much, or a twentieth of the disk if that is less.
 const KEEP_FREE: u64 = 1 << 30;
-/// Writing a row again for every hit would cost more than the order of eviction gains.
+/// Updating `used` on every hit would cost more than exact LRU order is worth.
 const TOUCH_AFTER_SECONDS: i64 = 600;
 const SAVE_COUNTERS: usize = 1024;
 
@@ -72,9 +71,9 @@ pub struct Disk {
     queued: AtomicU64,
     /// How many saves are queued, by URL hash. A rescan drops their URLs from the Bloom filter.
     queued_saves: [AtomicU32; SAVE_COUNTERS],
-    /// In body files that are still being written.
+    /// Bytes in body files that are still being written.
     reserved: AtomicU64,
-    /// Body files are named by numbers from the time of starting on.
+    /// Body files are numbered upward from the start time, in microseconds.
     first_file: u64,
     next_file: AtomicU64,
     is_short_of_space: AtomicBool,
@@ -85,15 +84,15 @@ fn now() -> i64 {
 }
 
 /// The first release left most headers out of its keys, so none of its entries can be trusted.
-/// Their body files go as orphans.
+/// Their body files are then deleted as orphans.
 fn discard_if_unversioned(index: &Path) -> io::Result<()> {
     let version = Connection::open_with_flags(index, OpenFlags::SQLITE_OPEN_READ_WRITE)
         .and_then(|it| it.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0)));
-    // Closing it has folded its write-ahead log in.
+    // Closing the connection has merged the write-ahead log, so only this file is left.
     if version == Ok(0) { fs::remove_file(index) } else { Ok(()) }
 }
 
-fn load_logins(database: &Connection) -> rusqlite::Result<HashMap<u64, SystemTime>> {
+fn load_logins(database: &Connection) -> rusqlite::Result<Logins> {
     let login = |row: &rusqlite::Row| {
         let (key, nanosecond): (i64, i64) = row.try_into()?;
         Ok((key as u64, SystemTime::UNIX_EPOCH + Duration::from_nanos(nanosecond as u64)))
@@ -103,10 +102,7 @@ fn load_logins(database: &Connection) -> rusqlite::Result<HashMap<u64, SystemTim
 
 impl Disk {
     /// Also returns the time of each login that was saved.
-    pub async fn open(
-        folder: &Path,
-        limit: u64,
-    ) -> anyhow::Result<(Arc<Self>, HashMap<u64, SystemTime>)> {
+    pub async fn open(folder: &Path, limit: u64) -> anyhow::Result<(Arc<Self>, Logins)> {
         fs::create_dir_all(folder.join("bodies"))?;
         discard_if_unversioned(&folder.join("index.db"))?;
         let first_file = jiff::Timestamp::now().as_microsecond() as u64;
@@ -125,14 +121,12 @@ impl Disk {
         });
         let logins = match disk.run(|_, database| load_logins(database)).await {
             // The store has begun a new index, which has no pages for a login to affect.
-            Err(error) if error.is_damage => HashMap::default(),
+            Err(error) if error.is_damage => Logins::default(),
             loaded => loaded?,
         };
-        // The gate serves meanwhile.
-        disk.run(|disk, database| {
-            disk.rescan(database).and_then(|()| disk.delete_orphans(database))
-        })
-        .detach();
+        // In the background, so that the gate can start serving.
+        disk.run(Self::rescan).detach();
+        disk.run(Self::delete_orphans).detach();
         Ok((disk, logins))
     }
 
@@ -163,9 +157,8 @@ impl Disk {
             select.query_map((), |row| row.get(0))?.collect::<Result<_, _>>()?;
         for file in fs::read_dir(&self.bodies).into_iter().flatten().flatten() {
             let name = file.file_name().to_string_lossy().into_owned();
-            let is_ours = name.parse().is_ok_and(|number| {
-                (self.first_file..self.next_file.load(Relaxed)).contains(&number)
-            });
+            let of_this_run = self.first_file..self.next_file.load(Relaxed);
+            let is_ours = name.parse().is_ok_and(|number| of_this_run.contains(&number));
             if !is_ours && !named.contains(&name) {
                 _ = fs::remove_file(file.path());
             }
@@ -176,29 +169,33 @@ impl Disk {
     /// Oldest first. Rows that fail their checksum are left out.
     pub fn load(self: &Arc<Self>, url: Url) -> Pending<Vec<Arc<Entry>>> {
         self.run(move |disk, database| {
-            let mut select = database.prepare_cached("SELECT file, length, checksum, head, body FROM entries WHERE url = ? ORDER BY rowid")?;
-            let entry = |row: &rusqlite::Row| {
-                let (file, length, checksum, head, body): (Option<String>, i64, i64, Vec<u8>, Vec<u8>) = row.try_into().ok()?;
-                // One number guards both: the head's hash, mixed with the body's.
-                let body_checksum = checksum as u64 ^ xxh3_64_with_seed(&head, length as u64);
-                let content = match file {
-                    Some(name) => Content::File(BodyFile::new(disk.bodies.join(name), length as u64, body_checksum).into()),
-                    None => (xxh3_64(&body) == body_checksum).then(|| Content::Memory(body.into()))?,
-                };
-                Some(Arc::new(Entry::new(Head::from_bytes(&url, &head)?, content)))
-            };
-            let entries = select.query_map([url.hash as i64], |row| Ok(entry(row)))?.filter_map(Result::transpose).collect();
-            database.prepare_cached("UPDATE entries SET used = ?1 WHERE url = ?2 AND used < ?1 - ?3")?.execute((now(), url.hash as i64, TOUCH_AFTER_SECONDS))?;
+            let select = "SELECT file, length, checksum, head, body FROM entries WHERE url = ? ORDER BY rowid";
+            let mut select = database.prepare_cached(select)?;
+            let rows = select.query_map([url.hash as i64], |row| Ok(disk.entry_in(row, &url)))?;
+            let entries = rows.filter_map(Result::transpose).collect();
+            let touch = "UPDATE entries SET used = ?1 WHERE url = ?2 AND used < ?1 - ?3";
+            database.prepare_cached(touch)?.execute((now(), url.hash as i64, TOUCH_AFTER_SECONDS))?;
             entries
         })
     }
 
+    fn entry_in(&self, row: &rusqlite::Row, url: &Url) -> Option<Arc<Entry>> {
+        type Columns = (Option<String>, i64, i64, Vec<u8>, Vec<u8>);
+        let (file, length, checksum, head, body): Columns = row.try_into().ok()?;
+        // The stored checksum is the head's XOR the body's, so it covers both.
+        let checksum = checksum as u64 ^ xxh3_64_with_seed(&head, length as u64);
+        let content = match file.map(|name| self.bodies.join(name)) {
+            Some(path) => Content::File(BodyFile::new(path, length as u64, checksum).into()),
+            None => (xxh3_64(&body) == checksum).then(|| Content::Memory(body.into()))?,
+        };
+        Some(Entry::new(Head::from_bytes(url, &head)?, content).into())
+    }
+
     pub fn save(self: &Arc<Self>, entry: Arc<Entry>) {
         let weight = entry.weight() as u64;
-        if self.queued.load(Relaxed) > MAX_QUEUED_BYTES
-            && matches!(entry.content, Content::Memory(_))
-        {
-            // What it replaces must still go.
+        let is_backed_up = self.queued.load(Relaxed) > MAX_QUEUED_BYTES;
+        if is_backed_up && matches!(entry.content, Content::Memory(_)) {
+            // It is not saved, but the row that it replaces must still go.
             return self.delete_slot(&entry.head).detach();
         }
         self.queued.fetch_add(weight, Relaxed);
@@ -226,24 +223,21 @@ impl Disk {
     pub fn touch(self: &Arc<Self>, entry: &Entry, now: SystemTime) {
         let now = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs() as i64;
         let if_due = |last| (now - last >= TOUCH_AFTER_SECONDS).then_some(now);
-        if entry.touched_at.try_update(Relaxed, Relaxed, if_due).is_ok() {
+        let claimed = entry.touched_at.try_update(Relaxed, Relaxed, if_due);
+        if claimed.is_ok() {
             let touch = "UPDATE entries SET used = ? WHERE url = ? AND slot = ?";
             let values = (now, entry.head.url.hash as i64, entry.head.slot() as i64);
             self.run(move |_, database| database.prepare_cached(touch)?.execute(values)).detach();
         }
     }
 
-    fn insert(
-        &self,
-        database: &Connection,
-        Entry { head, content, .. }: &Entry,
-    ) -> rusqlite::Result<()> {
-        let (url, slot, head_bytes) = (head.url.hash as i64, head.slot() as i64, head.to_bytes());
+    fn insert(&self, database: &Connection, entry: &Entry) -> rusqlite::Result<()> {
+        let Entry { head, content, .. } = entry;
+        let url = head.url.hash as i64;
+        let slot = head.slot() as i64;
         let (file, body_checksum) = match content {
             Content::Memory(body) => (None, xxh3_64(body)),
-            Content::File(file) => {
-                (file.path.file_name().and_then(|name| name.to_str()), file.checksum)
-            }
+            Content::File(it) => (it.path.file_name().and_then(|name| name.to_str()), it.checksum),
         };
         let replaced = "url = ?1 AND (slot = ?2 OR rowid NOT IN (SELECT rowid FROM entries WHERE url = ?1 AND slot != ?2 ORDER BY rowid DESC LIMIT ?3))";
         self.delete(database, replaced, (url, slot, MAX_VARIANTS as i64 - 1), file)?;
@@ -251,49 +245,32 @@ impl Disk {
         if file.is_none() && self.check_space().is_err() {
             return Ok(());
         }
-        let (length, checksum) =
-            (content.len(), body_checksum ^ xxh3_64_with_seed(&head_bytes, content.len()));
-        // SQLite's pages are never quite full.
-        let size = length
-            + (content.in_memory().len() as u64).min(4096) / 2
-            + head_bytes.len() as u64
-            + ROW_OVERHEAD;
         let host = head.url.origin.host().as_str();
-        let row = (
-            url,
-            slot,
-            host,
-            now(),
-            size as i64,
-            file,
-            length as i64,
-            checksum as i64,
-            head_bytes,
-            content.in_memory(),
-        );
-        database
-            .prepare_cached("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?
-            .execute(row)?;
+        let head = head.to_bytes();
+        let body = content.in_memory();
+        let length = content.len() as i64;
+        let checksum = (body_checksum ^ xxh3_64_with_seed(&head, content.len())) as i64;
+        // SQLite's pages are never quite full.
+        let slack = (body.len() as u64).min(4096) / 2;
+        let size = content.len() + slack + head.len() as u64 + ROW_OVERHEAD;
+        let row = (url, slot, host, now(), size as i64, file, length, checksum, head, body);
+        let insert = "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+        database.prepare_cached(insert)?.execute(row)?;
         self.used.fetch_add(size, Relaxed);
         if self.bloom.load().is_crowded() { self.rescan(database) } else { self.evict(database) }
     }
 
     fn evict(&self, database: &Connection) -> rusqlite::Result<()> {
+        let least_recent = "rowid = (SELECT rowid FROM entries ORDER BY used LIMIT 1)";
         while self.used.load(Relaxed) > self.limit {
-            if self.delete(
-                database,
-                "rowid = (SELECT rowid FROM entries ORDER BY used LIMIT 1)",
-                (),
-                None,
-            )? == 0
-            {
+            if self.delete(database, least_recent, (), None)? == 0 {
                 self.used.store(0, Relaxed);
             }
         }
         Ok(())
     }
 
-    /// Deletes rows and their files, but for a file that is about to be named again.
+    /// Deletes rows and their files, except `kept_file`, which a new row is about to use.
     fn delete(
         &self,
         database: &Connection,
@@ -301,16 +278,14 @@ impl Disk {
         values: impl Params,
         kept_file: Option<&str>,
     ) -> rusqlite::Result<u64> {
-        let mut delete = database.prepare_cached(&format!(
-            "DELETE FROM entries WHERE {condition} RETURNING size, file"
-        ))?;
+        let delete = format!("DELETE FROM entries WHERE {condition} RETURNING size, file");
+        let mut delete = database.prepare_cached(&delete)?;
         let mut count = 0;
         for row in delete.query_map(values, |row| <(i64, Option<String>)>::try_from(row))? {
             let (size, file) = row?;
             self.used.store(self.used.load(Relaxed).saturating_sub(size as u64), Relaxed);
-            if let Some(name) =
-                file.filter(|name| Some(name.as_str()) != kept_file && name.parse::<u64>().is_ok())
-            {
+            let unwanted = file.filter(|name| Some(name.as_str()) != kept_file);
+            if let Some(name) = unwanted.filter(|name| name.parse::<u64>().is_ok()) {
                 _ = fs::remove_file(self.bodies.join(name));
             }
             count += 1;
@@ -321,8 +296,8 @@ impl Disk {
     pub fn save_login(self: &Arc<Self>, key: u64, at: SystemTime) {
         let nanosecond = at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos();
         let row = (key as i64, nanosecond as i64);
-        self.run(move |_, database| database.execute("REPLACE INTO logins VALUES (?, ?)", row))
-            .detach();
+        let save = "REPLACE INTO logins VALUES (?, ?)";
+        self.run(move |_, database| database.execute(save, row)).detach();
     }
 
     pub fn delete_slot(self: &Arc<Self>, head: &Head) -> Pending<u64> {
@@ -356,10 +331,11 @@ impl Disk {
 
     fn check_space(&self) -> io::Result<()> {
         let volume = rustix::fs::statvfs(&self.bodies)?;
-        let [free, all] =
-            [volume.f_bavail, volume.f_blocks].map(|blocks| blocks.saturating_mul(volume.f_frsize));
+        let free = volume.f_bavail.saturating_mul(volume.f_frsize);
+        let all = volume.f_blocks.saturating_mul(volume.f_frsize);
         let is_short = free < KEEP_FREE.min(all / 20);
-        if self.is_short_of_space.swap(is_short, Relaxed) != is_short && is_short {
+        let was_short = self.is_short_of_space.swap(is_short, Relaxed);
+        if is_short && !was_short {
             tracing::warn!("the disk is nearly full, so responses are cached in memory alone");
         }
         if is_short { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
@@ -370,7 +346,7 @@ impl Disk {
         File::create_new(&path).map(|file| (path, file))
     }
 
-    /// Files that are being written may take half of the limit. Whatever the answer, `release` must follow.
+    /// Files that are being written may take half of the limit. Call `release` even if this fails.
     pub fn reserve(&self, bytes: u64) -> io::Result<()> {
         if self.reserved.fetch_add(bytes, Relaxed) + bytes > self.limit / 2 {
             return Err(io::ErrorKind::FileTooLarge.into());

@@ -1,7 +1,6 @@
 //! One stored response.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 use std::time::SystemTime;
 
@@ -13,12 +12,15 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::answer::CACHE_STATUS;
-use super::body::BodyFile;
-use super::freshness::Freshness;
-use super::{key, sessions};
+use super::body::Content;
+use super::freshness::{Freshness, sets_cookies};
+use super::key;
 use crate::target::{Origin, Target};
 
-/// A URL that holds no slice of a connection's buffer.
+/// For one URL, over all User-Agents and routes. The oldest is dropped first.
+pub const MAX_VARIANTS: usize = 64;
+
+/// An owned copy of a `Target`, which would keep a connection's whole buffer alive.
 #[derive(Debug, Clone)]
 pub struct Url {
     pub origin: Origin,
@@ -27,27 +29,22 @@ pub struct Url {
 }
 
 impl Url {
-    /// Stored, so it never changes. Equal hashes are always followed by a full comparison.
+    /// It is stored on disk, so it must never change. Equal hashes are always followed by a full comparison.
     pub fn hash_of(target: &Target) -> u64 {
-        xxh3_64_with_seed(
-            target.path_and_query().as_str().as_bytes(),
-            xxh3_64(target.origin.as_str().as_bytes()),
-        )
+        let origin = xxh3_64(target.origin.as_str().as_bytes());
+        xxh3_64_with_seed(target.path_and_query().as_str().as_bytes(), origin)
     }
 
     pub fn of(target: &Target) -> Self {
-        Self {
-            origin: target.origin.clone(),
-            path: target.path_and_query().as_str().into(),
-            hash: Self::hash_of(target),
-        }
+        let path = target.path_and_query().as_str().into();
+        Self { origin: target.origin.clone(), path, hash: Self::hash_of(target) }
     }
 
     pub fn is(&self, target: &Target) -> bool {
         *self.path == *target.path_and_query().as_str() && self.origin == target.origin
     }
 
-    /// What the disk holds in its place, since a URL can carry a credential.
+    /// Stored in place of the URL, since a URL can carry a credential.
     pub fn sha256(&self) -> String {
         crate::tls::sha256_hex(format!("{}{}", self.origin, self.path).as_bytes())
     }
@@ -78,12 +75,6 @@ pub struct Head {
     pub freshness: Freshness,
 }
 
-#[derive(Debug, Clone)]
-pub enum Content {
-    Memory(Bytes),
-    File(Arc<BodyFile>),
-}
-
 #[derive(Debug)]
 pub struct Entry {
     pub head: Head,
@@ -101,9 +92,8 @@ impl Head {
             Some((name.clone(), HeaderValue::from_maybe_shared(values.split_to(value.len())).ok()?))
         };
         let mut fields: HeaderMap = fields.iter().map(copy).collect::<Option<_>>()?;
-        fields
-            .entry(header::DATE)
-            .or_insert(httpdate::fmt_http_date(provenance.received).try_into().ok()?);
+        let date = httpdate::fmt_http_date(provenance.received).try_into().ok()?;
+        fields.entry(header::DATE).or_insert(date);
         let status = StatusCode::from_u16(provenance.status).ok()?;
         Some(Self {
             url,
@@ -145,29 +135,16 @@ impl Head {
             .filter(|_| sha256 == url.sha256())
     }
 
-    /// Entries of one URL that agree in this replace each other.
+    /// A new entry replaces the one with the same URL and slot.
     pub fn slot(&self) -> u64 {
         let Provenance { variant, scope, received, .. } = self.provenance;
         let slot = xxh3_64_with_seed(&variant.to_le_bytes(), scope);
-        if !sessions::sets_cookies(&self.fields) {
+        if !sets_cookies(&self.fields) {
             return slot;
         }
         // Each is a session of its own, and a run may open several.
         let time = received.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         xxh3_64_with_seed(&time.as_nanos().to_le_bytes(), slot)
-    }
-}
-
-impl Content {
-    pub fn len(&self) -> u64 {
-        match self {
-            Self::Memory(bytes) => bytes.len() as u64,
-            Self::File(file) => file.length,
-        }
-    }
-
-    pub fn in_memory(&self) -> &[u8] {
-        if let Self::Memory(bytes) = self { bytes } else { &[] }
     }
 }
 

@@ -13,12 +13,12 @@ use hyper::header::CONTENT_ENCODING;
 use tokio::task::{JoinHandle, spawn_blocking};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::body::BodyFile;
-use super::entry::{Content, Entry, Head};
-use super::lock::{LockStatus, WritePermit};
+use super::body::{BodyFile, Content};
+use super::entry::{Entry, Head};
+use super::lock::{self, LockStatus, WritePermit};
 use super::tiers::{Cache, Epoch};
 use crate::http::headers::is_html;
-use crate::upstream::{Download, UpstreamError, challenger, decode_start};
+use crate::upstream::{Download, PolledFrame, UpstreamError, challenger, decode_start};
 
 /// A larger body goes to a file of its own, in pieces of this size.
 const MAX_SIZE_IN_MEMORY: usize = 512 << 10;
@@ -31,7 +31,7 @@ pub struct Filling {
     fill: Option<Box<Fill>>,
 }
 
-pub(super) struct Fill {
+struct Fill {
     cache: Arc<Cache>,
     head: Head,
     epoch: Epoch,
@@ -67,9 +67,8 @@ impl Spill {
     }
 
     fn finish(mut self) -> Option<Content> {
-        Some(Content::File(
-            BodyFile::new(self.path.take()?, self.length, self.hasher.digest()).into(),
-        ))
+        let file = BodyFile::new(self.path.take()?, self.length, self.hasher.digest());
+        Some(Content::File(file.into()))
     }
 }
 
@@ -80,26 +79,16 @@ impl Drop for Spill {
 }
 
 impl Fill {
-    pub fn new(
-        cache: Arc<Cache>,
-        head: Head,
-        epoch: Epoch,
-        write_permit: Option<WritePermit>,
-    ) -> Self {
-        Self { cache, head, epoch, write_permit, buffer: Vec::new(), writing: None, spill: None }
-    }
-
     fn write_buffer(&mut self) -> JoinHandle<io::Result<Spill>> {
-        let (spill, cache, bytes) =
-            (self.spill.take(), self.cache.clone(), std::mem::take(&mut self.buffer));
+        let spill = self.spill.take();
+        let cache = self.cache.clone();
+        let bytes = std::mem::take(&mut self.buffer);
         spawn_blocking(move || Spill::append(spill, cache, &bytes))
     }
 
     fn commit(self, content: Content) {
         self.cache.put(Entry::new(self.head, content), self.epoch);
-        self.write_permit
-            .into_iter()
-            .for_each(|write_permit| write_permit.release(LockStatus::Stored));
+        lock::release(self.write_permit, LockStatus::Stored);
     }
 
     /// Some challenges show only in their page.
@@ -116,10 +105,7 @@ impl Fill {
 
     fn finish(mut self) {
         if self.is_challenge() {
-            return self
-                .write_permit
-                .into_iter()
-                .for_each(|write_permit| write_permit.release(LockStatus::NotStorable));
+            return lock::release(self.write_permit, LockStatus::NotStorable);
         }
         if self.spill.is_none() && self.buffer.len() <= MAX_SIZE_IN_MEMORY {
             let body = std::mem::take(&mut self.buffer).into_boxed_slice();
@@ -135,14 +121,22 @@ impl Fill {
 }
 
 impl Filling {
-    pub(super) fn new(body: Download, fill: Fill) -> Self {
-        fill.write_permit.iter().for_each(WritePermit::progress);
-        let mut filling = Self { body, fill: Some(fill.into()) };
-        // An empty body is never asked for.
-        if let Some(fill) = filling.fill.take_if(|_| filling.body.is_end_stream()) {
+    pub(super) fn new(
+        body: Download,
+        cache: Arc<Cache>,
+        head: Head,
+        epoch: Epoch,
+        write_permit: Option<WritePermit>,
+    ) -> Self {
+        write_permit.iter().for_each(WritePermit::progress);
+        let buffer = Vec::new();
+        let fill = Fill { cache, head, epoch, write_permit, buffer, writing: None, spill: None };
+        // An empty body is never polled.
+        if body.is_end_stream() {
             fill.finish();
+            return Self { body, fill: None };
         }
-        filling
+        Self { body, fill: Some(fill.into()) }
     }
 }
 
@@ -150,10 +144,7 @@ impl Body for Filling {
     type Data = Bytes;
     type Error = UpstreamError;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, UpstreamError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> PolledFrame {
         let this = self.get_mut();
         if let Some(fill) = &mut this.fill
             && let Some(writing) = &mut fill.writing
@@ -161,17 +152,13 @@ impl Body for Filling {
             fill.spill = ready!(Pin::new(writing).poll(cx)).ok().and_then(Result::ok);
             fill.writing = None;
             // A full disk stops the caching, and not the transfer.
-            if let Some(write_permit) =
-                this.fill.take_if(|fill| fill.spill.is_none()).and_then(|fill| fill.write_permit)
-            {
-                write_permit.release(LockStatus::NotStorable);
+            if let Some(failed) = this.fill.take_if(|fill| fill.spill.is_none()) {
+                lock::release(failed.write_permit, LockStatus::NotStorable);
             }
         }
         let next = ready!(Pin::new(&mut this.body).poll_frame(cx));
-        match (
-            this.fill.take(),
-            next.as_ref().map(|frame| frame.as_ref().ok().and_then(Frame::data_ref)),
-        ) {
+        let data = next.as_ref().map(|frame| frame.as_ref().ok().and_then(Frame::data_ref));
+        match (this.fill.take(), data) {
             (Some(fill), None) => fill.finish(),
             (Some(mut fill), Some(Some(data))) => {
                 fill.buffer.extend_from_slice(data);

@@ -5,7 +5,6 @@ use std::time::{Duration, SystemTime};
 use hyper::StatusCode;
 use hyper::header::{self, HeaderMap};
 
-use super::sessions::sets_cookies;
 use crate::http::headers;
 
 const MAX_HEURISTIC_LIFETIME: Duration = Duration::from_hours(24);
@@ -13,7 +12,7 @@ const MAX_HEURISTIC_LIFETIME: Duration = Duration::from_hours(24);
 const MAX_DELTA: u64 = 1 << 31;
 /// RFC 9110 15.1, less 501.
 const CACHEABLE_BY_DEFAULT: [u16; 10] = [200, 203, 204, 300, 301, 308, 404, 405, 410, 414];
-/// Parts, answers to one request's conditions, and refusals that a retry may get past.
+/// Partial content, answers to one request's conditions, and refusals that a retry may get past.
 const NEVER_STORED: [u16; 12] = [206, 304, 401, 402, 403, 407, 408, 412, 416, 428, 429, 431];
 
 /// The directives of a Cache-Control field, each with its argument.
@@ -45,6 +44,10 @@ fn has_explicit_lifetime(fields: &HeaderMap) -> bool {
 
 fn heuristic_freshness(status: StatusCode, fields: &HeaderMap) -> bool {
     CACHEABLE_BY_DEFAULT.contains(&status.as_u16()) || has(fields, &["public"])
+}
+
+pub fn sets_cookies(fields: &HeaderMap) -> bool {
+    fields.contains_key(header::SET_COOKIE) || fields.contains_key("set-cookie2")
 }
 
 pub fn has_validator(fields: &HeaderMap) -> bool {
@@ -89,37 +92,31 @@ impl Freshness {
     ) -> Self {
         let between = |from, to: SystemTime| to.duration_since(from).unwrap_or_default();
         let date = headers::date(fields, header::DATE).unwrap_or(received);
-        let expires = || {
-            let dates = fields
-                .get_all(header::EXPIRES)
-                .iter()
-                .map(|it| httpdate::parse_http_date(it.to_str().ok()?.trim()).ok());
-            dates
-                .map(|expires| expires.map_or(Duration::ZERO, |expires| between(date, expires)))
-                .min()
+        let until = |expires: &header::HeaderValue| {
+            Some(between(date, httpdate::parse_http_date(expires.to_str().ok()?.trim()).ok()?))
         };
+        let expires =
+            fields.get_all(header::EXPIRES).iter().map(|it| until(it).unwrap_or_default());
         // The first member counts, and an invalid one is ignored (RFC 9111 5.1).
         let age = headers::list(fields, header::AGE).next().and_then(delta_seconds);
-        let modified = headers::date(fields, header::LAST_MODIFIED)
-            .filter(|_| heuristic_freshness(status, fields));
+        let guess = headers::date(fields, header::LAST_MODIFIED)
+            .filter(|_| heuristic_freshness(status, fields))
+            .map_or(Duration::ZERO, |modified| between(modified, date) / 10);
         // Date is rounded down to the second, which alone must not age a response.
         let apparent_age = Duration::from_secs(between(date, received).as_secs());
+        let corrected_age = age.unwrap_or_default() + between(requested, received);
+        let max_age = seconds(fields, "s-maxage").or_else(|| seconds(fields, "max-age"));
         Self {
             received,
-            age_when_received: apparent_age
-                .max(age.unwrap_or_default() + between(requested, received)),
-            lifetime: seconds(fields, "s-maxage")
-                .or_else(|| seconds(fields, "max-age"))
-                .or_else(expires),
-            guess: modified.map_or(Duration::ZERO, |modified| {
-                (between(modified, date) / 10).min(MAX_HEURISTIC_LIFETIME)
-            }),
+            age_when_received: apparent_age.max(corrected_age),
+            lifetime: max_age.or_else(|| expires.min()),
+            guess: guess.min(MAX_HEURISTIC_LIFETIME),
             always_revalidate: has(fields, &["no-cache"]),
             never_stale: has(fields, &["must-revalidate", "proxy-revalidate", "s-maxage"]),
         }
     }
 
-    /// `None` if the clock has been set back, so that nothing can be said.
+    /// `None` if the clock has been set back.
     pub fn time_held(&self, now: SystemTime) -> Option<Duration> {
         now.duration_since(self.received).ok()
     }

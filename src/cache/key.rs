@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::config::FieldName;
 use crate::http::headers;
 
-/// Changed with the meaning of a key, so that no entry with an older key is ever matched.
+/// Raise this when the meaning of a key changes, so that older entries never match.
 const VERSION: u64 = 2;
 
 /// Whether a header stays out of the key unless `Vary` names it.
@@ -24,17 +24,10 @@ fn cannot_change_a_page(name: &HeaderName, request: &HeaderMap) -> bool {
         "prefer" => headers::list(request, name).all(|it| it.starts_with("wait=")),
         // Tracing.
         "baggage" => headers::list(request, name).all(|it| it.starts_with("sentry-")),
-        "traceparent"
-        | "tracestate"
-        | "b3"
-        | "sentry-trace"
-        | "uber-trace-id"
-        | "newrelic"
-        | "request-id"
-        | "x-request-id"
-        | "x-correlation-id"
-        | "x-amzn-trace-id"
-        | "x-cloud-trace-context" => true,
+        "traceparent" | "tracestate" | "b3" | "sentry-trace" | "uber-trace-id" | "newrelic" => true,
+        "x-amzn-trace-id" | "x-cloud-trace-context" => true,
+        // Request ids.
+        "request-id" | "x-request-id" | "x-correlation-id" => true,
         other => other.starts_with("x-b3-") || other.starts_with("x-datadog-"),
     }
 }

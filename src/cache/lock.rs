@@ -9,13 +9,13 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 const SHARDS: usize = 64;
-/// How long a page that could not be stored is not waited for again.
+/// After a page proves not storable, requests for it skip the lock for this long.
 const PASS_FOR: Duration = Duration::from_mins(5);
 const MAX_PASSES_PER_SHARD: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum LockStatus {
-    /// Not yet: its body is on its way.
+    /// The body is still streaming in.
     Arriving,
     Stored,
     NotStorable,
@@ -27,22 +27,22 @@ pub struct CacheLock([Arc<Mutex<Shard>>; SHARDS]);
 
 #[derive(Default)]
 struct Shard {
-    /// The channel is made by the first follower, so most flights have none.
+    /// The channel is made by the first follower, so most locks have none.
     held: HashMap<u64, Option<watch::Sender<LockStatus>>>,
     hit_for_pass: HashMap<u64, Instant>,
 }
 
-/// The duty to tell followers how a fetch ended. Dropping it says `Lost`.
+/// Held by the request that fetches a page. Dropping it reports `Lost` to the followers.
 pub struct WritePermit {
     shard: Arc<Mutex<Shard>>,
     key: u64,
     status: LockStatus,
 }
 
-pub enum Role {
-    Lead(WritePermit),
+pub enum Locked {
+    Write(WritePermit),
     Follow(watch::Receiver<LockStatus>),
-    Alone,
+    Bypass,
 }
 
 impl Default for CacheLock {
@@ -52,41 +52,40 @@ impl Default for CacheLock {
 }
 
 impl CacheLock {
-    /// Only a request that is about to be sent may lead: nobody waits for one that is itself waiting.
-    pub fn join(&self, key: u64, may_lead: bool) -> Role {
+    /// Only a request that is about to be sent may write, so nobody waits for one that is queued.
+    pub fn acquire(&self, key: u64, may_write: bool) -> Locked {
         let shard = &self.0[key as usize % SHARDS];
         let Shard { held, hit_for_pass } = &mut *shard.lock();
+        let may_follow = || hit_for_pass.get(&key).is_none_or(|since| since.elapsed() > PASS_FOR);
         match held.entry(key) {
-            Entry::Vacant(place) if may_lead => {
-                place.insert(None);
-                Role::Lead(WritePermit { shard: shard.clone(), key, status: LockStatus::Lost })
+            Entry::Vacant(entry) if may_write => {
+                entry.insert(None);
+                Locked::Write(WritePermit { shard: shard.clone(), key, status: LockStatus::Lost })
             }
-            Entry::Occupied(flight)
-                if hit_for_pass.get(&key).is_none_or(|since| since.elapsed() > PASS_FOR) =>
-            {
-                Role::Follow(
-                    flight
-                        .into_mut()
-                        .get_or_insert_with(|| watch::Sender::new(LockStatus::Lost))
-                        .subscribe(),
-                )
+            Entry::Occupied(it) if may_follow() => {
+                Locked::Follow(channel(it.into_mut()).subscribe())
             }
-            _ => Role::Alone,
+            _ => Locked::Bypass,
         }
+    }
+}
+
+fn channel(followers: &mut Option<watch::Sender<LockStatus>>) -> &watch::Sender<LockStatus> {
+    followers.get_or_insert_with(|| watch::Sender::new(LockStatus::Lost))
+}
+
+/// Ends the lock, if the request holds it, and reports `status` to the followers.
+pub fn release(permit: Option<WritePermit>, status: LockStatus) {
+    if let Some(mut permit) = permit {
+        permit.status = status;
     }
 }
 
 impl WritePermit {
     pub fn progress(&self) {
         if let Some(followers) = self.shard.lock().held.get_mut(&self.key) {
-            followers
-                .get_or_insert_with(|| watch::Sender::new(LockStatus::Lost))
-                .send_replace(LockStatus::Arriving);
+            channel(followers).send_replace(LockStatus::Arriving);
         }
-    }
-
-    pub fn release(mut self, status: LockStatus) {
-        self.status = status;
     }
 }
 

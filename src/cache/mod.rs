@@ -1,7 +1,7 @@
 //! A shared response cache (RFC 9111), in memory over disk.
 //!
-//! `freshness`, `directives`, `key` and `answer` are the rules, and are pure. `transaction` is one
-//! request's dealings with the cache, and the place to start reading.
+//! `freshness`, `directives`, `key` and `answer` are the rules, and are pure. `transaction` takes
+//! one request through the cache, and is the place to start reading.
 
 mod answer;
 mod bloom;
@@ -25,7 +25,7 @@ pub use lock::LockStatus;
 pub use outcome::Outcome;
 pub use sessions::{Replay, SessionOwner};
 pub use tiers::{Cache, Purge};
-pub use transaction::{CacheScope, CacheTransaction, ResponseAction};
+pub use transaction::{CacheScope, CacheTransaction, response::ResponseAction};
 
 /// The pure rules, for the fuzzer.
 pub mod rules {

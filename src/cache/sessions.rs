@@ -10,13 +10,14 @@ use std::time::{Duration, SystemTime};
 
 use foldhash::HashMap;
 use hyper::HeaderMap;
-use hyper::header::{COOKIE, HeaderName, SET_COOKIE};
+use hyper::header::{COOKIE, HeaderName};
 use hyper::http::request::Parts;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::directives::is_credential;
 use super::entry::Head;
+use super::freshness::sets_cookies;
 use crate::target::Target;
 
 /// Path segments that are part of a login when a token or a query follows them.
@@ -75,32 +76,29 @@ fn has_credentials(request: &HeaderMap, target: &Target) -> bool {
     };
     let url = target.masked().to_ascii_lowercase();
     let (path, query) = url.split_once('?').unwrap_or((&url, ""));
-    let mut values =
-        query.split('&').filter_map(|pair| pair.split_once('=')).filter_map(|(key, value)| {
-            (!NAVIGATION_WORDS.iter().any(|word| key.contains(word))).then_some(value)
-        });
+    let pairs = query.split('&').filter_map(|pair| pair.split_once('='));
+    let mut pairs = pairs.filter(|(key, _)| !NAVIGATION_WORDS.iter().any(|it| key.contains(it)));
     let mut from_login = path
         .split(['/', '.'])
         .skip(target.origin.as_str().split(['/', '.']).count())
         .skip_while(|it| !LOGIN_SEGMENTS.contains(it));
     let is_login = from_login.next().is_some();
     request.keys().any(in_header)
-        || values.any(|value| is_login || value == "***")
+        || pairs.any(|(_, value)| is_login || value == "***")
         || from_login.any(|segment| segment.len() >= MIN_TOKEN_LENGTH)
 }
 
-pub fn sets_cookies(response: &HeaderMap) -> bool {
-    response.contains_key(SET_COOKIE) || response.contains_key("set-cookie2")
-}
+/// The time of the last login, by `Replay::logins` key.
+pub type Logins = HashMap<u64, SystemTime>;
 
 pub(super) struct Sessions {
-    last_logins: Mutex<HashMap<u64, SystemTime>>,
+    last_logins: Mutex<Logins>,
     /// Who has the cookies of each stored response.
     holders: Mutex<HashMap<u64, SessionOwner>>,
 }
 
 impl Sessions {
-    pub fn new(last_logins: HashMap<u64, SystemTime>) -> Self {
+    pub fn new(last_logins: Logins) -> Self {
         Self { last_logins: Mutex::new(last_logins), holders: Mutex::default() }
     }
 
@@ -109,20 +107,13 @@ impl Sessions {
     }
 
     /// Whether a stored response may go to this client. If it sets cookies, they become the client's.
-    pub fn claim(
-        &self,
-        replay: &Replay,
-        request: &HeaderMap,
-        target: &Target,
-        stored: &Head,
-    ) -> bool {
+    pub fn claim(&self, replay: &Replay, request: &HeaderMap, url: &Target, stored: &Head) -> bool {
         let sets_cookies = sets_cookies(&stored.fields);
         if !sets_cookies && !request.contains_key(COOKIE) {
             return true;
         }
-        let logins = replay.logins(has_credentials(request, target));
-        if self.last_logins.lock().get(&logins).is_some_and(|&at| at >= stored.provenance.requested)
-        {
+        let key = replay.logins(has_credentials(request, url));
+        if self.last_logins.lock().get(&key).is_some_and(|&at| at >= stored.provenance.requested) {
             return false;
         }
         // An old one is not revalidated, as a 304 would bring its cookies back to life.
@@ -130,7 +121,7 @@ impl Sessions {
         !sets_cookies || held.is_some_and(|held| held < replay.min_ttl) && self.hold(replay, stored)
     }
 
-    /// Returns whether nobody had these cookies.
+    /// Gives the response's cookies to this client. Returns false if another has them.
     pub fn hold(&self, replay: &Replay, stored: &Head) -> bool {
         let mut holders = self.holders.lock();
         if holders.len() == holders.capacity() {

@@ -7,8 +7,9 @@ use hyper::{Method, StatusCode};
 
 use super::answer::{Selection, freshened, select};
 use super::bloom::BloomFilter;
+use super::body::Content;
 use super::directives::{Fit, RequestDirectives};
-use super::entry::{Content, Entry, Head, Provenance, Url};
+use super::entry::{Entry, Head, Provenance, Url};
 use super::freshness::{Freshness, may_share};
 use super::{Cache, CacheScope, CacheTransaction, Purge, key};
 use crate::config::Settings;
@@ -19,9 +20,8 @@ use crate::upstream::{Network, Route};
 fn fields(text: &str) -> HeaderMap {
     let field = |line: &str| {
         let (name, value) = line.split_once(": ").unwrap();
-        let date = value
-            .strip_prefix('@')
-            .map(|seconds| httpdate::fmt_http_date(at(seconds.parse().unwrap())));
+        let time = value.strip_prefix('@').map(|seconds| at(seconds.parse().unwrap()));
+        let date = time.map(httpdate::fmt_http_date);
         (name.parse::<HeaderName>().unwrap(), date.as_deref().unwrap_or(value).parse().unwrap())
     };
     text.split('|').filter(|line| !line.is_empty()).map(field).collect()
@@ -50,11 +50,8 @@ fn what_may_be_shared() {
         (200, "cache-control: public, max-age=5|set-cookie: a=b", false),
         (200, "cache-control: max-age=5|vary: a|vary: *", false),
     ] {
-        assert_eq!(
-            may_share(StatusCode::from_u16(status).unwrap(), &fields(response)),
-            expected,
-            "{status} {response}"
-        );
+        let status = StatusCode::from_u16(status).unwrap();
+        assert_eq!(may_share(status, &fields(response)), expected, "{status} {response}");
     }
 }
 
@@ -83,10 +80,8 @@ fn how_long_a_response_serves_a_request() {
         ("cache-control: max-age=60", "cache-control: no-cache", false, 0),
         ("cache-control: max-age=60", "pragma: no-cache", false, 0),
     ] {
-        let (stored, directives) = (
-            Freshness::new(StatusCode::OK, &fields(response), at(0), at(0)),
-            RequestDirectives::of(&fields(request), &[]),
-        );
+        let stored = Freshness::new(StatusCode::OK, &fields(response), at(0), at(0));
+        let directives = RequestDirectives::of(&fields(request), &[]);
         let usable: Vec<_> = (-5..200)
             .filter(|&now| directives.fit(&stored, heuristic_freshness, at(now)) == Fit::Usable)
             .collect();
@@ -97,16 +92,10 @@ fn how_long_a_response_serves_a_request() {
 #[test]
 fn credentials_are_known_by_their_names() {
     let has = |name| RequestDirectives::of(&fields(&format!("{name}: x")), &[]).has_credentials;
-    assert!(
-        ["Cookie", "Authorization", "X-Api-Key", "apikey", "X-Auth-Token", "X-Session-Id"]
-            .into_iter()
-            .all(has)
-    );
-    assert!(
-        !["Proxy-Authorization", "Referer", "Sec-Fetch-User", "X-Requested-With"]
-            .into_iter()
-            .any(has)
-    );
+    let secret = ["Cookie", "Authorization", "X-Api-Key", "apikey", "X-Auth-Token", "X-Session-Id"];
+    let ordinary = ["Proxy-Authorization", "Referer", "Sec-Fetch-User", "X-Requested-With"];
+    assert!(secret.into_iter().all(has));
+    assert!(!ordinary.into_iter().any(has));
 }
 
 #[test]
@@ -156,11 +145,8 @@ fn conditions_and_ranges() {
         ("range: bytes=2-|if-range: @-100", Part(2..10)),
         ("range: bytes=2-|if-range: @-99", Whole),
     ] {
-        assert_eq!(
-            select(&Method::GET, &fields(request), StatusCode::OK, &stored, 10),
-            expected,
-            "{request}"
-        );
+        let selection = select(&Method::GET, &fields(request), StatusCode::OK, &stored, 10);
+        assert_eq!(selection, expected, "{request}");
     }
 }
 
@@ -173,10 +159,9 @@ fn a_304_updates_fields_but_not_those_of_the_bytes_and_only_for_its_own_version(
 }
 
 #[test]
-fn the_filter_forgets_nothing_and_seldom_cries_wolf() {
-    let (bloom, hash) = (BloomFilter::for_about(100_000), |number: u64| {
-        xxhash_rust::xxh3::xxh3_64(&number.to_le_bytes())
-    });
+fn the_filter_has_no_false_negatives_and_few_false_positives() {
+    let bloom = BloomFilter::for_about(100_000);
+    let hash = |number: u64| xxhash_rust::xxh3::xxh3_64(&number.to_le_bytes());
     (0..200_000).for_each(|number| bloom.add(hash(number)));
     assert!((0..200_000).all(|number| bloom.may_hold(hash(number))));
     assert!((200_000..300_000).filter(|&number| bloom.may_hold(hash(number))).count() < 1000);

@@ -8,16 +8,15 @@ use std::time::SystemTime;
 use moka::policy::EvictionPolicy;
 use parking_lot::{Mutex, MutexGuard};
 
+use super::body::Content;
 use super::disk::{Disk, Usage};
-use super::entry::{Content, Entry, Url};
+use super::entry::{Entry, MAX_VARIANTS, Url};
 use super::lock::CacheLock;
 use super::sessions::Sessions;
 use crate::config;
 use crate::store::StoreError;
 use crate::target::{Host, Target};
 
-/// For one URL, over all User-Agents and routes. The oldest makes way.
-pub(super) const MAX_VARIANTS: usize = 64;
 const STRIPES: usize = 64;
 /// A fetch that has seen more invalidations than this is not stored, to be safe.
 const REMEMBERED: u64 = 4096;
@@ -30,10 +29,10 @@ pub struct Cache {
     pub(super) disk: Arc<Disk>,
     pub(super) lock: CacheLock,
     pub(super) sessions: Sessions,
-    /// Each counts the changes to some URLs, and its lock puts them in one order, so that a slow
-    /// read of the disk cannot bring back what was replaced meanwhile.
+    /// Each counts and orders the changes to its share of the URLs, so that a slow read of the
+    /// disk cannot bring back an entry that was replaced meanwhile.
     stripes: [Mutex<u64>; STRIPES],
-    /// The last URLs to be invalidated, by their number. `None` stands for any.
+    /// A ring of the hashes last invalidated. `None` matches every URL.
     invalidated: Mutex<[Option<u64>; REMEMBERED as usize]>,
     invalidations: AtomicU64,
 }
@@ -95,10 +94,10 @@ impl Cache {
         if self.epoch().0 == since {
             return false;
         }
-        let (invalidated, Epoch(now)) = (self.invalidated.lock(), self.epoch());
-        now - since > REMEMBERED
-            || (since..now)
-                .any(|at| invalidated[(at % REMEMBERED) as usize].is_none_or(|it| it == hash))
+        let invalidated = self.invalidated.lock();
+        let Epoch(now) = self.epoch();
+        let matches = |at| invalidated[(at % REMEMBERED) as usize].is_none_or(|it| it == hash);
+        now - since > REMEMBERED || (since..now).any(matches)
     }
 
     pub(super) fn may_hold(&self, hash: u64) -> bool {
@@ -111,26 +110,28 @@ impl Cache {
 
     pub(super) async fn on_disk(&self, target: &Target) -> Variants {
         let url = Url::of(target);
-        let (hash, changes) = (url.hash, &self.stripes[url.hash as usize % STRIPES]);
+        let hash = url.hash;
+        let changes = &self.stripes[hash as usize % STRIPES];
         let before = *changes.lock();
         let variants: Variants = self.disk.load(url).await.unwrap_or_default().into();
         let changes = changes.lock();
         if *changes == before && !variants.is_empty() {
             // Memory may also have entries that the disk had no room for.
-            let mut all = self.memory.get(&hash).map(|known| known.to_vec()).unwrap_or_default();
-            let new: Vec<_> = variants
-                .iter()
-                .filter(|it| all.iter().all(|known| known.head.slot() != it.head.slot()))
-                .cloned()
-                .collect();
-            all.splice(..0, new);
-            self.memory.insert(hash, all[all.len().saturating_sub(MAX_VARIANTS)..].into());
+            let known = self.memory.get(&hash).unwrap_or_default();
+            let is_new =
+                |new: &&Arc<Entry>| known.iter().all(|it| it.head.slot() != new.head.slot());
+            self.remember(hash, variants.iter().filter(is_new).chain(&*known).cloned().collect());
         }
         variants
     }
 
+    fn remember(&self, hash: u64, variants: Vec<Arc<Entry>>) {
+        self.memory.insert(hash, variants[variants.len().saturating_sub(MAX_VARIANTS)..].into());
+    }
+
     pub(super) fn put(&self, entry: Entry, epoch: Epoch) {
-        let (hash, entry) = (entry.head.url.hash, Arc::new(entry));
+        let hash = entry.head.url.hash;
+        let entry = Arc::new(entry);
         let _change = self.change(hash);
         if self.may_have_invalidated(hash, epoch) {
             if let Content::File(file) = &entry.content {
@@ -140,7 +141,7 @@ impl Cache {
         }
         let mut variants = self.others_in_memory(&entry);
         variants.push(entry.clone());
-        self.memory.insert(hash, variants[variants.len().saturating_sub(MAX_VARIANTS)..].into());
+        self.remember(hash, variants);
         self.disk.bloom.load().add(hash);
         self.disk.save(entry);
     }
@@ -171,27 +172,23 @@ impl Cache {
             }
             Purge::Host(_) | Purge::All => {
                 let host = if let Purge::Host(host) = what { Some(host) } else { None };
-                let changes: Vec<_> =
-                    (0..STRIPES as u64).map(|stripe| self.change(stripe)).collect();
+                let changes: Vec<_> = (0..STRIPES as u64).map(|at| self.change(at)).collect();
                 self.note_invalidation(None);
                 let deleted = self.disk.delete_host(host.map(Host::to_string));
                 drop(changes);
-                let is_doomed = |variants: &Variants| {
-                    variants
-                        .iter()
-                        .any(|it| host.is_none_or(|host| it.head.url.origin.host() == host))
-                };
-                self.memory
-                    .iter()
-                    .filter(|(_, variants)| is_doomed(variants))
-                    .for_each(|(hash, _)| self.memory.invalidate(&*hash));
+                for (hash, variants) in &self.memory {
+                    let mut hosts = variants.iter().map(|it| it.head.url.origin.host());
+                    if hosts.any(|it| host.is_none_or(|host| it == host)) {
+                        self.memory.invalidate(&*hash);
+                    }
+                }
                 deleted
             }
         };
         deleted.await
     }
 
-    /// On disk. It also waits for every write so far.
+    /// What is on disk, once every queued write is done.
     pub async fn usage(&self) -> Result<Usage, StoreError> {
         self.disk.usage().await
     }

@@ -81,7 +81,7 @@ impl<C: Client> RequestContext<C> {
                     self.permit = None;
                     return Ok(response.map(Body::Cached));
                 }
-                ResponseAction::AskAgain => {}
+                ResponseAction::Retry => {}
             }
         }
     }

@@ -1,10 +1,10 @@
-//! Recognises the answers with which bot protection stands in for a site.
+//! Recognises the challenge pages that bot protection serves in a site's place.
 
 use hyper::{HeaderMap, StatusCode};
 
 use crate::http::headers;
 
-/// What gives a challenge away. A vendor's cookie or `Server` header only shows that it is there.
+/// What marks a challenge. A vendor's cookie or `Server` header is on ordinary pages too.
 enum Sign {
     Header(&'static str, &'static str),
     /// A header that counts only with this status.

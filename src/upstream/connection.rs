@@ -4,26 +4,23 @@ use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use hyper::client::conn::http1;
-use hyper_util::rt::TokioIo;
+use hyper::client::conn::http1::SendRequest;
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::dial::Opened;
+use super::error::Result;
 use super::http2::Http2;
-use super::pool::Key;
 use super::proxies::Proxy;
+use super::stream::TlsInfo;
 use super::upload::Activity;
-use super::{ErrorKind, Network, Route, Upload, UpstreamError};
+use super::{ErrorKind, Network, Route, RouteKey, Stream, Upload, UpstreamError, http1};
 use crate::target::Origin;
-use crate::util::text::with_causes;
+use crate::util::text::{format_duration, with_causes};
 
-const MAX_RESPONSE_HEADERS: usize = 1000;
-pub(super) const MAX_RESPONSE_HEADER_BYTES: u32 = 256 << 10;
 /// A connection is dialled shortly before its slot, and counts as new for this long.
 const MAX_AGE_WHEN_NEW: Duration = Duration::from_millis(500);
 
@@ -40,6 +37,29 @@ impl Peer {
     pub fn own_answer<B>(&self, response: &hyper::Response<B>) -> Option<UpstreamError> {
         self.proxy.as_ref()?.own_answer(response)
     }
+}
+
+/// Connections with equal keys can serve the same requests.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    pub origin: Origin,
+    route: RouteKey,
+    proxy: u32,
+    http2: bool,
+}
+
+impl Key {
+    pub fn new(route: &Route, origin: &Origin, proxy: Option<&Proxy>) -> Self {
+        let proxy = proxy.map_or(0, |it| it.id);
+        Self { origin: origin.clone(), route: route.key(), proxy, http2: route.http2 }
+    }
+}
+
+/// A stream to a site or a proxy, before TLS and HTTP.
+pub(super) struct Opened {
+    pub stream: Stream,
+    pub peer: Peer,
+    pub ends_at_proxy: bool,
 }
 
 pub struct UpstreamConnection {
@@ -64,45 +84,31 @@ pub struct UpstreamConnection {
 
 pub(super) enum Protocol {
     /// The connection has no task: the request that holds it polls it. `None` once it has ended.
-    Http1(http1::SendRequest<Upload>, Option<BoxFuture<'static, hyper::Result<()>>>),
+    Http1(SendRequest<Upload>, Option<BoxFuture<'static, hyper::Result<()>>>),
     Http2(Http2),
 }
 
-/// As lenient as real sites need.
-pub(super) fn http1() -> http1::Builder {
-    let mut builder = http1::Builder::new();
-    builder
-        // A request is mostly its head alone, for which a plain write is quicker.
-        .writev(false)
-        .preserve_header_case(true)
-        .title_case_headers(true)
-        .allow_spaces_after_header_name_in_responses(true)
-        .allow_obsolete_multiline_headers_in_responses(true)
-        .ignore_invalid_headers_in_responses(true)
-        .max_headers(MAX_RESPONSE_HEADERS)
-        .max_header_size(MAX_RESPONSE_HEADER_BYTES as usize);
-    builder
-}
-
 impl UpstreamConnection {
+    /// Does the HTTP handshake. `tls` is `None` for a plain connection.
     pub(super) async fn new(
         route: &Route,
         origin: &Origin,
         opened: Opened,
-    ) -> Result<Self, UpstreamError> {
-        let failed = |error| UpstreamError::new(ErrorKind::Other, with_causes(&error));
-        let protocol = if opened.http2 {
-            Protocol::Http2(Http2::handshake(opened.stream).await.map_err(failed)?)
+        tls: Option<TlsInfo>,
+    ) -> Result<Self> {
+        let Opened { stream, peer, ends_at_proxy } = opened;
+        let failed = |error| UpstreamError::other(with_causes(&error));
+        let protocol = if tls.as_ref().is_some_and(|tls| tls.http2) {
+            Protocol::Http2(Http2::handshake(stream).await.map_err(failed)?)
         } else {
-            let (sender, connection) =
-                http1().handshake(TokioIo::new(opened.stream)).await.map_err(failed)?;
+            let (sender, connection) = http1::handshake(stream).await.map_err(failed)?;
             Protocol::Http1(sender, Some(connection.with_upgrades().boxed()))
         };
         Ok(Self {
-            key: Key::new(route, origin, opened.proxy.as_deref()),
+            key: Key::new(route, origin, peer.proxy.as_deref()),
             protocol,
-            peer: Peer { address: opened.address, proxy: opened.proxy },
-            ends_at_proxy: opened.ends_at_proxy,
+            peer,
+            ends_at_proxy,
             is_reused: false,
             is_busy: false,
             last_active: Instant::now(),
@@ -110,7 +116,7 @@ impl UpstreamConnection {
             read_timer: Box::pin(sleep(route.network.read_timeout())),
             network: route.network.clone(),
             upload: None,
-            ended_abruptly: opened.ended_abruptly,
+            ended_abruptly: tls.map(|tls| tls.ended_abruptly),
         })
     }
 
@@ -155,20 +161,17 @@ impl UpstreamConnection {
         self.is_reused && !self.is_busy || now > self.last_active + MAX_AGE_WHEN_NEW
     }
 
-    /// Whether it can take a request now. One that cannot be repeated never takes that risk.
+    /// Whether it can take a request now. A request that cannot be repeated gets no idle one.
     pub fn can_take(&mut self, can_repeat: bool) -> bool {
         let now = Instant::now();
-        if self.has_been_idle(now) {
-            let (origin, idle) = (&self.key.origin, now - self.last_active);
-            if !can_repeat || self.network.idle_timeouts.is_near(origin, self.stated_timeout, idle)
-            {
-                return false;
-            }
-        }
-        self.is_open()
+        let idle = now - self.last_active;
+        let may_close =
+            || self.network.idle_timeouts.is_near(&self.key.origin, self.stated_timeout, idle);
+        let is_risky = self.has_been_idle(now) && (!can_repeat || may_close());
+        !is_risky && self.is_open()
     }
 
-    /// Not if the site has closed it, or has sent bytes that nobody asked for.
+    /// False if the site has closed it, or has sent unexpected bytes.
     pub(super) fn is_open(&mut self) -> bool {
         self.drive(&mut Context::from_waker(Waker::noop()));
         match &self.protocol {
@@ -184,5 +187,24 @@ impl UpstreamConnection {
         {
             *connection = None;
         }
+    }
+
+    /// Ready when nothing has moved since `last_active` for the whole read timeout.
+    pub(super) fn poll_read_timeout(&mut self, cx: &mut Context<'_>) -> Poll<UpstreamError> {
+        let read_timeout = self.network.read_timeout();
+        loop {
+            ready!(self.read_timer.poll_unpin(cx));
+            let uploaded = self.upload.as_ref().map_or(self.last_active, Activity::last);
+            let deadline = uploaded.max(self.last_active) + read_timeout;
+            if deadline <= Instant::now() {
+                break;
+            }
+            self.read_timer.as_mut().reset(deadline);
+        }
+        let site = self.key.origin.authority();
+        let upload = if self.upload.is_some() { ", nor more of the request's body" } else { "" };
+        let message =
+            format!("nothing came from {site} for {}{upload}", format_duration(read_timeout));
+        Poll::Ready(UpstreamError::new(ErrorKind::Timeout, message))
     }
 }

@@ -10,7 +10,8 @@ use http_body_util::BodyExt;
 use hyper::header::CONTENT_ENCODING;
 use hyper::{HeaderMap, Response};
 
-use super::{Download, ErrorKind, UpstreamError};
+use super::error::Result;
+use super::{Download, UpstreamError};
 use crate::http::headers;
 
 const MAX_CODINGS: usize = 3;
@@ -19,10 +20,7 @@ const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const ZSTD_WINDOW_LOG: u32 = 23;
 
 /// Up to `limit` bytes of a body, with its content codings undone.
-pub async fn read_decoded(
-    response: &mut Response<Download>,
-    limit: usize,
-) -> Result<Bytes, UpstreamError> {
+pub async fn read_decoded(response: &mut Response<Download>, limit: usize) -> Result<Bytes> {
     // No real coding makes text much larger, so this much gives `limit` bytes if there are that many.
     let enough = limit + limit / 8;
     let mut encoded = Vec::new();
@@ -33,20 +31,13 @@ pub async fn read_decoded(
     }
     let mut decoded = Vec::new();
     if !encoded.is_empty() {
-        decoder(response.headers(), &encoded, enough)
-            .and_then(|decoder| decoder.take(limit as u64).read_to_end(&mut decoded))
-            .map_err(|error| {
-                UpstreamError::new(
-                    ErrorKind::Other,
-                    format!("the body cannot be decompressed: {error}"),
-                )
-            })?;
+        let failed = |why| UpstreamError::other(format!("the body cannot be decompressed: {why}"));
+        let decoder = decoder(response.headers(), &encoded, enough).map_err(failed)?;
+        decoder.take(limit as u64).read_to_end(&mut decoded).map_err(failed)?;
     }
     if response.body().may_be_cut() && !decoded.ends_with(b"\n") {
-        return Err(UpstreamError::new(
-            ErrorKind::Other,
-            "the body has no length, and stops in mid-line with no TLS close_notify",
-        ));
+        let message = "the body has no length, and stops in mid-line with no TLS close_notify";
+        return Err(UpstreamError::other(message));
     }
     Ok(decoded.into_boxed_slice().into())
 }
@@ -54,7 +45,7 @@ pub async fn read_decoded(
 /// As much as can be made of the start of a body, up to `limit` bytes.
 pub fn decode_start(headers: &HeaderMap, start: &[u8], limit: usize) -> Vec<u8> {
     let mut decoded = Vec::new();
-    // It is bound to break off, and what came before that is kept.
+    // The input is cut short, so an error is expected. What was decoded before it is kept.
     _ = decoder(headers, start, 2 * limit)
         .and_then(|decoder| decoder.take(limit as u64).read_to_end(&mut decoded));
     decoded
@@ -81,7 +72,7 @@ pub fn decoder<'a>(
                 Box::new(ZlibDecoder::new(inner))
             }
             "deflate" => Box::new(DeflateDecoder::new(inner)),
-            // Both are held to the window that HTTP allows them, which is filled before a byte comes out.
+            // br and zstd allocate their whole window first, so it is capped at what HTTP allows.
             "br" => {
                 let mut brotli = brotli_decompressor::Decompressor::new(inner, 4096);
                 brotli.set_parameter(BROTLI_DECODER_PARAM_LARGE_WINDOW, 0);

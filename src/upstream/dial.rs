@@ -1,12 +1,13 @@
 //! Opens a connection along a route: resolve, check, then dial that very address.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use tokio::time::timeout;
 use tokio_socks::TargetAddr;
 
+use super::connection::{Opened, Peer};
+use super::error::Result;
 use super::proxies::Proxy;
 use super::{ErrorKind, Route, Stream, UpstreamConnection, UpstreamError, stream};
 use crate::config::ProxyKind;
@@ -16,38 +17,13 @@ use crate::util::text::format_duration;
 /// So that a large pool that is wholly down fails in a bounded time.
 const MAX_PROXIES_TRIED: usize = 8;
 
-pub(super) struct Opened {
-    pub stream: Stream,
-    /// The site's address, if the gate resolved it.
-    pub address: Option<IpAddr>,
-    pub proxy: Option<Arc<Proxy>>,
-    /// Whether the stream ends at the proxy, which then needs whole URLs.
-    pub ends_at_proxy: bool,
-    pub http2: bool,
-    /// Over TLS.
-    pub ended_abruptly: Option<Arc<AtomicBool>>,
-}
-
-impl Opened {
-    fn direct(stream: Stream, address: Option<IpAddr>) -> Self {
-        Self {
-            stream,
-            address,
-            proxy: None,
-            ends_at_proxy: false,
-            http2: false,
-            ended_abruptly: None,
-        }
-    }
-}
-
 impl Route {
     pub fn pick_proxy(&self) -> Option<&Arc<Proxy>> {
         self.proxies.as_ref().map(|proxies| proxies.pick())
     }
 
     /// A stream to the origin's port, for bytes that the gate does not read.
-    pub async fn tunnel(&self, origin: &Origin) -> Result<Stream, UpstreamError> {
+    pub async fn tunnel(&self, origin: &Origin) -> Result<Stream> {
         Ok(self.open(origin, self.pick_proxy(), true).await?.stream)
     }
 
@@ -55,34 +31,29 @@ impl Route {
         &self,
         origin: &Origin,
         proxy: Option<&Arc<Proxy>>,
-    ) -> Result<UpstreamConnection, UpstreamError> {
+    ) -> Result<UpstreamConnection> {
         let is_secure = origin.scheme() == Scheme::Https;
-        let mut opened = self.open(origin, proxy, is_secure).await?;
-        if is_secure {
-            let handshake = stream::secure(
-                self.network.tls.connector(self.http2),
-                origin.host(),
-                opened.stream,
-            );
-            let tls = self.in_time("finish a TLS handshake with", origin, handshake).await?;
-            (opened.stream, opened.http2, opened.ended_abruptly) =
-                (tls.stream, tls.http2, Some(tls.ended_abruptly));
+        let opened = self.open(origin, proxy, is_secure).await?;
+        if !is_secure {
+            return UpstreamConnection::new(self, origin, opened, None).await;
         }
-        UpstreamConnection::new(self, origin, opened).await
+        let connector = self.network.tls.connector(self.http2);
+        let handshake = stream::secure(connector, origin.host(), opened.stream);
+        let (stream, tls) = self.in_time("finish a TLS handshake with", origin, handshake).await?;
+        UpstreamConnection::new(self, origin, Opened { stream, ..opened }, Some(tls)).await
     }
 
     async fn in_time<T>(
         &self,
         step: &str,
         origin: &Origin,
-        work: impl Future<Output = Result<T, UpstreamError>>,
-    ) -> Result<T, UpstreamError> {
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         let limit = self.network.settings.network.connect_timeout.0;
+        let site = origin.authority();
         let late = |_| {
-            UpstreamError::new(
-                ErrorKind::Timeout,
-                format!("could not {step} {} in {}", origin.authority(), format_duration(limit)),
-            )
+            let message = format!("could not {step} {site} in {}", format_duration(limit));
+            UpstreamError::new(ErrorKind::Timeout, message)
         };
         timeout(limit, work).await.map_err(late)?
     }
@@ -92,20 +63,19 @@ impl Route {
         origin: &Origin,
         first: Option<&Arc<Proxy>>,
         tunnel: bool,
-    ) -> Result<Opened, UpstreamError> {
+    ) -> Result<Opened> {
         let (Some(first), Some(proxies)) = (first, &self.proxies) else {
             let connect = async { stream::connect(self.guarded_addresses(origin).await?).await };
             let (stream, peer) = self.in_time("connect to", origin, connect).await?;
-            return Ok(Opened::direct(Box::new(stream), Some(peer.ip())));
+            let peer = Peer { address: Some(peer.ip()), proxy: None };
+            return Ok(Opened { stream: Box::new(stream), peer, ends_at_proxy: false });
         };
         let mut result = self.open_through(first, origin, tunnel).await;
-        let is_down = |result: &Result<_, UpstreamError>| {
-            result.as_ref().is_err_and(|it| it.kind == ErrorKind::ProxyDown)
-        };
-        if is_down(&result) {
+        let is_down = |error: &UpstreamError| error.kind == ErrorKind::ProxyDown;
+        if result.as_ref().is_err_and(is_down) {
             for proxy in proxies.others(first).into_iter().take(MAX_PROXIES_TRIED - 1) {
                 result = self.open_through(proxy, origin, tunnel).await;
-                if !is_down(&result) {
+                if !result.as_ref().is_err_and(is_down) {
                     break;
                 }
             }
@@ -118,49 +88,46 @@ impl Route {
         proxy: &Arc<Proxy>,
         origin: &Origin,
         tunnel: bool,
-    ) -> Result<Opened, UpstreamError> {
+    ) -> Result<Opened> {
         self.guard_name(origin)?;
-        let address = match proxy.url.kind {
-            ProxyKind::Socks5 => {
-                Some(self.in_time("look up", origin, self.guarded_addresses(origin)).await?[0].ip())
-            }
-            _ => origin.host().address(),
-        };
+        let mut address = origin.host().address();
+        if matches!(proxy.url.kind, ProxyKind::Socks5) {
+            let found = self.in_time("look up", origin, self.guarded_addresses(origin)).await?;
+            address = Some(found[0].ip());
+        }
         let is_socks = matches!(proxy.url.kind, ProxyKind::Socks5 | ProxyKind::Socks5h);
+        let ends_at_proxy = !is_socks && !tunnel;
         let open = async {
-            let stream = proxy.connect(&self.network).await?;
-            match address {
-                _ if !is_socks && !tunnel => Ok(stream),
-                _ if !is_socks => proxy.http_tunnel(stream, origin).await,
-                Some(address) => {
-                    proxy
-                        .socks_tunnel(
-                            stream,
-                            TargetAddr::Ip(SocketAddr::new(address, origin.port())),
-                        )
-                        .await
-                }
-                None => {
-                    proxy
-                        .socks_tunnel(
-                            stream,
-                            TargetAddr::Domain(origin.host().as_str().into(), origin.port()),
-                        )
-                        .await
-                }
-            }
+            let stream = self.connect_to_proxy(proxy).await.map_err(|error| proxy.down(error))?;
+            let target = match address {
+                _ if ends_at_proxy => return Ok(stream),
+                _ if !is_socks => return proxy.http_tunnel(stream, origin).await,
+                Some(address) => TargetAddr::Ip(SocketAddr::new(address, origin.port())),
+                None => TargetAddr::Domain(origin.host().as_str().into(), origin.port()),
+            };
+            proxy.socks_tunnel(stream, target).await
         };
         let stream = match self.in_time("connect to", origin, open).await {
             Err(failure) if failure.kind == ErrorKind::Timeout => return Err(proxy.down(failure)),
             opened => opened?,
         };
-        if is_socks || tunnel {
+        if !ends_at_proxy {
             proxy.mark_up();
         }
-        Ok(Opened {
-            proxy: Some(proxy.clone()),
-            ends_at_proxy: !is_socks && !tunnel,
-            ..Opened::direct(stream, address)
-        })
+        Ok(Opened { stream, peer: Peer { address, proxy: Some(proxy.clone()) }, ends_at_proxy })
+    }
+
+    /// The operator named the proxy, so it may have a private address.
+    async fn connect_to_proxy(&self, Proxy { url, .. }: &Proxy) -> Result<Stream> {
+        let found = self.network.resolve(&url.host).await?;
+        let addresses: Vec<_> = found.into_iter().map(|it| SocketAddr::new(it, url.port)).collect();
+        if addresses.iter().any(|&address| self.network.own.holds(address)) {
+            return Err(UpstreamError::new(ErrorKind::Loop, "it is this gate"));
+        }
+        let stream: Stream = Box::new(stream::connect(addresses).await?.0);
+        if !matches!(url.kind, ProxyKind::Https) {
+            return Ok(stream);
+        }
+        Ok(stream::secure(self.network.tls.connector(false), &url.host, stream).await?.0)
     }
 }

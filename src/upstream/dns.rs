@@ -8,14 +8,15 @@ use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfi
 use hickory_resolver::net::NetError;
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
 
+use super::error::Result;
 use super::{ErrorKind, UpstreamError};
 use crate::config::Listen;
 
 /// Holds the error if the system has no usable resolver settings: pinned names work without.
-pub struct Dns(Result<TokioResolver, NetError>);
+pub struct Dns(std::result::Result<TokioResolver, NetError>);
 
 impl Dns {
-    /// Asks `nameservers`, or the system's if there are none.
+    /// Uses `nameservers`, or the system's if there are none.
     pub fn new(nameservers: &[Listen]) -> Self {
         let server = |address: &Listen| {
             let mut server = NameServerConfig::udp_and_tcp(address.0.ip());
@@ -40,12 +41,12 @@ impl Dns {
         }))
     }
 
-    pub async fn lookup(&self, name: &str) -> Result<Vec<IpAddr>, UpstreamError> {
+    pub async fn lookup(&self, name: &str) -> Result<Vec<IpAddr>> {
         let failed = |error: &NetError| {
             if error.is_no_records_found() {
                 UpstreamError::new(ErrorKind::UnknownName, format!("DNS has no address for {name}"))
             } else {
-                UpstreamError::new(ErrorKind::Other, format!("cannot look up {name}: {error}"))
+                UpstreamError::other(format!("cannot look up {name}: {error}"))
             }
         };
         let answer = self.0.as_ref().map_err(failed)?.lookup_ip(name).await;

@@ -4,6 +4,8 @@ use std::fmt::Display;
 
 use crate::http::refusal::{Reason, Refusal};
 
+pub type Result<T> = std::result::Result<T, UpstreamError>;
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum ErrorKind {
     /// The address guard refused.
@@ -34,6 +36,10 @@ pub struct UpstreamError {
 impl UpstreamError {
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
         Self { kind, message: message.to_string() }
+    }
+
+    pub fn other(message: impl Display) -> Self {
+        Self::new(ErrorKind::Other, message)
     }
 
     pub fn is_guard(&self) -> bool {

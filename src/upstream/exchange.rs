@@ -6,26 +6,25 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use futures_util::future::Either;
 use hyper::body::Body;
 use hyper::header::{
     COOKIE, HOST, HeaderMap, HeaderName, HeaderValue, PROXY_AUTHORIZATION, TRANSFER_ENCODING,
 };
-use hyper::upgrade::OnUpgrade;
 use hyper::{Request, Response, Uri, Version};
-use hyper_util::rt::TokioIo;
 use tokio::task::coop::unconstrained;
 use tokio::time::Instant;
 
 use super::connection::Protocol;
+use super::error::Result;
 use super::upload::Activity;
-use super::{Download, ErrorKind, Pool, Stream, Upload, UpstreamConnection, UpstreamError};
+use super::{Download, ErrorKind, Pool, Upload, UpstreamConnection, UpstreamError};
+use crate::http::headers;
 use crate::target::Target;
-use crate::util::text::{format_duration, with_causes};
+use crate::util::text::with_causes;
 
 const KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
 
@@ -38,7 +37,7 @@ impl UpstreamConnection {
         target: &Target,
         mut request: Request<Upload>,
         written: impl FnOnce(),
-    ) -> Result<Response<Download>, UpstreamError> {
+    ) -> Result<Response<Download>> {
         self.address_to(target, &mut request);
         let now = Instant::now();
         let idle = (self.is_reused || self.has_been_idle(now)).then(|| now - self.last_active);
@@ -61,58 +60,19 @@ impl UpstreamConnection {
             // Over HTTP/1 only `drive` can bring the answer, so a second wake-up would be wasted.
             let waker = if self.is_shared() { cx.waker() } else { Waker::noop() };
             match response.as_mut().poll(&mut Context::from_waker(waker)) {
-                Poll::Ready(answer) => {
-                    Poll::Ready(answer.map_err(|error| self.classify(&error, idle)))
-                }
-                Poll::Pending => self.poll_silence(cx).map(Err),
+                Poll::Ready(answer) => Poll::Ready(answer.map_err(|it| self.classify(&it, idle))),
+                Poll::Pending => self.poll_read_timeout(cx).map(Err),
             }
         });
         let response = answer.await?;
-        self.stated_timeout =
-            crate::http::headers::seconds_in(response.headers(), KEEP_ALIVE, "timeout");
-        match self.forwarder().and_then(|proxy| proxy.own_answer(&response)) {
-            Some(failure) => Err(failure),
-            None => {
-                let is_delimited = self.is_shared()
-                    || response.body().size_hint().exact().is_some()
-                    || crate::http::headers::list_has(
-                        response.headers(),
-                        TRANSFER_ENCODING,
-                        "chunked",
-                    );
-                Ok(response.map(|body| Download::new(body, is_delimited, self, pool)))
-            }
+        self.stated_timeout = headers::seconds_in(response.headers(), KEEP_ALIVE, "timeout");
+        if let Some(error) = self.forwarder().and_then(|proxy| proxy.own_answer(&response)) {
+            return Err(error);
         }
-    }
-
-    /// The connection itself, after a 101.
-    pub(super) async fn upgraded(mut self: Box<Self>, mut upgrade: OnUpgrade) -> Option<Stream> {
-        let upgraded = poll_fn(|cx| {
-            self.drive(cx);
-            upgrade.poll_unpin(cx)
-        });
-        Some(Box::new(TokioIo::new(upgraded.await.ok()?)))
-    }
-
-    /// Ready when nothing has moved since `last_active` for the whole read timeout.
-    pub(super) fn poll_silence(&mut self, cx: &mut Context<'_>) -> Poll<UpstreamError> {
-        let read_timeout = self.network.read_timeout();
-        loop {
-            ready!(self.read_timer.poll_unpin(cx));
-            let moved =
-                self.upload.as_ref().map_or(self.last_active, |it| it.last().max(self.last_active));
-            if moved + read_timeout <= Instant::now() {
-                break;
-            }
-            self.read_timer.as_mut().reset(moved + read_timeout);
-        }
-        let message = format!(
-            "nothing came from {} for {}{}",
-            self.key.origin.authority(),
-            format_duration(read_timeout),
-            if self.upload.is_some() { ", nor more of the request's body" } else { "" }
-        );
-        Poll::Ready(UpstreamError::new(ErrorKind::Timeout, message))
+        let is_delimited = self.is_shared()
+            || response.body().size_hint().exact().is_some()
+            || headers::list_has(response.headers(), TRANSFER_ENCODING, "chunked");
+        Ok(response.map(|body| Download::new(body, is_delimited, (self, pool.clone()))))
     }
 
     /// Writes the target in the form that this connection needs.
@@ -127,16 +87,16 @@ impl UpstreamConnection {
         if let Some(authorization) = self.forwarder().and_then(|it| it.authorization.as_ref()) {
             request.headers_mut().insert(PROXY_AUTHORIZATION, authorization.clone());
         }
+        let came_as_http2 = request.version() == Version::HTTP_2;
+        *request.version_mut() = if self.is_shared() { Version::HTTP_2 } else { Version::HTTP_11 };
         if self.is_shared() {
-            *request.version_mut() = Version::HTTP_2;
-            crate::http::headers::retain(request.headers_mut(), |name| name != HOST);
-        } else if std::mem::replace(request.version_mut(), Version::HTTP_11) == Version::HTTP_2 {
+            headers::retain(request.headers_mut(), |name| name != HOST);
+        } else if came_as_http2 {
             join_cookies(request.headers_mut());
             // hyper would leave out a GET's body whose length is not known.
             if request.body().size_hint().exact().is_none() {
-                request
-                    .headers_mut()
-                    .insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+                let chunked = HeaderValue::from_static("chunked");
+                request.headers_mut().insert(TRANSFER_ENCODING, chunked);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Which addresses a crawler may reach. A link on a stranger's page must not lead inside.
+//! Which addresses a crawler may reach. A link on a stranger's page must not reach the
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::LazyLock;
@@ -53,10 +53,7 @@ fn destination(address: IpAddr) -> IpAddr {
 /// What kind of address this is, as in "a loopback", if it is special and not in `allowed`.
 pub fn objection(address: IpAddr, allowed: &[Range]) -> Option<&'static str> {
     static RANGES: LazyLock<Vec<(IpNet, &str)>> = LazyLock::new(|| {
-        SPECIAL
-            .iter()
-            .map(|(range, kind)| (range.parse().expect("the table is valid"), *kind))
-            .collect()
+        SPECIAL.iter().map(|&(range, kind)| (range.parse().expect("a valid range"), kind)).collect()
     });
     let address = destination(address);
     if Range::any_holds(allowed, address) {

@@ -15,7 +15,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::connection::MAX_RESPONSE_HEADER_BYTES;
+use super::http1::MAX_RESPONSE_HEADER_BYTES;
 use super::{Stream, Upload};
 
 const PING_EVERY: Duration = Duration::from_secs(30);
@@ -37,7 +37,7 @@ struct Tasks {
     dispatcher: Option<http2::Connection<TokioIo<Stream>, Upload, Executor>>,
     /// Reads and writes the socket.
     io: Option<Task>,
-    /// The background task's, so that it is woken whoever polled last.
+    /// Always the background task's waker, so that it is woken even if a request polled last.
     waker: Waker,
 }
 

@@ -48,7 +48,8 @@ mod tests {
 
     #[test]
     fn a_connection_is_given_up_well_before_a_stated_or_observed_timeout() {
-        let (timeouts, ms) = (IdleTimeouts::default(), Duration::from_millis);
+        let timeouts = IdleTimeouts::default();
+        let ms = Duration::from_millis;
         let origin = Target::parse("http://a.test").unwrap().origin;
         let near = |stated| [5, 3000, 4000].map(|idle| timeouts.is_near(&origin, stated, ms(idle)));
         assert_eq!(near(Some(ms(5000))), [false, false, true]);

@@ -8,8 +8,10 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::connection::Key;
+use super::error::Result;
 use super::proxies::Proxy;
-use super::{Route, RouteKey, UpstreamConnection, UpstreamError};
+use super::{Route, UpstreamConnection};
 use crate::target::Origin;
 
 const MAX_IDLE: usize = 2048;
@@ -17,25 +19,6 @@ const IDLE_TIME: Duration = Duration::from_secs(60);
 /// In a broad crawl most connections are never used again, so a crowded pool lets go sooner.
 const IDLE_TIME_WHEN_CROWDED: Duration = Duration::from_secs(3);
 const SWEEP_EVERY: Duration = Duration::from_secs(2);
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Key {
-    pub origin: Origin,
-    pub route: RouteKey,
-    proxy: u32,
-    http2: bool,
-}
-
-impl Key {
-    pub fn new(route: &Route, origin: &Origin, proxy: Option<&Proxy>) -> Self {
-        Self {
-            origin: origin.clone(),
-            route: route.key(),
-            proxy: proxy.map_or(0, |it| it.id),
-            http2: route.http2,
-        }
-    }
-}
 
 pub struct Pool(Mutex<Idle>);
 
@@ -67,9 +50,11 @@ impl Pool {
         let workers = std::thread::available_parallelism().map_or(1, usize::from);
         let room = (crate::util::descriptors::share(2, usize::MAX) / workers).clamp(1, MAX_IDLE);
         let pool = Arc::new(Self(Mutex::new(Idle { room, ..Idle::default() })));
-        let tended = Arc::downgrade(&pool);
+        let weak = Arc::downgrade(&pool);
         tokio::spawn(async move {
-            while tended.upgrade().map(|pool| pool.sweep()).is_some() {
+            while let Some(pool) = weak.upgrade() {
+                pool.sweep();
+                drop(pool);
                 tokio::time::sleep(SWEEP_EVERY).await;
             }
         });
@@ -82,13 +67,10 @@ impl Pool {
         route: &'a Route,
         origin: &'a Origin,
         proxy: Option<&'a Arc<Proxy>>,
-    ) -> BoxFuture<'a, Result<Box<UpstreamConnection>, UpstreamError>> {
+    ) -> BoxFuture<'a, Result<Box<UpstreamConnection>>> {
         Box::pin(async move {
-            tracing::debug!(
-                proxy = proxy.map(|it| tracing::field::display(&it.url)),
-                "dialling {}",
-                origin.authority()
-            );
+            let url = proxy.map(|it| tracing::field::display(&it.url));
+            tracing::debug!(proxy = url, "dialling {}", origin.authority());
             let connection = Box::new(route.dial(origin, proxy).await?);
             if let Some(shared) = connection.share() {
                 self.0.lock().keep(shared);
@@ -145,9 +127,7 @@ impl Pool {
         let limit = if idle.count > idle.room * 3 / 4 { IDLE_TIME_WHEN_CROWDED } else { IDLE_TIME };
         let now = Instant::now();
         idle.connections.retain(|_, connections| {
-            connections.retain_mut(|connection| {
-                connection.last_active + limit > now && connection.is_open()
-            });
+            connections.retain_mut(|it| it.last_active + limit > now && it.is_open());
             !connections.is_empty()
         });
         idle.count = idle.connections.values().map(Vec::len).sum();

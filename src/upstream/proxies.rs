@@ -1,8 +1,7 @@
 //! Pools of upstream proxies, and how to get through each kind.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use hyper::header::{HOST, HeaderValue, PROXY_AUTHORIZATION};
@@ -12,27 +11,33 @@ use parking_lot::Mutex;
 use tokio_socks::TargetAddr;
 use tokio_socks::tcp::Socks5Stream;
 
-use super::route::unique_id;
-use super::{ErrorKind, Network, Stream, Upload, UpstreamError, stream};
-use crate::config::{ProxyKind, ProxyUrl};
+use super::error::Result;
+use super::{ErrorKind, Stream, Upload, UpstreamError, http1};
+use crate::config::ProxyUrl;
 use crate::http::headers;
 use crate::target::Origin;
 use crate::util::text::with_causes;
 
-/// How long a member that failed is passed over.
-const REST: Duration = Duration::from_secs(30);
+/// How long a member that failed is skipped.
+const COOLDOWN: Duration = Duration::from_secs(30);
 
 /// The headers with which commercial proxies mark their own errors. They decrypt https, so these
 /// also arrive inside a tunnel.
 const VENDOR_MARKS: [(&str, &str); 3] =
     [("Zyte", "zyte-error-type"), ("Zyte", "x-crawlera-error"), ("Bright Data", "x-brd-err-code")];
 
+/// A number above zero that nothing else in this process has.
+pub(super) fn unique_id() -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
 pub struct Proxies {
     pub(super) id: u32,
     /// The same for the same members, from one start to the next.
     pub(super) digest: u64,
     members: Vec<Arc<Proxy>>,
-    turn: AtomicUsize,
+    next: AtomicUsize,
 }
 
 pub struct Proxy {
@@ -44,45 +49,37 @@ pub struct Proxy {
 
 impl Proxies {
     pub fn new(urls: &[ProxyUrl]) -> Self {
-        let member = |url: &ProxyUrl| {
-            let authorization = url.authorization();
-            Arc::new(Proxy {
-                id: unique_id(),
-                url: url.clone(),
-                authorization,
-                failed_at: Mutex::default(),
-            })
+        let member = |url: &ProxyUrl| Proxy {
+            id: unique_id(),
+            url: url.clone(),
+            authorization: url.authorization(),
+            failed_at: Mutex::default(),
         };
+        let members = urls.iter().map(member).map(Arc::new).collect();
         // Vendors choose the country by the user name or the password.
         let all: Vec<_> = urls.iter().map(ProxyUrl::with_credentials).collect();
         let digest = xxhash_rust::xxh3::xxh3_64(all.join(" ").as_bytes());
-        Self {
-            id: unique_id(),
-            digest,
-            members: urls.iter().map(member).collect(),
-            turn: AtomicUsize::new(0),
-        }
+        Self { id: unique_id(), digest, members, next: AtomicUsize::new(0) }
     }
 
-    /// The next member that is not resting, or just the next if all are.
+    /// The next member that is not down, or just the next if all are.
     pub(super) fn pick(&self) -> &Arc<Proxy> {
-        let next = || &self.members[self.turn.fetch_add(1, Ordering::Relaxed) % self.members.len()];
+        let next = || &self.members[self.next.fetch_add(1, Ordering::Relaxed) % self.members.len()];
         let mut round = std::iter::repeat_with(next).take(self.members.len());
-        round.find(|member| !member.is_resting()).unwrap_or_else(next)
+        round.find(|member| !member.is_down()).unwrap_or_else(next)
     }
 
-    /// The members to try after `first`, with those that are resting last.
+    /// The members to try after `first`, with those that are down last.
     pub(super) fn others(&self, first: &Proxy) -> Vec<&Arc<Proxy>> {
-        let mut others: Vec<_> =
-            self.members.iter().filter(|member| member.id != first.id).collect();
-        others.sort_by_cached_key(|member| member.is_resting());
+        let mut others: Vec<_> = self.members.iter().filter(|it| it.id != first.id).collect();
+        others.sort_by_cached_key(|member| member.is_down());
         others
     }
 }
 
 impl Proxy {
-    fn is_resting(&self) -> bool {
-        self.failed_at.lock().is_some_and(|at| at.elapsed() < REST)
+    fn is_down(&self) -> bool {
+        self.failed_at.lock().is_some_and(|at| at.elapsed() < COOLDOWN)
     }
 
     pub fn mark_up(&self) {
@@ -91,7 +88,7 @@ impl Proxy {
 
     pub fn down(&self, why: impl std::fmt::Display) -> UpstreamError {
         let message = format!("the upstream proxy {} failed: {why}", self.url);
-        if !self.is_resting() {
+        if !self.is_down() {
             tracing::warn!("{message}");
         }
         *self.failed_at.lock() = Some(Instant::now());
@@ -99,10 +96,8 @@ impl Proxy {
     }
 
     fn refused(&self, answer: impl std::fmt::Display) -> UpstreamError {
-        UpstreamError::new(
-            ErrorKind::ProxyRefused,
-            format!("the upstream proxy {} answered {answer}", self.url),
-        )
+        let message = format!("the upstream proxy {} answered {answer}", self.url);
+        UpstreamError::new(ErrorKind::ProxyRefused, message)
     }
 
     fn refused_with(&self, status: StatusCode) -> UpstreamError {
@@ -115,7 +110,8 @@ impl Proxy {
 
     /// The failure that an answer stands for, if it is marked as the proxy's own.
     pub fn own_answer<B>(&self, response: &Response<B>) -> Option<UpstreamError> {
-        let (status, headers) = (response.status(), response.headers());
+        let status = response.status();
+        let headers = response.headers();
         if status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
             return Some(self.refused_with(status));
         }
@@ -126,54 +122,23 @@ impl Proxy {
             return Some(self.refused(format!("{status}, as an error of {vendor}'s own")));
         }
         // Only the last member of Proxy-Status is this proxy's (RFC 9209 2).
-        let is_marked = headers.contains_key("x-squid-error")
-            || headers::list(headers, "proxy-status")
-                .last()
-                .is_some_and(|it| it.contains("error="));
-        // The site's own CDN may have set that mark, and a plea to slow down must not be lost.
+        let last = headers::list(headers, "proxy-status").last().unwrap_or_default();
+        let is_marked = headers.contains_key("x-squid-error") || last.contains("error=");
+        // The site's own CDN may have set that mark, and a request to slow down must not be lost.
         let asks_for_pause = status == StatusCode::TOO_MANY_REQUESTS
             || status == StatusCode::SERVICE_UNAVAILABLE && headers.contains_key("retry-after");
         (is_marked && !asks_for_pause).then(|| self.refused(status))
     }
 
-    /// Connects to the proxy itself. The operator named it, so the guard has no say.
-    pub async fn connect(&self, network: &Network) -> Result<Stream, UpstreamError> {
-        let connect = async {
-            let addresses = network.resolve(&self.url.host).await?;
-            let addresses: Vec<_> =
-                addresses.into_iter().map(|it| SocketAddr::new(it, self.url.port)).collect();
-            if addresses.iter().any(|&address| network.own.holds(address)) {
-                return Err(UpstreamError::new(ErrorKind::Loop, "it is this gate"));
-            }
-            let stream: Stream = Box::new(stream::connect(addresses).await?.0);
-            match self.url.kind {
-                ProxyKind::Https => {
-                    Ok(stream::secure(network.tls.connector(false), &self.url.host, stream)
-                        .await?
-                        .stream)
-                }
-                _ => Ok(stream),
-            }
-        };
-        connect.await.map_err(|failure| self.down(failure))
-    }
-
-    pub async fn http_tunnel(
-        &self,
-        stream: Stream,
-        origin: &Origin,
-    ) -> Result<Stream, UpstreamError> {
+    pub async fn http_tunnel(&self, stream: Stream, origin: &Origin) -> Result<Stream> {
         let authority = format!("{}:{}", origin.host(), origin.port());
         let mut request = Request::connect(&authority).header(HOST, &authority);
         if let Some(authorization) = &self.authorization {
             request = request.header(PROXY_AUTHORIZATION, authorization);
         }
-        let request = request
-            .body(Upload::empty())
-            .map_err(|error| UpstreamError::new(ErrorKind::Other, error))?;
+        let request = request.body(Upload::empty()).map_err(UpstreamError::other)?;
         let broke = |error: hyper::Error| self.down(with_causes(&error));
-        let handshake = super::connection::http1().handshake(TokioIo::new(stream));
-        let (mut sender, connection) = handshake.await.map_err(broke)?;
+        let (mut sender, connection) = http1::handshake(stream).await.map_err(broke)?;
         let tunnel = async move {
             let response = sender.send_request(request).await.map_err(broke)?;
             if !response.status().is_success() {
@@ -186,11 +151,7 @@ impl Proxy {
         Ok(tokio::try_join!(tunnel, drive)?.0)
     }
 
-    pub async fn socks_tunnel(
-        &self,
-        stream: Stream,
-        target: TargetAddr<'_>,
-    ) -> Result<Stream, UpstreamError> {
+    pub async fn socks_tunnel(&self, stream: Stream, target: TargetAddr<'_>) -> Result<Stream> {
         use tokio_socks::Error::*;
         let tunnel = match &self.url.credentials {
             Some((user, password)) => {

@@ -1,7 +1,6 @@
-//! The network as one set of settings sees it, and one request's way through it.
+//! The network as configured, and the route that one request takes through it.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -9,17 +8,13 @@ use foldhash::HashMap;
 use futures_util::future::BoxFuture;
 
 use super::dns::Dns;
+use super::error::Result;
 use super::keep_alive::IdleTimeouts;
+use super::proxies::unique_id;
 use super::{ErrorKind, OwnAddresses, Proxies, UpstreamError, guard};
 use crate::config::Settings;
 use crate::target::{Host, Origin};
 use crate::tls::OriginTls;
-
-/// A number above zero that nothing else in this process has.
-pub(super) fn unique_id() -> u32 {
-    static NEXT: AtomicU32 = AtomicU32::new(1);
-    NEXT.fetch_add(1, Ordering::Relaxed)
-}
 
 pub struct Network {
     id: u32,
@@ -58,16 +53,12 @@ impl Network {
         host.address().or_else(|| Some(self.settings.network.resolve.get(host.as_str())?.0))
     }
 
-    pub(super) async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, UpstreamError> {
-        match self.known_address(host) {
-            Some(address) => Ok(vec![address]),
-            None => {
-                self.dns
-                    .get_or_init(|| Dns::new(&self.settings.network.nameservers))
-                    .lookup(host.as_str())
-                    .await
-            }
+    pub(super) async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>> {
+        if let Some(address) = self.known_address(host) {
+            return Ok(vec![address]);
         }
+        let dns = self.dns.get_or_init(|| Dns::new(&self.settings.network.nameservers));
+        dns.lookup(host.as_str()).await
     }
 }
 
@@ -94,7 +85,7 @@ impl Route {
         RouteKey { network: self.network.id, proxies, allow_private: self.allow_private }
     }
 
-    /// Differs for routes by which a site may show other pages.
+    /// Part of the cache key, since a site may show other pages to another proxy.
     pub fn exit(&self) -> u64 {
         self.proxies.as_ref().map_or(0, |proxies| proxies.digest)
     }
@@ -109,31 +100,24 @@ impl Route {
         self.objection(address).is_none()
     }
 
-    fn check(&self, origin: &Origin, address: IpAddr) -> Result<SocketAddr, UpstreamError> {
+    fn check(&self, origin: &Origin, address: IpAddr) -> Result<SocketAddr> {
         let target = SocketAddr::new(address, origin.port());
         if self.network.own.holds(target) {
-            return Err(UpstreamError::new(
-                ErrorKind::Loop,
-                format!("{} is the gate's own address", origin.authority()),
-            ));
+            let message = format!("{} is the gate's own address", origin.authority());
+            return Err(UpstreamError::new(ErrorKind::Loop, message));
         }
         let Some(kind) = self.objection(address) else { return Ok(target) };
-        let name = origin
-            .host()
-            .address()
-            .map_or(format!("{} is at {address}, which", origin.host()), |it| it.to_string());
+        let name = match origin.host().address() {
+            Some(literal) => literal.to_string(),
+            None => format!("{} is at {address}, which", origin.host()),
+        };
         Err(UpstreamError::new(ErrorKind::Private, format!("{name} is {kind} address")))
     }
 
     /// The addresses of an origin that the guard lets through. Only these are ever dialled.
-    pub(super) async fn guarded_addresses(
-        &self,
-        origin: &Origin,
-    ) -> Result<Vec<SocketAddr>, UpstreamError> {
-        let mut failure = UpstreamError::new(
-            ErrorKind::UnknownName,
-            format!("DNS has no address for {}", origin.host()),
-        );
+    pub(super) async fn guarded_addresses(&self, origin: &Origin) -> Result<Vec<SocketAddr>> {
+        let message = format!("DNS has no address for {}", origin.host());
+        let mut failure = UpstreamError::new(ErrorKind::UnknownName, message);
         let found = self.network.resolve(origin.host()).await?.into_iter();
         let passed: Vec<_> =
             found.filter_map(|it| self.check(origin, it).map_err(|it| failure = it).ok()).collect();
@@ -141,17 +125,15 @@ impl Route {
     }
 
     /// All that the guard can check when an upstream proxy is going to resolve the name.
-    pub(super) fn guard_name(&self, origin: &Origin) -> Result<(), UpstreamError> {
+    pub(super) fn guard_name(&self, origin: &Origin) -> Result<()> {
         let is_localhost = origin.host().as_str().rsplit('.').next() == Some("localhost");
-        let address = self
-            .network
-            .known_address(origin.host())
-            .or(is_localhost.then_some(Ipv4Addr::LOCALHOST.into()));
+        let localhost = is_localhost.then_some(Ipv4Addr::LOCALHOST.into());
+        let address = self.network.known_address(origin.host()).or(localhost);
         address.map_or(Ok(()), |address| self.check(origin, address).map(drop))
     }
 
-    /// Asks the guard, without dialling. Boxed, as it is rarely needed and a DNS look-up is large.
-    pub fn vet<'a>(&'a self, origin: &'a Origin) -> BoxFuture<'a, Result<(), UpstreamError>> {
+    /// Runs the guard without dialling. Boxed, as it is rarely needed and a DNS look-up is large.
+    pub fn vet<'a>(&'a self, origin: &'a Origin) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
             match self.proxies {
                 Some(_) => self.guard_name(origin),

@@ -15,6 +15,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
+use super::error::Result;
 use super::{ErrorKind, UpstreamError};
 use crate::target::Host;
 
@@ -28,14 +29,11 @@ const HEAD_START: Duration = Duration::from_millis(250);
 /// rustls reads 4 KiB at a time, which is four system calls for one full record.
 const TLS_READ_BUFFER: usize = 32 << 10;
 
-pub async fn connect(addresses: Vec<SocketAddr>) -> Result<(TcpStream, SocketAddr), UpstreamError> {
+pub async fn connect(addresses: Vec<SocketAddr>) -> Result<(TcpStream, SocketAddr)> {
     let attempt = |address| async move {
-        let connected = TcpStream::connect(address)
-            .await
-            .and_then(|it| it.set_nodelay(true).map(|()| (it, address)));
-        connected.map_err(|error| {
-            UpstreamError::new(ErrorKind::Other, format!("cannot connect to {address}: {error}"))
-        })
+        let failed = |error| UpstreamError::other(format!("cannot connect to {address}: {error}"));
+        let stream = TcpStream::connect(address).await.map_err(failed)?;
+        stream.set_nodelay(true).map(|()| (stream, address)).map_err(failed)
     };
     let mut untried = addresses.into_iter();
     let mut attempts = FuturesUnordered::new();
@@ -53,48 +51,32 @@ pub async fn connect(addresses: Vec<SocketAddr>) -> Result<(TcpStream, SocketAdd
     }
 }
 
-pub struct Secured {
-    pub stream: Stream,
-    /// Whether the peer chose it.
+pub struct TlsInfo {
+    /// Whether the peer chose HTTP/2.
     pub http2: bool,
     /// Set if the peer closes with no `close_notify`.
     pub ended_abruptly: Arc<AtomicBool>,
 }
 
-pub async fn secure(
-    tls: &TlsConnector,
-    host: &Host,
-    stream: Stream,
-) -> Result<Secured, UpstreamError> {
-    let name = host
-        .unbracketed()
-        .to_owned()
-        .try_into()
-        .map_err(|error| UpstreamError::new(ErrorKind::Certificate, error))?;
-    let stream = tls
-        .connect(name, BufReader::with_capacity(TLS_READ_BUFFER, stream))
-        .await
-        .map_err(|error| match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            Some(rustls::Error::InvalidCertificate(why)) => UpstreamError::new(
-                ErrorKind::Certificate,
-                format!("the certificate of {host} is not trusted: {}", in_words(why)),
-            ),
-            _ => UpstreamError::new(
-                ErrorKind::Other,
-                format!("the TLS handshake with {host} failed: {error}"),
-            ),
-        })?;
+pub async fn secure(tls: &TlsConnector, host: &Host, stream: Stream) -> Result<(Stream, TlsInfo)> {
+    let failed = |error: io::Error| match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(why)) => {
+            let message = format!("the certificate of {host} is not trusted: {}", in_words(why));
+            UpstreamError::new(ErrorKind::Certificate, message)
+        }
+        _ => UpstreamError::other(format!("the TLS handshake with {host} failed: {error}")),
+    };
+    let name = host.unbracketed().to_owned().try_into();
+    let name = name.map_err(|error| UpstreamError::new(ErrorKind::Certificate, error))?;
+    let stream = BufReader::with_capacity(TLS_READ_BUFFER, stream);
+    let stream = tls.connect(name, stream).await.map_err(failed)?;
     let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
     let ended_abruptly = Arc::<AtomicBool>::default();
-    Ok(Secured {
-        stream: Box::new(AbruptEnd(stream, ended_abruptly.clone())),
-        http2,
-        ended_abruptly,
-    })
+    Ok((Box::new(AbruptEnd(stream, ended_abruptly.clone())), TlsInfo { http2, ended_abruptly }))
 }
 
 fn in_words(error: &rustls::CertificateError) -> String {
-    // rustls has no variant for the commonest self-signed certificate, and no words for the next.
+    // rustls has no variant for the first of these, and no readable message for the second.
     match error.to_string() {
         text if text.contains("CaUsedAsEndEntity") => "it is self-signed".into(),
         text if text.contains("UnknownIssuer") => {
@@ -104,8 +86,8 @@ fn in_words(error: &rustls::CertificateError) -> String {
     }
 }
 
-/// Takes a close with no `close_notify` for an end, as browsers do, since many servers send none.
-/// HTTP's own framing still shows a body with a length or with chunks to be cut short.
+/// Treats a close with no `close_notify` as EOF, as browsers do, since many servers send none.
+/// A body with a length or with chunks is still seen to be truncated.
 struct AbruptEnd(TlsStream<BufReader<Stream>>, Arc<AtomicBool>);
 
 impl AsyncRead for AbruptEnd {

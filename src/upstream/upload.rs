@@ -21,6 +21,7 @@ static READ_AHEAD_BUDGET: Semaphore = Semaphore::const_new(128 << 20);
 #[derive(Default)]
 pub struct Upload(Option<Box<Streaming>>);
 
+#[derive(Default)]
 struct Streaming {
     read: VecDeque<(Frame<Bytes>, Option<SemaphorePermit<'static>>)>,
     read_bytes: u64,
@@ -48,12 +49,7 @@ impl Upload {
     }
 
     pub fn new(body: Incoming) -> Self {
-        let streaming = |body| Streaming {
-            read: VecDeque::new(),
-            read_bytes: 0,
-            rest: Some(body),
-            activity: None,
-        };
+        let streaming = |body| Streaming { rest: Some(body), ..Streaming::default() };
         Self((!body.is_end_stream()).then(|| streaming(body).into()))
     }
 
@@ -65,27 +61,23 @@ impl Upload {
     /// Reads ahead while the request waits, since a hang-up cannot be seen behind unread bytes.
     /// Returns only if the body breaks off. Safe to cancel.
     pub async fn until_broken(&mut self) {
-        if let Some(body) = &mut self.0 {
-            while let Some(rest) = body.rest.as_mut().filter(|_| {
-                body.read_bytes + body.read.len() as u64 * u64::from(FRAME_BYTES)
-                    < READ_AHEAD_BYTES.into()
-            }) {
-                let frame = match rest.frame().await {
-                    Some(Ok(frame)) => frame,
-                    Some(Err(_)) => return,
-                    None => {
-                        body.rest = None;
-                        break;
-                    }
-                };
-                let length = frame.data_ref().map_or(0, Bytes::len) as u32;
-                let permit = READ_AHEAD_BUDGET.try_acquire_many(length + FRAME_BYTES).ok();
-                let is_over_budget = permit.is_none();
-                body.read_bytes += u64::from(length);
-                body.read.push_back((frame, permit));
-                if is_over_budget {
-                    break;
-                }
+        while let Some(body) = &mut self.0
+            && body.read_bytes + body.read.len() as u64 * u64::from(FRAME_BYTES)
+                < READ_AHEAD_BYTES.into()
+            && let Some(rest) = &mut body.rest
+        {
+            let Some(frame) = rest.frame().await else {
+                body.rest = None;
+                break;
+            };
+            let Ok(frame) = frame else { return };
+            let length = frame.data_ref().map_or(0, Bytes::len) as u32;
+            let permit = READ_AHEAD_BUDGET.try_acquire_many(length + FRAME_BYTES).ok();
+            let is_over_budget = permit.is_none();
+            body.read_bytes += u64::from(length);
+            body.read.push_back((frame, permit));
+            if is_over_budget {
+                break;
             }
         }
         std::future::pending().await

@@ -1,10 +1,10 @@
-//! One request's dealings with the cache: a look before each wait, and a conclusion after the answer.
+//! One request's use of the cache: a lookup after each wait, and an update from the response.
 
-mod response;
+pub mod response;
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use hyper::header::{self, HeaderValue};
@@ -15,21 +15,20 @@ use tokio::sync::watch;
 use super::answer::{self, Selection};
 use super::directives::{Fit, RequestDirectives};
 use super::entry::{Entry, Head, Url};
-use super::lock::{LockStatus, Role, WritePermit};
+use super::lock::{LockStatus, Locked, WritePermit};
 use super::outcome::Forward;
 use super::tiers::{Cache, Epoch};
 use super::{Replay, Stored, freshness, key};
 use crate::config::FieldName;
+use crate::http::headers;
 use crate::target::Target;
 use crate::upstream::Route;
-
-pub use response::ResponseAction;
 
 /// How many lost fetches a request follows before it goes by itself.
 const MAX_FOLLOWED: u8 = 2;
 const MAX_STALL: Duration = Duration::from_secs(2);
 
-/// Whom the cache is being asked for.
+/// Who is asking, and the settings that apply to them.
 pub struct CacheScope<'a> {
     /// A digest of the User-Agent sent, and of the crawler's name if it replays.
     pub identity: u64,
@@ -47,14 +46,14 @@ pub struct CacheTransaction<'a> {
     target: &'a Target,
     directives: RequestDirectives,
     hash: u64,
-    /// `None` until the first look, and so for as long as the cache is off.
+    /// `None` until the first lookup, and so for as long as the cache is off.
     forward: Option<Forward>,
     scope: u64,
     /// A digest of the request's headers.
     key: u64,
     replay: Option<Replay>,
     reads_pages: bool,
-    /// What would not do as it is, with its body if the site will be asked about it.
+    /// A stale match, with its body open if it will be revalidated.
     candidate: Option<Box<(Arc<Entry>, Option<Stored>)>>,
     write_permit: Option<WritePermit>,
     followed: u8,
@@ -85,27 +84,25 @@ impl<'a> CacheTransaction<'a> {
         }
     }
 
-    /// The stored answer, if one will do.
+    /// The stored response, if one can be used as it is.
     pub async fn lookup(
         &mut self,
-        cache_scope: &CacheScope<'_>,
+        scope: &CacheScope<'_>,
         has_body: bool,
     ) -> Option<Response<Stored>> {
-        let (method, fields) = (&self.request.method, &self.request.headers);
-        self.directives = RequestDirectives::of(fields, cache_scope.ignored_headers);
+        let Parts { method, headers, .. } = self.request;
+        self.directives = RequestDirectives::of(headers, scope.ignored_headers);
         self.hash = Url::hash_of(self.target);
-        self.key = key::of_request(fields, cache_scope.ignored_headers);
-        self.scope = cache_scope.identity ^ cache_scope.route.exit();
-        self.replay = cache_scope.replay.clone();
+        self.key = key::of_request(headers, scope.ignored_headers);
+        self.scope = scope.identity ^ scope.route.exit();
+        self.replay = scope.replay.clone();
+        self.reads_pages = scope.reads_pages;
+        self.candidate = None;
         let replays = self.replay.is_some();
-        (self.candidate, self.reads_pages) = (None, cache_scope.reads_pages);
         let is_personal = (self.directives.has_credentials || self.directives.no_store) && !replays;
+        let bypasses = has_body || is_personal || self.directives.is_for_site_alone;
         self.forward = Some(match *method {
-            Method::GET | Method::HEAD
-                if has_body || is_personal || self.directives.is_for_site_alone =>
-            {
-                Forward::Bypass
-            }
+            Method::GET | Method::HEAD if bypasses => Forward::Bypass,
             Method::GET | Method::HEAD => Forward::UriMiss,
             _ => Forward::Method,
         });
@@ -113,36 +110,25 @@ impl<'a> CacheTransaction<'a> {
             return None;
         }
 
-        let entry = match self
-            .cache
-            .in_memory(self.hash)
-            .and_then(|variants| self.pick(&variants, cache_scope))
-        {
+        let entry = match self.cache.in_memory(self.hash).and_then(|it| self.pick(&it, scope)) {
             Some(entry) => entry,
             None => {
                 let variants = Box::pin(self.cache.on_disk(self.target)).await;
-                self.pick(&variants, cache_scope)?
+                self.pick(&variants, scope)?
             }
         };
-        let (now, freshness) = (SystemTime::now(), &entry.head.freshness);
+        let now = SystemTime::now();
+        let Head { status, fields, freshness, .. } = &entry.head;
         let is_replayed = (self.replay.as_ref().zip(freshness.time_held(now)))
             .is_some_and(|(replay, held)| held < replay.min_ttl);
-        let fit = match self.directives.fit(freshness, cache_scope.heuristic_freshness, now) {
+        let fit = match self.directives.fit(freshness, scope.heuristic_freshness, now) {
             _ if is_replayed => Fit::Usable,
-            Fit::Usable
-                if replays && !freshness::may_share(entry.head.status, &entry.head.fields) =>
-            {
-                Fit::Stale
-            }
+            Fit::Usable if replays && !freshness::may_share(*status, fields) => Fit::Stale,
             fit => fit,
         };
         self.forward = Some(if fit == Fit::Unwanted { Forward::Request } else { Forward::Stale });
-        let can_revalidate = || {
-            self.may_revalidate
-                && method == Method::GET
-                && freshness::has_validator(&entry.head.fields)
-        };
-        if fit != Fit::Usable && !can_revalidate() {
+        let may_revalidate = self.may_revalidate && method == Method::GET;
+        if fit != Fit::Usable && !(may_revalidate && freshness::has_validator(fields)) {
             self.candidate = (method == Method::GET).then(|| (entry, None).into());
             return None;
         }
@@ -168,7 +154,7 @@ impl<'a> CacheTransaction<'a> {
         !matches!(self.forward, None | Some(Forward::Bypass | Forward::Method))
     }
 
-    fn pick(&mut self, variants: &[Arc<Entry>], cache_scope: &CacheScope) -> Option<Arc<Entry>> {
+    fn pick(&mut self, variants: &[Arc<Entry>], scope: &CacheScope) -> Option<Arc<Entry>> {
         let for_url = variants.iter().filter(|entry| entry.head.url.is(self.target));
         if for_url.clone().next().is_some() {
             self.forward = Some(Forward::VaryMiss);
@@ -178,7 +164,7 @@ impl<'a> CacheTransaction<'a> {
             let Head { provenance, vary, .. } = &entry.head;
             provenance.scope == self.scope
                 && provenance.variant == key::with_vary(self.key, vary, request)
-                && provenance.address.is_none_or(|address| cache_scope.route.may_reach(address))
+                && provenance.address.is_none_or(|address| scope.route.may_reach(address))
         });
         match &self.replay {
             // Oldest first, so that a run gets its sessions in the order that the last one did.
@@ -192,59 +178,46 @@ impl<'a> CacheTransaction<'a> {
 
     fn answer(
         &self,
-        Entry { head, content, .. }: &Entry,
+        entry: &Entry,
         body: Stored,
         now: SystemTime,
         cache_status: HeaderValue,
     ) -> Response<Stored> {
-        let selection = match answer::select(
-            &self.request.method,
-            &self.request.headers,
-            head.status,
-            &head.fields,
-            content.len(),
-        ) {
-            Selection::Part(_)
-                if self.reads_pages && crate::http::headers::is_html(&head.fields) =>
-            {
-                Selection::Whole
-            }
-            selection => selection,
-        };
-        let mut fields = head.served(now, cache_status);
-        if selection == Selection::NotModified {
-            crate::http::headers::retain(&mut fields, |name| answer::IN_A_304.contains(name));
+        let Entry { head, content, .. } = entry;
+        let Parts { method, headers: request, .. } = self.request;
+        let length = content.len();
+        let mut selection = answer::select(method, request, head.status, &head.fields, length);
+        if matches!(selection, Selection::Part(_))
+            && self.reads_pages
+            && headers::is_html(&head.fields)
+        {
+            selection = Selection::Whole;
         }
-        let mut describe_part = |range: String, length: u64| {
-            fields.insert(header::CONTENT_LENGTH, length.into());
-            fields.extend(
-                format!("bytes {range}/{}", content.len())
-                    .try_into()
-                    .ok()
-                    .map(|value| (header::CONTENT_RANGE, value)),
-            );
+        let mut fields = head.served(now, cache_status);
+        let mut describe_part = |range: &str, part_length: u64| {
+            let range = format!("bytes {range}/{length}").try_into().ok();
+            fields.insert(header::CONTENT_LENGTH, part_length.into());
+            fields.extend(range.map(|value| (header::CONTENT_RANGE, value)));
         };
         let (status, body) = match selection {
-            Selection::Whole => (head.status, body),
-            Selection::NotModified => (StatusCode::NOT_MODIFIED, Stored::Memory(Bytes::new())),
-            Selection::Part(range) => {
-                describe_part(
-                    format!("{}-{}", range.start, range.end - 1),
-                    range.end - range.start,
-                );
-                (StatusCode::PARTIAL_CONTENT, body.part(range))
+            Selection::Whole => (head.status, Some(body)),
+            Selection::NotModified => {
+                headers::retain(&mut fields, |name| answer::IN_A_304.contains(name));
+                (StatusCode::NOT_MODIFIED, None)
+            }
+            Selection::Part(part) => {
+                describe_part(&format!("{}-{}", part.start, part.end - 1), part.end - part.start);
+                (StatusCode::PARTIAL_CONTENT, Some(body.part(part)))
             }
             Selection::Unsatisfiable => {
-                describe_part("*".into(), 0);
-                (StatusCode::RANGE_NOT_SATISFIABLE, Stored::Memory(Bytes::new()))
+                describe_part("*", 0);
+                (StatusCode::RANGE_NOT_SATISFIABLE, None)
             }
         };
-        let mut response = Response::new(if self.request.method == Method::HEAD {
-            Stored::Memory(Bytes::new())
-        } else {
-            body
-        });
-        (*response.status_mut(), *response.headers_mut()) = (status, fields);
+        let body = body.filter(|_| method != Method::HEAD);
+        let mut response = Response::new(body.unwrap_or(Stored::Memory(Bytes::new())));
+        *response.status_mut() = status;
+        *response.headers_mut() = fields;
         if let Some(phrase) = head.phrase.as_ref().filter(|_| status == head.status) {
             response.extensions_mut().insert(phrase.clone());
         }
@@ -256,44 +229,35 @@ impl<'a> CacheTransaction<'a> {
     }
 
     /// Another request's fetch of the same page, if one is worth waiting for.
-    /// Otherwise a request that has its turn becomes the one that others wait for.
-    pub fn fetch_to_follow(&mut self, has_turn: bool) -> Option<watch::Receiver<LockStatus>> {
-        self.write_permit.take_if(|_| !has_turn);
+    /// Otherwise a request that has its slot takes the write permit, and others wait for it.
+    pub fn fetch_to_follow(&mut self, has_slot: bool) -> Option<watch::Receiver<LockStatus>> {
+        if !has_slot {
+            self.write_permit = None;
+        }
         if !self.takes_part() || self.write_permit.is_some() {
             return None;
         }
-        let fields = &self.request.headers;
-        let is_whole = || !fields.contains_key(header::RANGE);
-        match self.cache.lock.join(
-            self.hash ^ self.scope ^ self.key,
-            has_turn && self.request.method == Method::GET && is_whole(),
-        ) {
-            Role::Lead(write_permit) => self.write_permit = Some(write_permit),
-            Role::Follow(flight) if self.followed < MAX_FOLLOWED => return Some(flight),
-            Role::Follow(_) | Role::Alone => {}
+        let Parts { method, headers, .. } = self.request;
+        let may_write = has_slot && method == Method::GET && !headers.contains_key(header::RANGE);
+        match self.cache.lock.acquire(self.hash ^ self.scope ^ self.key, may_write) {
+            Locked::Write(write_permit) => self.write_permit = Some(write_permit),
+            Locked::Follow(fetch) if self.followed < MAX_FOLLOWED => return Some(fetch),
+            Locked::Follow(_) | Locked::Bypass => {}
         }
         None
     }
 
-    /// Waits for that fetch, until `deadline` at most. The caller then looks again.
-    pub async fn follow(
-        &mut self,
-        mut flight: watch::Receiver<LockStatus>,
-        deadline: std::time::Instant,
-    ) {
-        let mut gives_up = deadline;
-        if *flight.borrow() == LockStatus::Arriving {
-            flight.mark_changed();
+    /// Waits for that fetch, until `deadline` at most. The caller then repeats the lookup.
+    pub async fn follow(&mut self, mut fetch: watch::Receiver<LockStatus>, deadline: Instant) {
+        let mut until = deadline;
+        if *fetch.borrow() == LockStatus::Arriving {
+            fetch.mark_changed();
         }
         let status = loop {
-            match tokio::time::timeout_at(gives_up.into(), flight.changed())
-                .await
-                .map(|_| *flight.borrow_and_update())
-            {
-                // From here on it moves at the pace of its own client, who may have stopped reading.
-                Ok(LockStatus::Arriving) => {
-                    gives_up = deadline.min(std::time::Instant::now() + MAX_STALL)
-                }
+            let changed = tokio::time::timeout_at(until.into(), fetch.changed()).await;
+            match changed.map(|_| *fetch.borrow_and_update()) {
+                // The body moves only as fast as the writer's client reads it, so it may stall.
+                Ok(LockStatus::Arriving) => until = deadline.min(Instant::now() + MAX_STALL),
                 ended => break ended.ok(),
             }
         };
@@ -302,8 +266,10 @@ impl<'a> CacheTransaction<'a> {
             if status == Some(LockStatus::Lost) { self.followed + 1 } else { MAX_FOLLOWED };
     }
 
-    /// While it waits again, or if the cache has been turned off, the request stands in nobody's way.
+    /// Undoes the lookup, so that nobody waits for a request that is queued again or uncached.
     pub fn release(&mut self) {
-        (self.write_permit, self.candidate, self.forward) = (None, None, None);
+        self.write_permit = None;
+        self.candidate = None;
+        self.forward = None;
     }
 }

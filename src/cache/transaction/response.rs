@@ -6,15 +6,16 @@ use std::time::SystemTime;
 use hyper::body::Body;
 use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode};
 
 use super::CacheTransaction;
 use crate::cache::answer::{self, CACHE_STATUS};
 use crate::cache::entry::{Entry, Head, Provenance, Url};
-use crate::cache::fill::{Fill, Filling};
-use crate::cache::lock::LockStatus;
+use crate::cache::fill::Filling;
+use crate::cache::freshness::sets_cookies;
+use crate::cache::lock::{self, LockStatus};
 use crate::cache::outcome::{Forward, Outcome};
-use crate::cache::sessions::sets_cookies;
 use crate::cache::tiers::{Epoch, Purge};
 use crate::cache::{Stored, freshness, key};
 use crate::upstream::{Download, challenger};
@@ -24,7 +25,7 @@ pub enum ResponseAction {
     Fill(Response<Filling>),
     Revalidated(Response<Stored>),
     /// The site's 304 was about some other version, so there is nothing to give the client yet.
-    AskAgain,
+    Retry,
 }
 
 impl CacheTransaction<'_> {
@@ -37,7 +38,7 @@ impl CacheTransaction<'_> {
             self.sent = Some((SystemTime::now(), self.cache.epoch(), address));
         }
         if let Some(candidate) = self.candidate.as_ref().filter(|it| it.1.is_some()) {
-            answer::ask_if_changed(fields, &candidate.0.head.fields);
+            answer::make_conditional(fields, &candidate.0.head.fields);
         }
     }
 
@@ -59,12 +60,8 @@ impl CacheTransaction<'_> {
         }
         let named = [header::LOCATION, header::CONTENT_LOCATION]
             .map(|name| self.target.join_header(fields.get(name)?).ok());
-        for target in named
-            .into_iter()
-            .flatten()
-            .filter(|it| it.origin == self.target.origin)
-            .chain([self.target.clone()])
-        {
+        let named = named.into_iter().flatten().filter(|it| it.origin == self.target.origin);
+        for target in named.chain([self.target.clone()]) {
             if let Err(error) = self.cache.purge(&Purge::Url(target)).await {
                 tracing::error!("cannot invalidate a cached response: {error}");
             }
@@ -73,39 +70,31 @@ impl CacheTransaction<'_> {
 
     pub fn on_response(&mut self, mut response: Response<Download>) -> ResponseAction {
         let Some(forward) = self.forward else { return ResponseAction::Pass(response) };
-        if self.replay.is_some()
-            && (self.request.headers.contains_key(header::COOKIE)
-                || !self.request.method.is_safe() && sets_cookies(response.headers()))
-        {
+        let status = response.status();
+        let Parts { method, headers, .. } = self.request;
+        let starts_session = || !method.is_safe() && sets_cookies(response.headers());
+        if self.replay.is_some() && (headers.contains_key(header::COOKIE) || starts_session()) {
             self.note_any_login();
         }
         match self.candidate.take().map(|it| *it) {
-            Some((old, Some(body))) if response.status() == StatusCode::NOT_MODIFIED => {
+            Some((old, Some(body))) if status == StatusCode::NOT_MODIFIED => {
                 return self.freshen(&old, body, response.headers(), forward);
             }
             // The site has something newer, whether or not that can be stored.
-            Some((old, _))
-                if response.status().as_u16() < 500
-                    && !matches!(response.status().as_u16(), 304 | 429) =>
-            {
+            Some((old, _)) if !matches!(status.as_u16(), 304 | 429 | 500..) => {
                 self.cache.discard(&old)
             }
             _ => {}
         }
-        let phrase =
-            || response.extensions().get::<ReasonPhrase>().map(|phrase| phrase.as_bytes().to_vec());
+        let phrase = || response.extensions().get::<ReasonPhrase>().map(|it| it.as_bytes().into());
         let is_storable = self.takes_part()
-            && self.request.method == Method::GET
-            && self.may_store(response.status(), response.headers())
+            && method == Method::GET
+            && self.may_store(status, response.headers())
             && self.can_hold(&response);
-        let Some((head, epoch)) = is_storable
-            .then(|| self.head(response.status(), phrase(), response.headers()))
-            .flatten()
-        else {
-            self.write_permit
-                .take()
-                .into_iter()
-                .for_each(|write_permit| write_permit.release(LockStatus::NotStorable));
+        let head = is_storable.then(|| self.head(status, phrase(), response.headers()));
+        let permit = self.write_permit.take();
+        let Some((head, epoch)) = head.flatten() else {
+            lock::release(permit, LockStatus::NotStorable);
             response.headers_mut().append(CACHE_STATUS, HeaderValue::from_static(forward.status()));
             return ResponseAction::Pass(response);
         };
@@ -113,8 +102,8 @@ impl CacheTransaction<'_> {
         if let Some(replay) = self.replay.as_ref().filter(|_| sets_cookies(&head.fields)) {
             self.cache.sessions.hold(replay, &head);
         }
-        let fill = Fill::new(self.cache.clone(), head, epoch, self.write_permit.take());
-        ResponseAction::Fill(response.map(|body| Filling::new(body, fill)))
+        let cache = self.cache.clone();
+        ResponseAction::Fill(response.map(|body| Filling::new(body, cache, head, epoch, permit)))
     }
 
     fn may_store(&self, status: StatusCode, fields: &HeaderMap) -> bool {
@@ -124,10 +113,10 @@ impl CacheTransaction<'_> {
     }
 
     fn can_hold(&self, response: &Response<Download>) -> bool {
-        let (body, fields) = (response.body(), response.headers());
+        let body = response.body();
         // A body that ends with the connection looks the same when it is cut.
         body.is_delimited()
-            && !fields.contains_key(header::TRANSFER_ENCODING)
+            && !response.headers().contains_key(header::TRANSFER_ENCODING)
             && body.size_hint().lower() <= self.cache.disk.limit / 2
     }
 
@@ -138,10 +127,9 @@ impl CacheTransaction<'_> {
         fields: &HeaderMap,
     ) -> Option<(Head, Epoch)> {
         let (requested, epoch, address) = self.sent?;
-        let variant = key::with_vary(self.key, &key::vary(fields), &self.request.headers);
         let provenance = Provenance {
             scope: self.scope,
-            variant,
+            variant: key::with_vary(self.key, &key::vary(fields), &self.request.headers),
             status: status.as_u16(),
             phrase,
             requested,
@@ -155,30 +143,29 @@ impl CacheTransaction<'_> {
         &mut self,
         old: &Entry,
         body: Stored,
-        news: &HeaderMap,
+        update: &HeaderMap,
         forward: Forward,
     ) -> ResponseAction {
-        let fields = answer::freshened(&old.head.fields, news);
-        let Some((head, epoch)) = fields.and_then(|fields| {
-            self.head(old.head.status, old.head.provenance.phrase.clone(), &fields)
-        }) else {
+        let fields = answer::freshened(&old.head.fields, update);
+        let phrase = old.head.provenance.phrase.clone();
+        let Some((head, epoch)) = fields.and_then(|it| self.head(old.head.status, phrase, &it))
+        else {
             self.cache.discard(old);
             self.may_revalidate = false;
-            return ResponseAction::AskAgain;
+            return ResponseAction::Retry;
         };
         let entry = Entry::new(head, old.content.clone());
-        let response =
-            self.answer(&entry, body, SystemTime::now(), forward.status_with("fwd-status=304"));
-        let status = if self.may_store(entry.head.status, &entry.head.fields)
-            && entry.head.slot() == old.head.slot()
-        {
+        let cache_status = forward.status_with("fwd-status=304");
+        let response = self.answer(&entry, body, SystemTime::now(), cache_status);
+        let is_storable = self.may_store(entry.head.status, &entry.head.fields);
+        let status = if is_storable && entry.head.slot() == old.head.slot() {
             self.cache.put(entry, epoch);
             LockStatus::Stored
         } else {
             self.cache.discard(old);
             LockStatus::NotStorable
         };
-        self.write_permit.take().into_iter().for_each(|write_permit| write_permit.release(status));
+        lock::release(self.write_permit.take(), status);
         ResponseAction::Revalidated(response)
     }
 }
