@@ -5,18 +5,18 @@ use std::time::{Duration, Instant};
 /// More than two clocks drift between one call and the next.
 const TOLERANCE: Duration = Duration::from_millis(5);
 
-/// The server's time, as it was at some moment between two of ours.
+/// The server's time at some moment between `sent` and `answered`.
 #[derive(Clone, Copy)]
 pub struct Reading {
     pub time: Duration,
-    pub asked: Instant,
+    pub sent: Instant,
     pub answered: Instant,
 }
 
 impl Reading {
-    /// A slow answer only widens what is possible, so it is never taken for a leap.
+    /// A slow reply only widens the allowed range, so it is never taken for a leap.
     pub fn has_leapt_since(&self, earlier: &Self) -> bool {
-        let most_passed = self.answered.saturating_duration_since(earlier.asked);
+        let most_passed = self.answered.saturating_duration_since(earlier.sent);
         self.time > earlier.time + most_passed + TOLERANCE
     }
 }
@@ -27,10 +27,11 @@ mod tests {
 
     #[test]
     fn a_leap_is_more_time_than_can_have_passed() {
-        let (start, ms) = (Instant::now(), Duration::from_millis);
-        let reading = |time, asked, answered| Reading {
+        let start = Instant::now();
+        let ms = Duration::from_millis;
+        let reading = |time, sent, answered| Reading {
             time: ms(time),
-            asked: start + ms(asked),
+            sent: start + ms(sent),
             answered: start + ms(answered),
         };
         let later = [
@@ -39,9 +40,7 @@ mod tests {
             reading(9200, 100, 101),
             reading(0, 100, 101),
         ];
-        assert_eq!(
-            later.map(|it| it.has_leapt_since(&reading(9000, 0, 1))),
-            [false, false, true, false]
-        );
+        let leaps = later.map(|it| it.has_leapt_since(&reading(9000, 0, 1)));
+        assert_eq!(leaps, [false, false, true, false]);
     }
 }

@@ -10,14 +10,14 @@ use super::session::{arguments, micros, text};
 use crate::store::StoredCopy;
 use crate::target::Target;
 
-const ASK_AGAIN_AFTER: Duration = Duration::from_millis(50);
+const RETRY_AFTER: Duration = Duration::from_millis(50);
 /// Roughly what the server spends on a copy's key and fields.
 const OVERHEAD_BYTES: usize = 512;
 
 pub enum Claimed {
     Copy(Box<StoredCopy>),
-    /// This gate is to fetch it, and then to `publish_copy`. So is every gate while the server is away.
-    /// It comes with the fleet's expired copy, if there is one.
+    /// This gate must fetch it and call `publish_copy`, as must every gate while the server is down.
+    /// Holds the fleet's expired copy, if there is one.
     Ours(Option<Box<StoredCopy>>),
 }
 
@@ -32,21 +32,18 @@ impl Fleet {
     ) -> Claimed {
         loop {
             let arguments = arguments![url, agent, oldest.as_micros(), time_to_fetch.as_micros()];
-            let Ok(reply) = self
-                .call("claim", self.gate(), self.copies_key(url.origin.host().as_str()), arguments)
-                .await
-            else {
+            let key = self.copies_key(url.origin.host().as_str());
+            let Ok(reply) = self.call("claim", self.gate(), key, arguments).await else {
                 return Claimed::Ours(None);
             };
             let copy = serde_json::from_str(text(&reply, 2)).ok().zip(reply.get(3));
-            let copy = copy.map(|(details, body)| {
-                Box::new(StoredCopy { body: body.clone().into(), ..details })
-            });
+            let copy =
+                copy.map(|(it, body)| Box::new(StoredCopy { body: body.clone().into(), ..it }));
             match (text(&reply, 0), copy) {
-                ("busy", _) => tokio::time::sleep(ASK_AGAIN_AFTER).await,
+                ("busy", _) => tokio::time::sleep(RETRY_AFTER).await,
                 ("yours", expired) => {
-                    self.room_for_copies
-                        .store(text(&reply, 1).parse().unwrap_or_default(), Relaxed);
+                    let room = text(&reply, 1).parse().unwrap_or_default();
+                    self.room_for_copies.store(room, Relaxed);
                     return Claimed::Ours(expired);
                 }
                 (_, Some(mut copy)) => {
@@ -61,17 +58,20 @@ impl Fleet {
 
     /// With no copy, the fetch failed, and another gate may try.
     pub fn publish_copy(&self, url: &Target, copy: Option<(&StoredCopy, Duration)>) {
-        let (agent, good_for) = copy
-            .map(|(copy, good_for)| (copy.only_for.as_deref().unwrap_or_default(), good_for))
-            .unwrap_or_default();
-        let (mut size, mut content) = (0, [Vec::new(), Vec::new()]);
+        if !self.is_up() {
+            return;
+        }
+        let agent = copy.and_then(|(copy, _)| copy.only_for.as_deref()).unwrap_or_default();
+        let good_for = copy.map_or(Duration::ZERO, |(_, good_for)| good_for);
+        let mut size = 0;
+        let mut content = [Vec::new(), Vec::new()];
         if let Some((copy, _)) = copy {
             let details = serde_json::to_vec(copy).expect("plain data");
             size = details.len() + copy.body.len() + OVERHEAD_BYTES;
             // The script decides, but a server that is nearly full must not even have to read it.
             if size <= self.room_for_copies.load(Relaxed) {
                 content = [details, copy.body.to_vec()];
-            } else if self.is_up() {
+            } else {
                 self.log.warn(
                     "the cluster's server has no room for more copies of robots.txt, so each gate fetches its own",
                 );
@@ -79,13 +79,6 @@ impl Fleet {
         }
         let mut arguments = arguments![url, agent, good_for.as_micros(), size];
         arguments.extend(content);
-        if self.is_up() {
-            self.send(
-                "publish",
-                self.gate(),
-                self.copies_key(url.origin.host().as_str()),
-                arguments,
-            );
-        }
+        self.send("publish", self.gate(), self.copies_key(url.origin.host().as_str()), arguments);
     }
 }

@@ -11,8 +11,8 @@ use super::{Fleet, Unavailable};
 /// As in the script, less a little for clocks that run at different rates.
 const WINDOW: Duration = Duration::from_millis(490);
 
-pub struct Ask {
-    /// All that the request is booked under. What was sent under any of them holds it back.
+pub struct LeaseRequest {
+    /// Every name that the request is paced under. A send under any of them delays it.
     pub names: Vec<String>,
     /// Each clock's number and its delay.
     pub gaps: Vec<(u64, Duration)>,
@@ -24,20 +24,20 @@ pub struct Ask {
 }
 
 pub enum Offer {
-    /// With when to ask for the next, and the day's count.
+    /// The lease, when to request the next one, and the day's count.
     Go(Lease, Instant, u32),
     Wait(Instant),
     Spent(u32),
 }
 
-/// Dropping it ends the request's flight, or gives back a window that was not used.
+/// Dropping it frees the request's in-flight slot, or a window that was not used.
 pub struct Lease {
     fleet: Arc<Fleet>,
     gate: Arc<str>,
     names: String,
     number: u64,
     gaps: String,
-    /// Until it is used.
+    /// The day whose count is refunded if the lease is dropped unused.
     counted_day: Option<i64>,
     pub window: Range<Instant>,
 }
@@ -50,10 +50,9 @@ pub struct SharedPause {
 }
 
 fn gap_text(gaps: &[(u64, Duration)]) -> String {
-    gaps.iter()
-        .map(|(clock, delay)| format!("{clock} {}", delay.as_nanos().div_ceil(1000)))
-        .collect::<Vec<_>>()
-        .join(" ")
+    let text =
+        |&(clock, gap): &(u64, Duration)| format!("{clock} {}", gap.as_nanos().div_ceil(1000));
+    gaps.iter().map(text).collect::<Vec<_>>().join(" ")
 }
 
 fn lines(names: &[String]) -> String {
@@ -61,43 +60,36 @@ fn lines(names: &[String]) -> String {
 }
 
 impl Fleet {
-    pub async fn lease(self: &Arc<Self>, ask: Ask) -> Result<Offer, Unavailable> {
+    pub async fn lease(self: &Arc<Self>, request: LeaseRequest) -> Result<Offer, Unavailable> {
         self.check()?;
-        let (asked, (limit, day, count)) = (Instant::now(), ask.quota.unwrap_or_default());
-        // Made first, so that a request which is dropped while it asks gives back what it was given.
+        let LeaseRequest { names, gaps, max_in_flight, has_more, quota } = request;
+        let (limit, day, count) = quota.unwrap_or_default();
+        let sent = Instant::now();
+        // Made before the call, so that a request which is dropped meanwhile frees its lease.
         let mut lease = Lease {
             fleet: self.clone(),
             gate: self.gate(),
-            names: lines(&ask.names),
+            names: lines(&names),
             number: self.last_lease.fetch_add(1, Relaxed) + 1,
-            gaps: gap_text(&ask.gaps),
-            counted_day: ask.quota.map(|_| day),
-            window: asked..asked,
+            gaps: gap_text(&gaps),
+            counted_day: quota.map(|_| day),
+            window: sent..sent,
         };
-        let arguments = arguments![
-            lease.names,
-            lease.number,
-            lease.gaps,
-            ask.max_in_flight,
-            u8::from(ask.has_more),
-            limit,
-            day,
-            count
-        ];
-        let reply = self.call("lease", lease.gate.clone(), None, arguments).await?;
-        let (answered, ahead, count) =
-            (Instant::now(), micros(text(&reply, 1)), text(&reply, 3).parse().unwrap_or_default());
-        if text(&reply, 0) == "go" {
-            // The server spoke at some moment between the two, so this lies within its own window.
-            lease.window = answered + ahead..asked + ahead + WINDOW;
-            return Ok(Offer::Go(lease, asked + micros(text(&reply, 2)), count));
+        let Lease { names, number, gaps, gate, .. } = &lease;
+        let more = u8::from(has_more);
+        let arguments = arguments![names, number, gaps, max_in_flight, more, limit, day, count];
+        let reply = self.call("lease", gate.clone(), None, arguments).await?;
+        let answered = Instant::now();
+        let verdict = text(&reply, 0);
+        let ahead = micros(text(&reply, 1));
+        let count = text(&reply, 3).parse().unwrap_or_default();
+        if verdict == "go" {
+            // The server ran between `sent` and `answered`, so this lies within its own window.
+            lease.window = answered + ahead..sent + ahead + WINDOW;
+            return Ok(Offer::Go(lease, sent + micros(text(&reply, 2)), count));
         }
         lease.number = 0;
-        Ok(if text(&reply, 0) == "spent" {
-            Offer::Spent(count)
-        } else {
-            Offer::Wait(answered + ahead)
-        })
+        Ok(if verdict == "spent" { Offer::Spent(count) } else { Offer::Wait(answered + ahead) })
     }
 
     /// For a slot that was used with no lease, as by a dial that failed, or under other names.
@@ -109,18 +101,9 @@ impl Fleet {
     /// Never shortens a pause. After an outage, the gate publishes all of its own again.
     pub fn publish_pause(&self, key: &str, names: &[String], pause: SharedPause) {
         if self.is_up() {
-            self.send(
-                "pause",
-                self.gate(),
-                None,
-                arguments![
-                    lines(names),
-                    key,
-                    pause.left.as_micros(),
-                    pause.backoff.as_micros(),
-                    pause.url_hash
-                ],
-            );
+            let [left, backoff] = [pause.left, pause.backoff].map(|it| it.as_micros());
+            let arguments = arguments![lines(names), key, left, backoff, pause.url_hash];
+            self.send("pause", self.gate(), None, arguments);
         }
     }
 
@@ -131,21 +114,16 @@ impl Fleet {
 
     /// Ends the pause and drops the copies of robots.txt, for every gate.
     pub async fn resume(&self, host: &str, key: &str) -> Result<(), Unavailable> {
-        self.call("resume", self.gate(), self.copies_key(host), arguments![host, key])
-            .await
-            .map(drop)
+        self.call("resume", self.gate(), self.copies_key(host), arguments![host, key]).await?;
+        Ok(())
     }
 }
 
 impl Lease {
     pub fn confirm(&mut self) {
         self.counted_day = None;
-        self.fleet.send(
-            "sent",
-            self.gate.clone(),
-            None,
-            arguments![self.names, self.number, self.gaps, 0],
-        );
+        let arguments = arguments![self.names, self.number, self.gaps, 0];
+        self.fleet.send("sent", self.gate.clone(), None, arguments);
     }
 }
 

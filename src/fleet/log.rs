@@ -1,4 +1,4 @@
-//! Keeps trouble that comes back all the time from flooding the log.
+//! Keeps a recurring error from flooding the log.
 
 use std::time::{Duration, Instant};
 
@@ -12,11 +12,15 @@ const MIN_INTERVAL: Duration = Duration::from_mins(1);
 pub struct Log(Mutex<HashMap<String, Instant>>);
 
 impl Log {
-    /// Whether `message` is to be logged now, which is then taken as done.
+    /// Whether to log `message` now. If so, it is noted as logged.
     pub fn is_due(&self, message: &str) -> bool {
         let mut logged = self.0.lock();
         logged.retain(|_, at| at.elapsed() < MIN_INTERVAL);
-        !logged.contains_key(message) && logged.insert(message.into(), Instant::now()).is_none()
+        let is_due = !logged.contains_key(message);
+        if is_due {
+            logged.insert(message.into(), Instant::now());
+        }
+        is_due
     }
 
     pub fn warn(&self, message: &str) {

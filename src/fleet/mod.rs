@@ -1,7 +1,7 @@
 //! What a fleet of gates shares through Redis or Valkey.
 //!
 //! The server holds numbers and compares them, on its own clock. Which clocks a request has, how
-//! long a pause is and whose turn it is within a gate are decided by the same code as in one gate.
+//! long a pause is and which request goes next in a gate are decided by the same code as in one gate.
 
 mod clock;
 mod copies;
@@ -13,6 +13,6 @@ mod session;
 mod unavailable;
 
 pub use copies::Claimed;
-pub use leases::{Ask, Lease, Offer, SharedPause};
+pub use leases::{Lease, LeaseRequest, Offer, SharedPause};
 pub use session::{Event, Fleet};
 pub use unavailable::Unavailable;

@@ -1,4 +1,4 @@
-//! Rules out a failover with no word from Sentinel. Pure.
+//! Rules out a failover while Sentinel cannot be reached. Pure.
 //!
 //! A replica that is promoted stops following its primary. So a primary that all its replicas
 //! still follow has not been replaced.
@@ -39,7 +39,8 @@ mod tests {
 
     #[test]
     fn only_sentinel_can_vouch_for_a_primary_that_a_replica_has_left() {
-        let (start, mut replicas) = (Instant::now(), Replicas::default());
+        let start = Instant::now();
+        let mut replicas = Replicas::default();
         let mut primary_at = |lag: Option<u64>, named_at, now| {
             let line = |lag| format!("slave0:ip=::1,port=1,state=online,offset=9,lag={lag}\r\n");
             let [named_at, now] = [named_at, now].map(|it| start + Duration::from_secs(it));

@@ -1,5 +1,6 @@
 //! Finds the server and connects to it, directly or through Sentinel.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,7 +15,10 @@ use super::replicas::Replicas;
 use crate::config::{self, ClusterUrl};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
-const ASK_SENTINEL_EVERY: Duration = Duration::from_millis(200);
+const POLL_SENTINEL_EVERY: Duration = Duration::from_millis(200);
+
+/// The primary that Sentinel last named, and when that query was sent.
+type Named = watch::Sender<Option<(String, Instant)>>;
 
 #[derive(Clone)]
 struct Dialer {
@@ -25,8 +29,7 @@ struct Dialer {
 
 pub struct Connector {
     dialer: Dialer,
-    /// The primary that Sentinel last named, and when it was asked.
-    named: watch::Sender<Option<(String, Instant)>>,
+    named: Named,
     /// The last primary that was connected to, and its replicas.
     replicas: (String, Replicas),
 }
@@ -55,11 +58,10 @@ impl Server {
 impl Dialer {
     async fn open(&self, url: String) -> Result<MultiplexedConnection> {
         let client = match self.trust.clone().filter(|_| self.url.is_secure) {
-            Some(roots) => Client::build_with_tls(
-                url,
-                TlsCertificates { client_tls: None, root_cert: Some(roots) },
-            )?,
             None => Client::open(url)?,
+            root_cert => {
+                Client::build_with_tls(url, TlsCertificates { client_tls: None, root_cert })?
+            }
         };
         let config = AsyncConnectionConfig::new()
             .set_connection_timeout(Some(TIMEOUT))
@@ -67,28 +69,21 @@ impl Dialer {
         Ok(client.get_multiplexed_async_connection_with_config(&config).await?)
     }
 
-    /// Keeps asking one Sentinel, until that fails. After a failover, the old primary goes on
-    /// taking writes for a while, so it cannot be left to say so.
-    async fn follow(
-        &self,
-        sentinel: &str,
-        name: &str,
-        named: &watch::Sender<Option<(String, Instant)>>,
-    ) -> Result<std::convert::Infallible> {
+    /// Polls one Sentinel until that fails. The old primary cannot be relied on to report a
+    /// failover, because it accepts writes for a while afterward.
+    async fn follow(&self, sentinel: &str, name: &str, named: &Named) -> Result<Infallible> {
         let url = self.url.for_sentinel(sentinel, self.sentinel_password.as_deref());
         let mut connection = self.open(url).await?;
+        let mut query = cmd("SENTINEL");
+        query.arg("get-master-addr-by-name").arg(name);
         loop {
-            let asked = Instant::now();
-            let found: Option<(String, u16)> = cmd("SENTINEL")
-                .arg("get-master-addr-by-name")
-                .arg(name)
-                .query_async(&mut connection)
-                .await?;
+            let sent = Instant::now();
+            let found: Option<(String, u16)> = query.query_async(&mut connection).await?;
             let (host, port) =
                 found.with_context(|| format!("it knows no primary named `{name}`"))?;
             let host = if host.contains(':') { format!("[{host}]") } else { host };
-            named.send_replace(Some((format!("{host}:{port}"), asked)));
-            tokio::time::sleep(ASK_SENTINEL_EVERY).await;
+            named.send_replace(Some((format!("{host}:{port}"), sent)));
+            tokio::time::sleep(POLL_SENTINEL_EVERY).await;
         }
     }
 }
@@ -106,7 +101,8 @@ impl Connector {
 
     /// A task of its own, so that a Sentinel which is dead or hung holds nothing up.
     pub fn watch_sentinels(&self, log: Arc<Log>) -> impl Future<Output = ()> + use<> {
-        let (dialer, named) = (self.dialer.clone(), self.named.clone());
+        let dialer = self.dialer.clone();
+        let named = self.named.clone();
         async move {
             let Some(name) = &dialer.url.primary else { return };
             loop {
@@ -115,7 +111,7 @@ impl Connector {
                     let error = crate::util::text::with_causes(error.as_ref());
                     log.warn(&format!("cannot use the Sentinel at {sentinel}: {error}"));
                 }
-                tokio::time::sleep(ASK_SENTINEL_EVERY).await;
+                tokio::time::sleep(POLL_SENTINEL_EVERY).await;
             }
         }
     }
@@ -138,11 +134,10 @@ impl Connector {
             self.replicas = (address.clone(), Replicas::default());
         }
         let has_limit = info.get::<u64>("maxmemory") != Some(0);
+        let policy = info.get::<String>("maxmemory_policy");
         Ok(Server {
             identity: info.get("run_id").context("the server has no run_id")?,
-            eviction_policy: info
-                .get::<String>("maxmemory_policy")
-                .filter(|policy| has_limit && policy != "noeviction"),
+            eviction_policy: policy.filter(|policy| has_limit && policy != "noeviction"),
             evicted_keys: info.get("evicted_keys").unwrap_or_default(),
             connection,
             address,

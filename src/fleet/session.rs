@@ -18,13 +18,15 @@ use super::log::Log;
 use super::server::{Connector, Server};
 use super::{SharedPause, Unavailable};
 use crate::config;
+use crate::store::write_atomically;
 
 const SCRIPT: &str = include_str!("fleet.lua");
 const BEAT_EVERY: Duration = Duration::from_millis(250);
 /// How long a beat vouches for the server. The script's SETTLE must be longer.
 const TRUST: Duration = Duration::from_secs(1);
 const RECONNECT_AFTER: Duration = Duration::from_millis(100);
-/// Before founding an epoch on an empty server, a gate leaves this long for others to say that it has lost its data.
+/// A gate waits this long before it starts an epoch on an empty server, so that other gates can
+/// report that the server has lost its data.
 const FOUND_AFTER: Duration = Duration::from_millis(600);
 const REPLY_TIME: Duration = Duration::from_millis(1500);
 
@@ -36,14 +38,18 @@ pub enum Event {
     Resume(String, String),
 }
 
+type Arguments = Vec<Vec<u8>>;
 pub(super) type Reply = Vec<Vec<u8>>;
+
+/// The script's reply, and the server's clock when it ran.
+type Answer = Result<(Reply, Reading)>;
 
 struct Call {
     operation: &'static str,
     gate: Arc<str>,
     /// The key of a host's copies, if the operation needs it.
     key: Option<String>,
-    arguments: Vec<Vec<u8>>,
+    arguments: Arguments,
     reply: Option<oneshot::Sender<Reply>>,
 }
 
@@ -61,7 +67,7 @@ pub struct Fleet {
 }
 
 struct Liveness {
-    /// New with each connection, so that whatever was lost with the last one lapses with it.
+    /// This gate's id. Each connection has a new one, so that leases lost with the last one expire.
     gate: Arc<str>,
     trusted_until: Instant,
     /// What is wrong after that time.
@@ -77,15 +83,15 @@ struct ConnectionTask {
     token_file: PathBuf,
     token: String,
     script: String,
-    /// The server's time at the last news heard.
+    /// The server's time when events were last read.
     cursor: u64,
-    /// The last on this connection.
+    /// The last reading of the server's clock on this connection.
     reading: Option<Reading>,
-    /// Until the server has been told.
+    /// Set from a leap of the server's clock until the next join reports it.
     has_leapt: bool,
-    /// A beat would undo that.
+    /// Stops the beats, which would register the gate again.
     has_left: bool,
-    /// Whether the log's last word is that the server cannot be used.
+    /// Whether an outage has been logged, and its end has not.
     is_logged_as_down: bool,
 }
 
@@ -104,7 +110,7 @@ fn random_name() -> String {
 }
 
 impl Fleet {
-    /// `None` if the settings name no cluster. `ca` is the fingerprint of this gate's CA.
+    /// `None` if `[cluster]` has no URL. `ca` is the fingerprint of this gate's CA.
     pub fn start(
         settings: &config::Cluster,
         ca: &str,
@@ -145,9 +151,8 @@ impl Fleet {
         };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         runtime.spawn(task.connector.watch_sentinels(fleet.log.clone()));
-        std::thread::Builder::new()
-            .name("cluster".into())
-            .spawn(move || runtime.block_on(task.keep(queue)))?;
+        let run = move || runtime.block_on(task.run(queue));
+        std::thread::Builder::new().name("cluster".into()).spawn(run)?;
         Ok(Some(fleet))
     }
 
@@ -168,13 +173,13 @@ impl Fleet {
         Some(format!("{}:robots:{{{host}}}", self.prefix))
     }
 
-    /// Calls reach the server in the order that they are made. One made while it is away waits for it.
+    /// Calls reach the server in order. One made during an outage is sent when that ends.
     pub(super) fn send(
         &self,
         operation: &'static str,
         gate: Arc<str>,
         key: Option<String>,
-        arguments: Vec<Vec<u8>>,
+        arguments: Arguments,
     ) {
         _ = self.calls.send(Call { operation, gate, key, arguments, reply: None });
     }
@@ -184,7 +189,7 @@ impl Fleet {
         operation: &'static str,
         gate: Arc<str>,
         key: Option<String>,
-        arguments: Vec<Vec<u8>>,
+        arguments: Arguments,
     ) -> Result<Reply, Unavailable> {
         self.check()?;
         let (sender, reply) = oneshot::channel();
@@ -193,7 +198,7 @@ impl Fleet {
         reply.ok_or_else(|| self.liveness.load().cause)
     }
 
-    /// Frees this gate's places at once, after all that it has told the server.
+    /// Frees this gate's slots at once, after every call that is already queued.
     pub async fn leave(&self) {
         _ = self.call("leave", self.gate(), None, Vec::new()).await;
     }
@@ -206,23 +211,24 @@ macro_rules! arguments {
 pub(super) use arguments;
 
 impl ConnectionTask {
-    async fn keep(mut self, mut calls: mpsc::UnboundedReceiver<Call>) {
+    async fn run(mut self, mut calls: mpsc::UnboundedReceiver<Call>) {
         let began = Instant::now();
         loop {
             match self.join(began.elapsed() >= FOUND_AFTER).await {
                 Ok(Some((server, gate))) => {
                     let failure = self.serve(server, gate, &mut calls).await;
-                    self.stand_down(&failure);
+                    self.mark_down(&failure);
                 }
                 Ok(None) => {}
-                Err(failure) => self.stand_down(&failure),
+                Err(failure) => self.mark_down(&failure),
             }
             tokio::time::sleep(RECONNECT_AFTER).await;
         }
     }
 
-    fn stand_down(&mut self, failure: &anyhow::Error) {
-        let (gate, cause) = (self.fleet.gate(), Unavailable::of(failure));
+    fn mark_down(&mut self, failure: &anyhow::Error) {
+        let gate = self.fleet.gate();
+        let cause = Unavailable::of(failure);
         self.fleet.liveness.store(Liveness { gate, trusted_until: Instant::now(), cause }.into());
         let mut message = format!("{cause}, so no request is sent");
         if !failure.is::<Unavailable>() {
@@ -234,29 +240,19 @@ impl ConnectionTask {
         }
     }
 
-    fn command(
-        &self,
-        operation: &str,
-        gate: &str,
-        key: Option<&str>,
-        arguments: &[Vec<u8>],
-    ) -> Cmd {
-        let common =
-            ["state", "news", "epoch", "gates"].map(|name| format!("{}:{name}", self.fleet.prefix));
+    fn command(&self, name: &str, gate: &str, key: Option<&str>, arguments: &Arguments) -> Cmd {
+        let prefix = &self.fleet.prefix;
+        let keys = ["state", "news", "epoch", "gates"].map(|it| format!("{prefix}:{it}"));
         let mut command = cmd("EVALSHA");
-        command
-            .arg(&self.script)
-            .arg(common.len() + usize::from(key.is_some()))
-            .arg(&common)
-            .arg(key)
-            .arg(operation)
-            .arg(&self.token)
-            .arg(gate);
-        arguments.iter().fold(&mut command, |command, argument| command.arg(argument.as_slice()));
+        command.arg(&self.script).arg(keys.len() + usize::from(key.is_some())).arg(&keys).arg(key);
+        command.arg(name).arg(&self.token).arg(gate);
+        for argument in arguments {
+            command.arg(argument.as_slice());
+        }
         command
     }
 
-    /// `None` while an empty server is being left for others to speak up about.
+    /// `None` if the server is empty, and this gate may not start an epoch on it yet.
     async fn join(&mut self, may_found: bool) -> Result<Option<(Server, Arc<str>)>> {
         let mut server = self.connector.connect().await?;
         if let Some(policy) = &server.eviction_policy
@@ -270,18 +266,11 @@ impl ConnectionTask {
         }
         self.script =
             cmd("SCRIPT").arg("LOAD").arg(SCRIPT).query_async(&mut server.connection).await?;
-        let join = self.command(
-            "join",
-            "",
-            None,
-            &arguments![
-                server.identity,
-                random_name(),
-                u8::from(may_found),
-                u8::from(self.has_leapt),
-                u8::from(server.may_have_evicted_clocks())
-            ],
-        );
+        let [may_found, has_leapt, has_evicted] =
+            [may_found, self.has_leapt, server.may_have_evicted_clocks()].map(u8::from);
+        let arguments =
+            arguments![server.identity, random_name(), may_found, has_leapt, has_evicted];
+        let join = self.command("join", "", None, &arguments);
         let reply: Reply = join.query_async(&mut server.connection).await?;
         let token = text(&reply, 0);
         if token.is_empty() {
@@ -304,11 +293,11 @@ impl ConnectionTask {
                     hint.unwrap_or_default()
                 ));
             }
-            (self.token, self.cursor) = (token.into(), 0);
-            crate::store::write_atomically(&self.token_file, token.as_bytes(), 0o600)
-                .unwrap_or_else(|error| {
-                    tracing::error!("cannot write {}: {error}", self.token_file.display())
-                });
+            self.token = token.into();
+            self.cursor = 0;
+            if let Err(error) = write_atomically(&self.token_file, token.as_bytes(), 0o600) {
+                tracing::error!("cannot write {}: {error}", self.token_file.display());
+            }
         }
         Ok(Some((server, format!("{}/{}", random_name(), self.ca).into())))
     }
@@ -323,20 +312,22 @@ impl ConnectionTask {
         if let Err(error) = self.beat(&mut server, &gate).await {
             return error;
         }
-        if std::mem::take(&mut self.is_logged_as_down) {
+        if self.is_logged_as_down {
+            self.is_logged_as_down = false;
             tracing::warn!("the cluster's server at {} can be used again", server.address);
         }
         _ = self.events.send(Event::Joined);
-        let (mut pending, mut beats) = (FuturesUnordered::new(), tokio::time::interval(BEAT_EVERY));
+        let mut pending = FuturesUnordered::new();
+        let mut beats = tokio::time::interval(BEAT_EVERY);
         beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             let step = tokio::select! {
                 biased;
-                Some((answer, asker)) = pending.next() => self.pass_on(answer, asker),
+                Some((answer, caller)) = pending.next() => self.pass_on(answer, caller),
                 _ = beats.tick(), if !self.has_left => self.beat(&mut server, &gate).await,
                 Some(call) = calls.recv() => {
                     self.has_left |= call.operation == "leave";
-                    // An answer that nobody waits for any more would only take a slot.
+                    // Skip a call whose caller has gone, as its lease would only waste a slot.
                     if call.reply.as_ref().is_none_or(|reply| !reply.is_closed()) {
                         self.fleet.round_trips.fetch_add(1, Relaxed);
                         let command = self.command(call.operation, &call.gate, call.key.as_deref(), &call.arguments);
@@ -352,7 +343,7 @@ impl ConnectionTask {
     }
 
     /// An answer given after the server's clock has leapt is not acted on.
-    fn accept(&mut self, answer: Result<(Reply, Reading)>) -> Result<Reply> {
+    fn accept(&mut self, answer: Answer) -> Result<Reply> {
         let (reply, reading) = answer?;
         let earlier = self.reading.replace(reading);
         self.has_leapt = earlier.is_some_and(|earlier| reading.has_leapt_since(&earlier));
@@ -360,13 +351,9 @@ impl ConnectionTask {
         Ok(reply)
     }
 
-    fn pass_on(
-        &mut self,
-        answer: Result<(Reply, Reading)>,
-        asker: Option<oneshot::Sender<Reply>>,
-    ) -> Result<()> {
+    fn pass_on(&mut self, answer: Answer, caller: Option<oneshot::Sender<Reply>>) -> Result<()> {
         let reply = self.accept(answer)?;
-        _ = asker.map(|asker| asker.send(reply));
+        _ = caller.map(|caller| caller.send(reply));
         Ok(())
     }
 
@@ -374,22 +361,19 @@ impl ConnectionTask {
         let began = Instant::now();
         let trusted_until = self.connector.primary_at(server).await? + TRUST;
         ensure!(began < trusted_until, Unavailable::NoSentinel);
-        let beat = self.command(
-            "beat",
-            gate,
-            None,
-            &arguments![self.cursor, u8::from(server.evicts_only_volatile())],
-        );
+        let arguments = arguments![self.cursor, u8::from(server.evicts_only_volatile())];
+        let beat = self.command("beat", gate, None, &arguments);
         let reply = self.accept(perform(beat, server.connection.clone()).await)?;
         let now = self.reading.map_or(0, |it| it.time.as_micros() as u64);
-        let is_catching_up = std::mem::replace(&mut self.cursor, now) == 0;
-        for events in (2..reply.len())
-            .filter_map(|at| Event::parse(text(&reply, at), gate, now, is_catching_up))
-        {
-            _ = self.events.send(events);
+        let is_catching_up = self.cursor == 0;
+        self.cursor = now;
+        let events = (2..reply.len()).map(|at| text(&reply, at));
+        for event in events.filter_map(|text| Event::parse(text, gate, now, is_catching_up)) {
+            _ = self.events.send(event);
         }
         let has_other_ca = text(&reply, 0).split(' ').any(|other| !other.ends_with(&self.ca));
-        if !self.fleet.has_other_ca.swap(has_other_ca, Relaxed) && has_other_ca {
+        let had_other_ca = self.fleet.has_other_ca.swap(has_other_ca, Relaxed);
+        if has_other_ca && !had_other_ca {
             tracing::error!(
                 "ANOTHER GATE IN THE CLUSTER HAS A DIFFERENT CA. Clients that trust one will fail at the other: \
                  give every gate the same tls.ca_cert and tls.ca_key"
@@ -400,29 +384,27 @@ impl ConnectionTask {
                 "a gate of version 0.1 uses the cluster's server, so this one sends nothing until that has stopped",
             );
         }
-        let cause = if trusted_until < began + TRUST {
-            Unavailable::NoSentinel
-        } else {
-            Unavailable::Unreachable
-        };
+        let needs_sentinel = trusted_until < began + TRUST;
+        let cause = if needs_sentinel { Unavailable::NoSentinel } else { Unavailable::Unreachable };
         self.fleet.liveness.store(Liveness { gate: gate.clone(), trusted_until, cause }.into());
         Ok(())
     }
 }
 
-async fn perform(command: Cmd, mut connection: MultiplexedConnection) -> Result<(Reply, Reading)> {
-    let asked = Instant::now();
+async fn perform(command: Cmd, mut connection: MultiplexedConnection) -> Answer {
+    let sent = Instant::now();
     let mut reply: Reply = command.query_async(&mut connection).await?;
     let time = micros(&String::from_utf8_lossy(&reply.pop().unwrap_or_default()));
-    Ok((reply, Reading { time, asked, answered: Instant::now() }))
+    Ok((reply, Reading { time, sent, answered: Instant::now() }))
 }
 
 impl Event {
-    /// Of an old resume, only its end to the pause still matters, and not its refetch.
+    /// An old resume only ends the pause. Its host is left empty, so robots.txt is not refetched.
     fn parse(text: &str, own_gate: &str, now: u64, is_old: bool) -> Option<Self> {
         let (_, text) = text.split_once(' ').filter(|(gate, _)| *gate != own_gate)?;
-        let mut words = text.splitn(3, ' ');
-        let (kind, time, rest) = (words.next()?, words.next()?.parse::<u64>().ok()?, words.next()?);
+        let (kind, rest) = text.split_once(' ')?;
+        let (time, rest) = rest.split_once(' ')?;
+        let time: u64 = time.parse().ok()?;
         let (first, rest) = rest.split_once(' ')?;
         if kind == "resume" {
             return Some(Self::Resume(if is_old { "" } else { first }.into(), rest.into()));

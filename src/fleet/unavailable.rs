@@ -40,7 +40,7 @@ impl Unavailable {
         named.or_else(|| error.downcast_ref().map(of_redis)).unwrap_or(Self::Refused)
     }
 
-    /// By its words, since before Redis 7 every error within a script has the code ERR.
+    /// Matches on the text, since before Redis 7 every error within a script has the code ERR.
     fn in_message(message: &str) -> Option<Self> {
         let phrases = [
             ("when used memory", Self::OutOfMemory),

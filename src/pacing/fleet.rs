@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::pacer::{HostLimiter, State};
 use super::rate::{DayCount, RateState};
 use super::{Pace, Pacer, Quota, now};
-use crate::fleet::{Ask, Fleet, Lease, Offer, SharedPause, Unavailable};
+use crate::fleet::{Fleet, Lease, LeaseRequest, Offer, SharedPause, Unavailable};
 
 const RETRY_WHEN_AWAY: Duration = Duration::from_millis(250);
 /// How many of a group's patterns its requests are booked under. One in common is enough.
@@ -83,7 +83,7 @@ impl HostLimiter {
             let quota = quota.map(|it| {
                 (it.limit, it.day_ends.as_second(), state.rate.count.on(Timestamp::now()))
             });
-            Ask {
+            LeaseRequest {
                 names: self.names(member),
                 gaps: pace.numbered(),
                 max_in_flight: pace.max_in_flight,
