@@ -22,7 +22,7 @@ pub fn list(headers: &HeaderMap, name: impl AsHeaderName) -> impl Iterator<Item 
 
 struct Members<'a> {
     lines: ValueIter<'a, HeaderValue>,
-    /// Of the line being read.
+    /// What is left of the current line.
     rest: &'a str,
 }
 
@@ -34,7 +34,8 @@ impl<'a> Iterator for Members<'a> {
             if self.rest.is_empty() {
                 self.rest = str::from_utf8(self.lines.next()?.as_bytes()).unwrap_or_default();
             }
-            let (mut quoted, mut escaped) = (false, false);
+            let mut quoted = false;
+            let mut escaped = false;
             let comma = self.rest.bytes().position(|byte| {
                 quoted ^= byte == b'"' && !escaped;
                 escaped = quoted && byte == b'\\' && !escaped;
@@ -53,7 +54,7 @@ pub fn list_has(headers: &HeaderMap, name: impl AsHeaderName, token: &str) -> bo
     list(headers, name).any(|member| member.eq_ignore_ascii_case(token))
 }
 
-/// The other fields that `Connection` claims for its own hop.
+/// The headers that `Connection` marks as hop-by-hop.
 pub fn nominated(fields: &HeaderMap) -> Vec<HeaderName> {
     const OPTIONS: [&str; 3] = ["keep-alive", "close", "te"];
     let is_option =
@@ -63,7 +64,7 @@ pub fn nominated(fields: &HeaderMap) -> Vec<HeaderName> {
     }
     let named =
         list(fields, CONNECTION).filter(|it| !is_option(it.as_bytes()) && fields.contains_key(*it));
-    // Each once, so that no line is long enough to make a search of them slow.
+    // Deduplicated, so that a long line cannot make later searches slow.
     named.filter_map(|token| token.parse().ok()).collect::<HashSet<_>>().into_iter().collect()
 }
 
@@ -95,15 +96,11 @@ fn seconds(text: &str) -> Option<Duration> {
 /// The user name and password in an `Authorization` or `Proxy-Authorization`.
 pub fn basic_credentials(field: &HeaderValue) -> Option<(String, Vec<u8>)> {
     let (scheme, encoded) = field.to_str().ok()?.trim().split_once(' ')?;
-    let decoded = BASE64_STANDARD
-        .decode(encoded.trim())
-        .ok()
-        .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+    let encoded = scheme.eq_ignore_ascii_case("basic").then_some(encoded.trim())?;
+    let decoded = BASE64_STANDARD.decode(encoded).ok()?;
     let mut parts = decoded.splitn(2, |&byte| byte == b':');
-    Some((
-        String::from_utf8_lossy(parts.next()?).into_owned(),
-        parts.next().unwrap_or_default().into(),
-    ))
+    let user = String::from_utf8_lossy(parts.next()?).into_owned();
+    Some((user, parts.next().unwrap_or_default().into()))
 }
 
 /// A browser would take a body with no type for HTML too.
@@ -152,11 +149,8 @@ mod tests {
             let mut headers = HeaderMap::new();
             headers.insert("retry-after", value.parse().unwrap());
             headers.insert("date", "Sun, 06 Nov 1994 08:49:37 GMT".parse().unwrap());
-            assert_eq!(
-                retry_after(&headers, SystemTime::now()),
-                expected.map(Duration::from_secs),
-                "{value}"
-            );
+            let found = retry_after(&headers, SystemTime::now());
+            assert_eq!(found, expected.map(Duration::from_secs), "{value}");
         }
     }
 }

@@ -79,11 +79,8 @@ impl std::str::FromStr for Reason {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        Self::ALL
-            .iter()
-            .copied()
-            .find(|reason| reason.name() == name)
-            .ok_or_else(|| format!("`{name}` is not a reason"))
+        let found = Self::ALL.iter().copied().find(|reason| reason.name() == name);
+        found.ok_or_else(|| format!("`{name}` is not a reason"))
     }
 }
 
@@ -100,8 +97,8 @@ pub struct Refusal {
 
 impl Refusal {
     pub fn new(reason: Reason, cause: impl Into<String>) -> Self {
-        let (status, cause) = (reason.status(), cause.into());
-        Self { reason, status, cause, advice: String::new(), retry_after: None }
+        let status = reason.status();
+        Self { reason, status, cause: cause.into(), advice: String::new(), retry_after: None }
     }
 
     pub fn advise(self, advice: impl Into<String>) -> Self {

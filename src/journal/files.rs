@@ -83,11 +83,10 @@ impl Segment {
 
     fn from_path(path: &Path) -> Option<Self> {
         let mut parts = path.file_name()?.to_str()?.split_once(".jsonl")?.0.split('-');
-        let stream = parts
-            .next()
-            .and_then(|name| Stream::ALL.into_iter().find(|known| known.name() == name))?;
-        let (first, last) =
-            (parts.next()?.parse().ok()?, parts.next().and_then(|last| last.parse().ok()));
+        let name = parts.next()?;
+        let stream = Stream::ALL.into_iter().find(|known| known.name() == name)?;
+        let first = parts.next()?.parse().ok()?;
+        let last = parts.next().and_then(|last| last.parse().ok());
         Some(Self::new(path.parent()?, stream, first, last)).filter(|segment| segment.path == path)
     }
 
@@ -120,21 +119,17 @@ impl Segment {
     pub fn open(&self, start: Start) -> io::Result<Option<Opened>> {
         let file = match File::open(&self.path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let is_twin = |it: &Self| {
-                    (it.first, it.stream) == (self.first, self.stream) && it.last > self.last
-                };
-                return Self::list(self.folder())?
-                    .into_iter()
-                    .find(is_twin)
-                    .map_or(Ok(None), |twin| twin.open(start));
+                let mut later =
+                    Self::list(self.folder())?.into_iter().filter(|it| it.last > self.last);
+                let sealed = later.find(|it| it.first == self.first && it.stream == self.stream);
+                return sealed.map_or(Ok(None), |sealed| sealed.open(start));
             }
             file => file?,
         };
         let mut plain = BufReader::with_capacity(READ_BUFFER, file.try_clone()?);
         if self.last.is_some() {
-            let lines =
-                Box::new(BufReader::with_capacity(READ_BUFFER, zstd::Decoder::with_buffer(plain)?));
-            return Ok(Some(Opened { lines, file }));
+            let lines = BufReader::with_capacity(READ_BUFFER, zstd::Decoder::with_buffer(plain)?);
+            return Ok(Some(Opened { lines: Box::new(lines), file }));
         }
         let length = file.metadata()?.len();
         match start {
@@ -166,7 +161,8 @@ fn seek_past_line(file: &mut BufReader<File>, offset: u64) -> io::Result<u64> {
 
 /// Moves to the start of a line shortly before the first at `time`, by bisection.
 fn seek_to(file: &mut BufReader<File>, length: u64, time: &[u8]) -> io::Result<()> {
-    let (mut low, mut high) = (0, length);
+    let mut low = 0;
+    let mut high = length;
     let mut line = Vec::new();
     while high > low + READ_BUFFER as u64 {
         let middle = low.midpoint(high);
@@ -193,9 +189,8 @@ pub fn lines(block: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 /// The text of a line's time, without parsing the line. Empty if the line is damaged.
 pub fn time_text(line: &[u8]) -> &[u8] {
-    line.strip_prefix(br#"{"time":""#)
-        .and_then(|rest| rest.get(..Time::TEXT_LENGTH))
-        .unwrap_or_default()
+    let rest = line.strip_prefix(br#"{"time":""#).unwrap_or_default();
+    rest.get(..Time::TEXT_LENGTH).unwrap_or_default()
 }
 
 pub fn time_of(line: &[u8]) -> Option<Timestamp> {

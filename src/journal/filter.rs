@@ -2,6 +2,7 @@
 
 use jiff::civil::{DateTime, Time};
 use jiff::{Timestamp, ZonedDateTime};
+use memchr::memmem;
 
 use super::{Decision, Id, Record};
 use crate::config::ConfigDuration;
@@ -29,18 +30,13 @@ impl Filter {
 
     /// A quick test that spares most lines from being parsed.
     pub(super) fn may_match(&self, line: &[u8]) -> bool {
-        self.host
-            .as_ref()
-            .is_none_or(|host| memchr::memmem::find(line, host.as_str().as_bytes()).is_some())
+        self.host.as_ref().is_none_or(|it| memmem::find(line, it.as_str().as_bytes()).is_some())
     }
 
     pub fn matches(&self, record: &Record) -> bool {
         (!self.denied || matches!(record.decision, Decision::Deny | Decision::WouldDeny))
             && self.host.as_ref().is_none_or(|host| host.as_str() == record.host())
-            && self
-                .crawler
-                .as_ref()
-                .is_none_or(|crawler| crawler.eq_ignore_ascii_case(&record.crawler))
+            && self.crawler.as_ref().is_none_or(|it| it.eq_ignore_ascii_case(&record.crawler))
             && self.reason.is_none_or(|reason| record.reason == Some(reason))
             && self.since.is_none_or(|since| record.time.0 >= since)
             && self.until.is_none_or(|until| record.time.0 <= until)
@@ -56,19 +52,14 @@ pub fn parse_time(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> 
         "now" => Some(now.timestamp()),
         "today" => local(now.date().into()),
         "yesterday" => now.date().yesterday().ok().and_then(|day| local(day.into())),
-        lower => (text.parse().ok())
-            .or_else(|| local(text.parse().ok()?))
-            .or_else(|| {
-                local(
-                    now.date()
-                        .to_datetime(text.parse::<Time>().ok().filter(|_| text.contains(':'))?),
-                )
-            })
-            .or_else(|| {
-                now.timestamp()
-                    .checked_sub(lower.trim_end_matches("ago").parse::<ConfigDuration>().ok()?.0)
-                    .ok()
-            }),
+        lower => {
+            let time_of_day = text.parse::<Time>().ok().filter(|_| text.contains(':'));
+            let ago = lower.trim_end_matches("ago").parse::<ConfigDuration>().ok();
+            (text.parse().ok())
+                .or_else(|| local(text.parse().ok()?))
+                .or_else(|| local(now.date().to_datetime(time_of_day?)))
+                .or_else(|| now.timestamp().checked_sub(ago?.0).ok())
+        }
     };
     found.ok_or_else(|| {
         format!("`{text}` is not a time: write it like 2h, yesterday, 14:30, 2027-01-02 or 2027-01-02T14:30:00Z")

@@ -11,6 +11,7 @@ const LINES_PER_PROGRESS: u64 = 1 << 15;
 /// How much of the journal `latest_refusals` looks through.
 const LOOK_BACK_BYTES: u64 = 16 << 20;
 
+#[derive(Default)]
 pub struct Reader {
     folders: Vec<PathBuf>,
     filter: Filter,
@@ -20,9 +21,9 @@ pub struct Reader {
     open: Vec<Cursor>,
     /// For each folder and stream, the newest file read to its end, which may yet grow.
     tails: BTreeMap<(PathBuf, Stream), Cursor>,
-    /// Lines that are not records, and sealed files that break off. Both are passed over.
+    /// Lines that are not records, and sealed files that break off. Both are skipped.
     pub damaged: u64,
-    /// Told now and then how many bytes are left to read.
+    /// Called now and then with how many bytes are left to read.
     pub on_progress: Option<Box<dyn FnMut(u64)>>,
 }
 
@@ -37,8 +38,7 @@ impl Reader {
     /// Several folders are the journals of several gates, read as one.
     pub fn new(folders: impl IntoIterator<Item = impl AsRef<Path>>, filter: Filter) -> Self {
         let folders = folders.into_iter().map(|folder| folder.as_ref().into()).collect();
-        let (seen, unopened, open, tails) = Default::default();
-        Self { folders, filter, seen, unopened, open, tails, damaged: 0, on_progress: None }
+        Self { folders, filter, ..Self::default() }
     }
 
     /// Passes each matching record, and its line, to `each`. Call it again for what has come since.
@@ -85,29 +85,23 @@ impl Reader {
     fn look_for_more(&mut self) -> io::Result<()> {
         // Listed first: once a later file is seen, the earlier one is complete.
         let list = if self.filter.own_fetches { Segment::list_all } else { Segment::list };
-        let mut segments = self
-            .folders
-            .iter()
-            .map(|folder| list(folder))
-            .collect::<io::Result<Vec<_>>>()?
-            .concat();
+        let mut segments = Vec::new();
+        for folder in &self.folders {
+            segments.extend(list(folder)?);
+        }
         segments.sort();
         for tail in std::mem::take(&mut self.tails).into_values() {
-            self.take_up(tail)?;
+            self.add_cursor(tail)?;
         }
         let Filter { since, until, .. } = self.filter;
-        let is_in_time = |it: &Segment| {
-            it.last.is_none_or(|last| Some(last) >= since)
-                && until.is_none_or(|until| it.first <= until)
-        };
-        let wanted = segments
-            .into_iter()
-            .filter(|it| it.stream != Stream::Allowed || !self.filter.only_refusals());
-        self.unopened.extend(
-            wanted
-                .filter(is_in_time)
-                .filter(|it| self.seen.insert((it.folder().into(), it.stream, it.first))),
-        );
+        for it in segments {
+            let is_wanted = (it.stream != Stream::Allowed || !self.filter.only_refusals())
+                && it.last.is_none_or(|last| Some(last) >= since)
+                && until.is_none_or(|until| it.first <= until);
+            if is_wanted && self.seen.insert((it.folder().into(), it.stream, it.first)) {
+                self.unopened.push_back(it);
+            }
+        }
         Ok(())
     }
 
@@ -115,20 +109,18 @@ impl Reader {
     fn earliest(&mut self) -> io::Result<Option<usize>> {
         loop {
             let earliest = (0..self.open.len()).min_by_key(|&at| time_text(&self.open[at].line));
-            let is_reached = |next: &mut Segment| {
-                earliest
-                    .is_none_or(|at| next.first_text.as_bytes() <= time_text(&self.open[at].line))
-            };
+            let time = earliest.map(|at| time_text(&self.open[at].line));
+            let is_reached =
+                |it: &mut Segment| time.is_none_or(|at| it.first_text.as_bytes() <= at);
             let Some(segment) = self.unopened.pop_front_if(is_reached) else { return Ok(earliest) };
-            if let Some(opened) =
-                segment.open(self.filter.since.map_or(Start::Beginning, Start::Time))?
-            {
-                self.take_up(Cursor { segment, opened, line: Vec::new() })?;
+            let start = self.filter.since.map_or(Start::Beginning, Start::Time);
+            if let Some(opened) = segment.open(start)? {
+                self.add_cursor(Cursor { segment, opened, line: Vec::new() })?;
             }
         }
     }
 
-    fn take_up(&mut self, mut cursor: Cursor) -> io::Result<()> {
+    fn add_cursor(&mut self, mut cursor: Cursor) -> io::Result<()> {
         if cursor.fill(&mut self.damaged)? {
             self.open.push(cursor);
         } else {
@@ -139,13 +131,12 @@ impl Reader {
 
     fn keep_tail(&mut self, cursor: Cursor) {
         let place = (cursor.segment.folder().into(), cursor.segment.stream);
-        // By when it was written, which still finds the open file after the clock has been set back.
+        // The mtime comes first, as it finds the open file even after the clock was set back.
         let age = |it: &Cursor| {
             (it.opened.file.metadata().and_then(|it| it.modified()).ok(), it.segment.first)
         };
-        if cursor.segment.last.is_none()
-            && self.tails.get(&place).is_none_or(|tail| age(tail) < age(&cursor))
-        {
+        let is_newest = || self.tails.get(&place).is_none_or(|tail| age(tail) < age(&cursor));
+        if cursor.segment.last.is_none() && is_newest() {
             self.tails.insert(place, cursor);
         }
     }
@@ -154,12 +145,8 @@ impl Reader {
         let Some(report) = &mut self.on_progress else { return };
         let unopened = self.unopened.iter().filter_map(|it| Some(it.path.metadata().ok()?.len()));
         let rest = |it: &Cursor| {
-            it.opened
-                .file
-                .metadata()
-                .ok()?
-                .len()
-                .checked_sub((&it.opened.file).stream_position().ok()?)
+            let mut file = &it.opened.file;
+            file.metadata().ok()?.len().checked_sub(file.stream_position().ok()?)
         };
         report(unopened.chain(self.open.iter().filter_map(rest)).sum());
     }
@@ -185,25 +172,21 @@ pub fn latest_refusals(
     filter: &Filter,
     limit: usize,
 ) -> io::Result<(Vec<Vec<u8>>, bool)> {
-    let (mut found, mut budget) = (Vec::new(), LOOK_BACK_BYTES);
+    let mut found = Vec::new();
+    let mut budget = LOOK_BACK_BYTES;
     for segment in Segment::list(folder)?.iter().rev().filter(|it| it.stream == Stream::Refused) {
         if found.len() >= limit || budget == 0 {
             return Ok((found, true));
         }
+        let wanted = limit - found.len();
+        let is_longer_than = |bytes| segment.path.metadata().is_ok_and(|it| it.len() > bytes);
         // Usually the very end is enough.
-        let (mut newest, mut read) = newest_in(segment, budget / 64, filter, limit - found.len())?;
-        if found.len() + newest.len() < limit
-            && segment.last.is_none()
-            && segment.path.metadata().is_ok_and(|it| it.len() > read)
-        {
-            (newest, read) = newest_in(segment, budget, filter, limit - found.len())?;
+        let (mut newest, mut read) = newest_in(segment, budget / 64, filter, wanted)?;
+        if newest.len() < wanted && segment.last.is_none() && is_longer_than(read) {
+            (newest, read) = newest_in(segment, budget, filter, wanted)?;
         }
         found.extend(newest.into_iter().rev());
-        budget = if segment.path.metadata().is_ok_and(|it| it.len() > budget) {
-            0
-        } else {
-            budget.saturating_sub(read)
-        };
+        budget = if is_longer_than(budget) { 0 } else { budget.saturating_sub(read) };
     }
     let is_partial = found.len() >= limit || budget == 0;
     Ok((found, is_partial))
@@ -215,13 +198,12 @@ fn newest_in(
     filter: &Filter,
     limit: usize,
 ) -> io::Result<(VecDeque<Vec<u8>>, u64)> {
-    let (mut newest, mut read) = (VecDeque::new(), 0);
+    let mut newest = VecDeque::new();
+    let mut read = 0;
     let Some(opened) = segment.open(Start::Tail(tail))? else { return Ok((newest, read)) };
     for line in opened.lines.split(b'\n').map_while(Result::ok) {
         read += line.len() as u64 + 1;
-        if filter.may_match(&line)
-            && Record::parse(&line).is_some_and(|record| filter.matches(&record))
-        {
+        if filter.may_match(&line) && Record::parse(&line).is_some_and(|it| filter.matches(&it)) {
             newest.push_back(line);
             newest.drain(..newest.len().saturating_sub(limit));
         }

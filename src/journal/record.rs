@@ -130,27 +130,22 @@ impl<'a> Record<'a> {
         !self.client.is_empty() || self.exception.is_empty()
     }
 
-    /// What stood behind its reason or exception, in one line.
+    /// The detail of its reason or exception, in one line.
     pub fn why(&self) -> Cow<'_, str> {
-        match self.line {
-            Some(line) if self.reason == Some(Reason::RobotsDisallow) => {
+        match (self.line, self.attempts) {
+            (Some(line), _) if self.reason == Some(Reason::RobotsDisallow) => {
                 format!("line {line}: {}", self.rule).into()
             }
-            _ => match self.attempts.filter(|_| self.detail.is_empty()) {
-                Some(attempts) => format!("sent {attempts} times").into(),
-                None => Cow::from(&*self.detail),
-            },
+            (_, Some(count)) if self.detail.is_empty() => format!("sent {count} times").into(),
+            _ => Cow::from(&*self.detail),
         }
     }
 
     /// The host of the URL, which is canonical already.
     pub fn host(&self) -> &str {
         let rest = self.url.split_once("://").map_or(&*self.url, |(_, rest)| rest);
-        let end = if rest.starts_with('[') {
-            rest.find(']').map(|at| at + 1)
-        } else {
-            rest.find([':', '/'])
-        };
+        let is_ipv6 = rest.starts_with('[');
+        let end = if is_ipv6 { rest.find(']').map(|at| at + 1) } else { rest.find([':', '/']) };
         &rest[..end.unwrap_or(rest.len())]
     }
 }
@@ -199,9 +194,8 @@ impl FromStr for Id {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        u64::from_str_radix(text.trim(), 16)
-            .map(Self)
-            .map_err(|_| "a record's id looks like 647d5a1b2c3d401")
+        let number = u64::from_str_radix(text.trim(), 16);
+        number.map(Self).map_err(|_| "a record's id looks like 647d5a1b2c3d401")
     }
 }
 

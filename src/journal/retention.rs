@@ -35,7 +35,7 @@ pub(super) struct Kept {
 }
 
 impl Retention {
-    /// Files go whole, so they are kept small beside the limits.
+    /// Files are deleted whole, so each must be small compared to the limits.
     pub(super) fn file_size(&self) -> u64 {
         (self.max_size / 8).min(MAX_FILE_SIZE)
     }
@@ -45,33 +45,32 @@ impl Retention {
     }
 
     /// The files to delete, each with the limit that it is past. `files` is oldest first.
-    pub(super) fn doomed<'a>(
+    pub(super) fn past_limits<'a>(
         &self,
         files: &'a [Kept],
         now: Timestamp,
-    ) -> Vec<(&'a Kept, &'static str)> {
+    ) -> Vec<(&'a Kept, &str)> {
         let is_old = |it: &&Kept| {
             let last = it.segment.last.unwrap_or(it.segment.first);
             !it.is_busy && last.checked_add(self.max_age).is_ok_and(|end| end < now)
         };
         let (old, young): (Vec<_>, Vec<_>) = files.iter().partition(is_old);
-        let mut doomed: Vec<_> = old.into_iter().map(|it| (it, "journal.max_age")).collect();
+        let mut expired: Vec<_> = old.into_iter().map(|it| (it, "journal.max_age")).collect();
         let mut size = 0;
         // Refusals claim their room first, so no amount of allowed traffic can take it.
         for is_refused in [true, false] {
             let mut is_full = false;
-            for &file in
-                young.iter().rev().filter(|it| (it.segment.stream == Stream::Refused) == is_refused)
-            {
+            let in_group = |it: &&&Kept| (it.segment.stream == Stream::Refused) == is_refused;
+            for &file in young.iter().rev().filter(in_group) {
                 is_full |= size + file.bytes > self.max_size;
                 if is_full && !file.is_busy {
-                    doomed.push((file, "journal.max_size"));
+                    expired.push((file, "journal.max_size"));
                 } else {
                     size += file.bytes;
                 }
             }
         }
-        doomed
+        expired
     }
 
     /// `closed` are the files that will not be written again, and `open` the others.
@@ -82,15 +81,14 @@ impl Retention {
         is_stopping: impl Fn() -> bool,
     ) -> io::Result<()> {
         let mut files = Vec::new();
-        for (mut segment, is_busy) in
-            closed.into_iter().map(|it| (it, false)).chain(open.into_iter().map(|it| (it, true)))
-        {
+        let closed = closed.into_iter().map(|it| (it, false));
+        for (mut segment, is_busy) in closed.chain(open.into_iter().map(|it| (it, true))) {
             if is_stopping() {
                 return Ok(());
             }
             if !is_busy && segment.last.is_none() {
                 segment.last = Some(segment.last_time()?);
-                // On a full disk this fails, and deleting matters all the more.
+                // Sealing fails on a full disk, and old files must still be deleted then.
                 match seal(&segment) {
                     Ok(sealed) => segment = sealed,
                     Err(error) => {
@@ -101,7 +99,7 @@ impl Retention {
             files.push(Kept { bytes: segment.path.metadata()?.len(), segment, is_busy });
         }
         files.sort_by(|a, b| a.segment.cmp(&b.segment));
-        for (file, limit) in self.doomed(&files, Timestamp::now()) {
+        for (file, limit) in self.past_limits(&files, Timestamp::now()) {
             fs::remove_file(&file.segment.path)?;
             tracing::warn!("deleted {}, which was past {limit}", file.segment.path.display());
         }
@@ -118,10 +116,8 @@ fn seal(plain: &Segment) -> io::Result<Segment> {
             OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
         let mut encoder = zstd::Encoder::new(file, COMPRESSION_LEVEL)?;
         encoder.include_checksum(true)?;
-        io::copy(
-            &mut io::BufReader::with_capacity(1 << 20, fs::File::open(&plain.path)?),
-            &mut encoder,
-        )?;
+        let mut lines = io::BufReader::with_capacity(1 << 20, fs::File::open(&plain.path)?);
+        io::copy(&mut lines, &mut encoder)?;
         encoder.finish()?.sync_all()?;
         fs::rename(&draft, &sealed.path)
     };

@@ -1,10 +1,10 @@
-//! One stream's way to disk.
+//! Writes one stream's records to its files.
 
 use std::collections::VecDeque;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
@@ -30,6 +30,13 @@ struct OpenFile {
 }
 
 impl OpenFile {
+    fn create(folder: &Path, stream: Stream, first: Timestamp) -> io::Result<Self> {
+        std::fs::create_dir_all(folder)?;
+        let segment = Segment::new(folder, stream, first, None);
+        let file = OpenOptions::new().create(true).append(true).mode(0o600).open(&segment.path)?;
+        Ok(Self { file, segment, last: first })
+    }
+
     fn is_due_to_end(&self, now: Timestamp, retention: &Retention) -> bool {
         let day = |time: Timestamp| time.as_second().div_euclid(86_400);
         let age = now.duration_since(self.segment.first).unsigned_abs();
@@ -64,22 +71,12 @@ impl Sink {
     pub fn drain(&mut self, retention: &Retention) -> io::Result<()> {
         while let Some(batch) = self.waiting.front() {
             let first = time_of(batch).unwrap_or_default();
-            let open = match self
-                .open
-                .take()
-                .filter(|open| self.written > 0 || open.can_take(first, retention))
-            {
-                Some(open) => open,
-                None => {
-                    std::fs::create_dir_all(&self.folder)?;
-                    let segment = Segment::new(&self.folder, self.stream, first, None);
-                    let file = OpenOptions::new()
-                        .create(true)
-                        .append(true)
-                        .mode(0o600)
-                        .open(&segment.path)?;
+            let open = match self.open.take() {
+                Some(open) if self.written > 0 || open.can_take(first, retention) => open,
+                _ => {
+                    let open = OpenFile::create(&self.folder, self.stream, first)?;
                     self.rotations += 1;
-                    OpenFile { file, segment, last: first }
+                    open
                 }
             };
             let open = self.open.insert(open);
@@ -92,9 +89,10 @@ impl Sink {
             self.written = 0;
             self.waiting.pop_front();
         }
-        self.rotations += u64::from(
-            self.open.take_if(|open| open.is_due_to_end(Timestamp::now(), retention)).is_some(),
-        );
+        if self.open.as_ref().is_some_and(|open| open.is_due_to_end(Timestamp::now(), retention)) {
+            self.open = None;
+            self.rotations += 1;
+        }
         Ok(())
     }
 }

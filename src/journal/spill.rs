@@ -27,9 +27,8 @@ fn places(journal: &Path) -> impl Iterator<Item = PathBuf> {
 /// Anyone can make a folder of that name, to read records or to plant some.
 fn is_private(folder: &Path) -> bool {
     let user = rustix::process::geteuid().as_raw();
-    folder
-        .symlink_metadata()
-        .is_ok_and(|it| it.is_dir() && it.uid() == user && it.mode() & 0o077 == 0)
+    let Ok(metadata) = folder.symlink_metadata() else { return false };
+    metadata.is_dir() && metadata.uid() == user && metadata.mode() & 0o077 == 0
 }
 
 /// The folders in which records of this journal are waiting.
@@ -64,7 +63,8 @@ pub(super) fn restore(journal: &Path) {
 }
 
 fn add_file(folder: &Path, stream: Stream, lines: &[u8]) -> io::Result<PathBuf> {
-    let (taken, mut first) = (Segment::list(folder)?, time_of(lines).unwrap_or_default());
+    let taken = Segment::list(folder)?;
+    let mut first = time_of(lines).unwrap_or_default();
     // The write that failed may have left a file under this very time.
     while taken.iter().any(|it| (it.first, it.stream) == (first, stream)) {
         first -= SignedDuration::from_micros(1);

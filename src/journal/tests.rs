@@ -34,7 +34,7 @@ fn all(folder: &Path, filter: Filter) -> Vec<usize> {
 }
 
 #[test]
-fn lanes_and_streams_are_read_as_one_in_order_of_time() {
+fn buffers_and_streams_are_read_as_one_in_order_of_time() {
     let folder = tempfile::tempdir().unwrap();
     let journal = start(folder.path());
     let buffers = [journal.buffer(), journal.buffer()];
@@ -46,15 +46,11 @@ fn lanes_and_streams_are_read_as_one_in_order_of_time() {
     assert_eq!(read.len(), 9000);
     assert!(read.is_sorted_by_key(|&number| records[number].time));
     assert_eq!(all(folder.path(), Filter { denied: true, ..Filter::default() }).len(), 1286);
-    let (since, until) = (records[6000].time, records[6100].time);
-    let between = all(
-        folder.path(),
-        Filter { since: Some(since.0), until: Some(until.0), ..Filter::default() },
-    );
-    assert_eq!(
-        between.len(),
-        records.iter().filter(|it| (since..=until).contains(&it.time)).count()
-    );
+    let span = records[6000].time..=records[6100].time;
+    let filter =
+        Filter { since: Some(span.start().0), until: Some(span.end().0), ..Filter::default() };
+    let expected = records.iter().filter(|it| span.contains(&it.time)).count();
+    assert_eq!(all(folder.path(), filter).len(), expected);
 }
 
 #[test]
@@ -69,12 +65,8 @@ fn a_torn_line_harms_nothing_and_a_follower_carries_on_into_the_next_file() {
         assert_eq!(numbers(&mut follower), [number]);
     }
     let path = &Segment::list(folder.path()).unwrap()[0].path;
-    std::fs::OpenOptions::new()
-        .append(true)
-        .open(path)
-        .unwrap()
-        .write_all(br#"{"time":"20"#)
-        .unwrap();
+    let mut file = std::fs::OpenOptions::new().append(true).open(path).unwrap();
+    file.write_all(br#"{"time":"20"#).unwrap();
 
     let restarted = start(folder.path());
     append(&restarted.buffer(), 2, Decision::Allow);
@@ -93,10 +85,8 @@ fn records_wait_while_the_journal_cannot_be_written() {
     std::fs::write(&folder, "in the way").unwrap();
     let mut count = 0;
     while !buffer.is_full() {
-        buffer.append(&mut Record {
-            url: format!("/{}/{count}", "a".repeat(1 << 20)).into(),
-            ..Record::default()
-        });
+        let url = format!("/{}/{count}", "a".repeat(1 << 20)).into();
+        buffer.append(&mut Record { url, ..Record::default() });
         assert!(journal.flush().is_err());
         count += 1;
     }
@@ -128,8 +118,9 @@ fn sealing_changes_nothing_that_a_reader_or_a_follower_sees() {
     let folder = tempfile::tempdir().unwrap();
     let journal = start(folder.path());
     journal.set_retention(Retention { max_size: 1 << 20, ..KEEP });
-    let (buffer, mut follower, mut followed) =
-        (journal.buffer(), Reader::new([folder.path()], Filter::default()), Vec::new());
+    let buffer = journal.buffer();
+    let mut follower = Reader::new([folder.path()], Filter::default());
+    let mut followed = Vec::new();
     for batch in 0..20 {
         (0..500).for_each(|number| drop(append(&buffer, batch * 500 + number, Decision::Deny)));
         journal.flush().unwrap();
@@ -146,10 +137,8 @@ fn sealing_changes_nothing_that_a_reader_or_a_follower_sees() {
 
     let (latest, is_partial) = latest_refusals(folder.path(), &Filter::default(), 3000).unwrap();
     let urls = [0, 2999].map(|at| Record::parse(&latest[at]).unwrap().url.into_owned());
-    assert_eq!(
-        (urls, is_partial),
-        (["http://a.test/9999".into(), "http://a.test/7000".into()], true)
-    );
+    assert_eq!(urls, ["http://a.test/9999", "http://a.test/7000"]);
+    assert!(is_partial);
 
     std::fs::write(&segments[1].path, "not zstd").unwrap();
     let mut reader = Reader::new([folder.path()], Filter::default());
@@ -172,10 +161,9 @@ fn old_files_go_and_allowed_traffic_never_pushes_a_refusal_out() {
         (20, Stream::Allowed, 90),
     ]
     .map(file);
-    let doomed = Retention { max_size: 100, ..KEEP }.doomed(&files, day(20));
-    let doomed: Vec<_> = doomed.iter().map(|(file, limit)| (file.segment.first, *limit)).collect();
-    assert_eq!(
-        doomed,
-        [(day(1), "journal.max_age"), (day(14), "journal.max_size"), (day(13), "journal.max_size")]
-    );
+    let retention = Retention { max_size: 100, ..KEEP };
+    let deleted = retention.past_limits(&files, day(20));
+    let deleted: Vec<_> = deleted.iter().map(|(it, limit)| (it.segment.first, *limit)).collect();
+    let expected = [(1, "journal.max_age"), (14, "journal.max_size"), (13, "journal.max_size")];
+    assert_eq!(deleted, expected.map(|(number, limit)| (day(number), limit)));
 }

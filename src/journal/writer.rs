@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use jiff::Timestamp;
@@ -22,10 +22,11 @@ const MAX_FLUSH_TIME: Duration = Duration::from_secs(8);
 const FULL: usize = 32 << 20;
 /// With this much, even the records of those refusals are only counted.
 const OVERFLOWING: usize = 4 * FULL;
-/// Records of one microsecond are told apart by moving them on, but never further than this.
+/// Records made in the same microsecond get later times, but at most this much later.
 const MAX_NUDGED_MICROS: i64 = 1000;
 /// How many flushes stdout may fall behind by.
 const STDOUT_BATCHES: usize = 200;
+const MAX_STDOUT_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Journal {
     folder: PathBuf,
@@ -116,32 +117,20 @@ impl Journal {
         std::fs::create_dir_all(&folder)?;
         spill::restore(&folder);
         let sinks = Stream::ALL.map(|stream| Sink::new(stream.folder(&folder), stream));
-        let output = Output {
-            sinks,
-            retention,
-            stdout: to_stdout.then(copy_to_stdout).transpose()?,
-            is_stdout_behind: false,
-        };
-        let journal = Arc::new(Self {
-            folder,
-            buffers: Mutex::default(),
-            output: Mutex::new(output),
-            health: Arc::default(),
-        });
-        let flushed = Arc::downgrade(&journal);
-        std::thread::Builder::new()
-            .name("journal".into())
-            .spawn(move || keep_flushing(&flushed))?;
+        let stdout = to_stdout.then(copy_to_stdout).transpose()?;
+        let output = Mutex::new(Output { sinks, retention, stdout, is_stdout_behind: false });
+        let journal =
+            Arc::new(Self { folder, buffers: Mutex::default(), output, health: Arc::default() });
+        let weak = Arc::downgrade(&journal);
+        std::thread::Builder::new().name("journal".into()).spawn(move || keep_flushing(&weak))?;
         Ok(journal)
     }
 
     pub fn buffer(&self) -> Arc<JournalBuffer> {
         let mut buffers = self.buffers.lock();
-        let buffer = Arc::new(JournalBuffer {
-            number: buffers.len() as u8,
-            pending: Mutex::default(),
-            health: self.health.clone(),
-        });
+        let number = buffers.len() as u8;
+        let health = self.health.clone();
+        let buffer = Arc::new(JournalBuffer { number, pending: Mutex::default(), health });
         buffers.push(buffer.clone());
         buffer
     }
@@ -152,16 +141,13 @@ impl Journal {
         let buffers = self.buffers.lock().clone();
         // All at once, so that the batch ends at one instant in every buffer.
         let mut locked: Vec<_> = buffers.iter().map(|buffer| buffer.pending.lock()).collect();
-        let is_unordered =
-            locked.iter_mut().fold(false, |any, it| std::mem::take(&mut it.is_unordered) | any);
+        let is_unordered = locked.iter().any(|it| it.is_unordered);
+        locked.iter_mut().for_each(|it| it.is_unordered = false);
+        let take =
+            |lines: &mut Vec<u8>| std::mem::replace(lines, Vec::with_capacity(lines.len() * 5 / 4));
         let batches = Stream::ALL.map(|stream| {
-            let filled = locked
-                .iter_mut()
-                .map(|it| &mut it.lines[stream as usize])
-                .filter(|it| !it.is_empty());
-            filled
-                .map(|lines| std::mem::replace(lines, Vec::with_capacity(lines.len() * 5 / 4)))
-                .collect::<Vec<_>>()
+            let all = locked.iter_mut().map(|it| &mut it.lines[stream as usize]);
+            all.filter(|lines| !lines.is_empty()).map(take).collect::<Vec<_>>()
         });
         drop(locked);
 
@@ -214,9 +200,10 @@ impl Journal {
         let flushed = self.flush().or_else(|error| self.give_up(&error));
         if let Some((batches, thread)) = self.output.lock().stdout.take() {
             drop(batches);
-            (0..100)
-                .take_while(|_| !thread.is_finished())
-                .for_each(|_| std::thread::sleep(Duration::from_millis(20)));
+            let deadline = Instant::now() + MAX_STDOUT_WAIT;
+            while !thread.is_finished() && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(20));
+            }
         }
         flushed
     }
@@ -241,11 +228,8 @@ impl Journal {
                 None => format!("Printed {count}, and found no place for a copy"),
             });
         }
-        bail!(
-            "cannot write the journal in {}: {error}. {}",
-            self.folder.display(),
-            fates.join(". ")
-        )
+        let folder = self.folder.display();
+        bail!("cannot write the journal in {folder}: {error}. {}", fates.join(". "))
     }
 
     pub fn set_retention(&self, retention: Retention) {
@@ -261,11 +245,10 @@ impl Journal {
     /// Compresses and deletes files, which takes a while. Returns the time of the oldest record kept.
     pub fn tidy(&self, is_stopping: impl Fn() -> bool) -> io::Result<Option<Timestamp>> {
         let output = self.output.lock();
-        let is_open = |segment: &Segment| {
-            output.sinks.iter().any(|sink| sink.open_segment() == Some(segment))
-        };
-        let ((open, closed), retention) =
-            (Segment::list_all(&self.folder)?.into_iter().partition(is_open), output.retention);
+        let is_open =
+            |it: &Segment| output.sinks.iter().any(|sink| sink.open_segment() == Some(it));
+        let (open, closed) = Segment::list_all(&self.folder)?.into_iter().partition(is_open);
+        let retention = output.retention;
         drop(output);
         retention.enforce(closed, open, is_stopping)?;
         Ok(Segment::list_all(&self.folder)?.first().map(|oldest| oldest.first))
@@ -288,7 +271,8 @@ fn copy_to_stdout() -> io::Result<(mpsc::SyncSender<Vec<u8>>, std::thread::JoinH
 fn keep_flushing(journal: &Weak<Journal>) {
     while let Some(journal) = journal.upgrade() {
         let result = journal.flush();
-        match (&result, journal.health.is_failing.swap(result.is_err(), Relaxed)) {
+        let was_failing = journal.health.is_failing.swap(result.is_err(), Relaxed);
+        match (&result, was_failing) {
             (Err(error), false) => {
                 tracing::error!("cannot write the journal, so records wait in memory: {error}")
             }

@@ -59,7 +59,7 @@ impl Signal {
         Self { line: Some(line), ..Self::new(SignalSource::RobotsTxt, text, reserves) }
     }
 
-    /// The first that stands against any of a crawler's purposes. No other signal can lift it.
+    /// The first signal that reserves any of these purposes. No other signal can override it.
     pub fn first_against(signals: &[Self], purposes: Purposes) -> Option<&Self> {
         signals.iter().find(|signal| !signal.reserves.shared_with(purposes).is_empty())
     }
@@ -69,12 +69,11 @@ impl Signal {
         Citation { rule: self.text.clone(), line: self.line.unwrap_or_default() }
     }
 
-    /// Where it stood, in words.
+    /// Where it was found, in words.
     pub fn whereabouts(&self) -> String {
+        let line = self.line.unwrap_or_default();
         match self.place {
-            SignalSource::RobotsTxt => {
-                format!("robots.txt, line {}", self.line.unwrap_or_default())
-            }
+            SignalSource::RobotsTxt => format!("robots.txt, line {line}"),
             SignalSource::TdmRep => "/.well-known/tdmrep.json".into(),
             SignalSource::Header => "a response header".into(),
             SignalSource::Meta => "a meta tag of the page".into(),
@@ -85,11 +84,9 @@ impl Signal {
 /// What an IETF aipref statement says no to. It is an RFC 9651 dictionary.
 fn content_usage(statement: &str) -> Vec<Purpose> {
     let dictionary: sfv::Dictionary = sfv::Parser::new(statement).parse().unwrap_or_default();
-    let says_no = |key: &str| match dictionary.get(key) {
-        Some(sfv::ListEntry::Item(item)) => {
-            item.bare_item.as_token().is_some_and(|token| token.as_str() == "n")
-        }
-        _ => false,
+    let says_no = |key: &str| {
+        let Some(sfv::ListEntry::Item(item)) = dictionary.get(key) else { return false };
+        item.bare_item.as_token().is_some_and(|token| token.as_str() == "n")
     };
     let keys =
         [("train-ai", Purpose::AiTrain), ("ai-use", Purpose::AiInput), ("search", Purpose::Search)];

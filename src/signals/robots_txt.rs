@@ -2,7 +2,7 @@
 
 use super::{Signal, content_usage};
 use crate::config::{self, Purpose};
-use crate::robots::{RobotsTxt, Statement, StatementKind};
+use crate::robots::{Citation, RobotsTxt, Statement, StatementKind};
 use crate::target::{Pattern, Spelling};
 
 const POLICY_TOKEN: &str = "__usage_ai-training";
@@ -24,22 +24,17 @@ pub fn in_robots_txt(
         signals.extend(content_signals(&matching(StatementKind::ContentSignal)));
         let usage = matching(StatementKind::ContentUsage);
         let longest = usage.iter().map(|(length, _)| *length).max();
-        signals.extend(
-            usage.iter().filter(|(length, _)| Some(*length) == longest).map(|(_, it)| whole(it)),
-        );
+        let deciding = usage.iter().filter(|(length, _)| Some(*length) == longest);
+        signals.extend(deciding.map(|(_, it)| whole(it)));
         signals.extend(file.licenses().map(|it| whole(&it)));
     }
     if file.names_agents() {
         let disallowed = |name: &str, purpose| {
             let citation = file.judge_by_name(name, path).filter(|it| !it.allowed())?.citation()?;
-            Some(Signal::on_line(
-                citation.line,
-                format!("User-agent: {name}, {}", citation.rule),
-                [purpose],
-            ))
+            Some(by_rule(name, citation, purpose))
         };
         signals.extend(disallowed(POLICY_TOKEN, Purpose::AiTrain));
-        // A site that addresses us by name has said what it wants of us.
+        // A group for our own agent overrides what the site tells other crawlers.
         if !agent.is_some_and(|name| file.has_group_for(name)) {
             signals.extend(known.lists().filter_map(|(purpose, names)| {
                 names.iter().find_map(|name| disallowed(&name.0, purpose))
@@ -57,22 +52,21 @@ pub fn all_in_robots_txt(
 ) -> Vec<Signal> {
     let statements = [StatementKind::ContentSignal, StatementKind::ContentUsage]
         .map(|kind| file.statements_for(agent, kind));
-    let for_training = file
-        .rules_for(POLICY_TOKEN)
-        .into_iter()
-        .filter(|it| file.has_group_for(POLICY_TOKEN) && it.rule.starts_with("Disallow"));
     let mut signals: Vec<_> = statements.iter().flatten().map(whole).collect();
-    signals.extend(for_training.map(|it| {
-        Signal::on_line(
-            it.line,
-            format!("User-agent: {POLICY_TOKEN}, {}", it.rule),
-            [Purpose::AiTrain],
-        )
-    }));
+    if file.has_group_for(POLICY_TOKEN) {
+        let rules = file.rules_for(POLICY_TOKEN).into_iter();
+        let disallows = rules.filter(|it| it.rule.starts_with("Disallow"));
+        signals.extend(disallows.map(|it| by_rule(POLICY_TOKEN, it, Purpose::AiTrain)));
+    }
     signals.extend(in_robots_txt(file, agent, "/", known));
     signals.sort_by_key(|signal| signal.line);
     signals.dedup_by(|a, b| a.text == b.text);
     signals
+}
+
+/// The signal in a rule that disallows an agent with a known purpose.
+fn by_rule(agent: &str, Citation { line, rule }: Citation, purpose: Purpose) -> Signal {
+    Signal::on_line(line, format!("User-agent: {agent}, {rule}"), [purpose])
 }
 
 /// A statement's path, if it has one, and its preferences.
@@ -94,13 +88,9 @@ fn specificity(statement: &Statement, path: &Spelling) -> Option<usize> {
 /// Whether a Content-Signal allows a purpose, if it says. Within a line too, `no` wins.
 fn says(statement: &Statement, purpose: Purpose) -> Option<bool> {
     let pairs = parts(statement).1.split(',').filter_map(|pair| pair.split_once('='));
-    let values = pairs
-        .filter(|(key, _)| key.trim().eq_ignore_ascii_case(purpose.name()))
-        .map(|(_, value)| value.trim());
-    values
-        .filter_map(|value| ["no", "yes"].iter().position(|it| it.eq_ignore_ascii_case(value)))
-        .min()
-        .map(|at| at == 1)
+    let values = pairs.filter(|(key, _)| key.trim().eq_ignore_ascii_case(purpose.name()));
+    let is = |value: &str, word| value.trim().eq_ignore_ascii_case(word);
+    values.filter(|(_, it)| is(it, "yes") || is(it, "no")).map(|(_, it)| is(it, "yes")).min()
 }
 
 const CONTENT_SIGNAL_KEYS: [Purpose; 3] = [Purpose::Search, Purpose::AiInput, Purpose::AiTrain];
@@ -108,31 +98,23 @@ const CONTENT_SIGNAL_KEYS: [Purpose; 3] = [Purpose::Search, Purpose::AiInput, Pu
 /// Each key is decided by the longest path that mentions it.
 fn content_signals(matching: &[(usize, Statement)]) -> impl Iterator<Item = Signal> {
     let deciding = CONTENT_SIGNAL_KEYS.map(|purpose| {
-        let stated = matching
-            .iter()
-            .filter_map(|(length, it)| Some((*length, !says(it, purpose)?, it.line)));
+        let stated =
+            matching.iter().filter_map(|(len, it)| Some((*len, !says(it, purpose)?, it.line)));
         stated.max().map(|(_, is_reserved, line)| (purpose, is_reserved, line))
     });
     matching.iter().filter_map(move |(_, statement)| {
         let mut decided =
             deciding.iter().flatten().filter(|(.., line)| *line == statement.line).peekable();
         decided.peek()?;
-        Some(Signal {
-            reserves: decided.filter(|it| it.1).map(|it| it.0).collect(),
-            ..whole(statement)
-        })
+        let reserves = decided.filter(|it| it.1).map(|it| it.0).collect();
+        Some(Signal { reserves, ..whole(statement) })
     })
 }
 
 fn whole(statement: &Statement) -> Signal {
+    let refused = CONTENT_SIGNAL_KEYS.into_iter().filter(|&it| says(statement, it) == Some(false));
     let (name, reserves) = match statement.kind {
-        StatementKind::ContentSignal => (
-            "Content-Signal",
-            CONTENT_SIGNAL_KEYS
-                .into_iter()
-                .filter(|&it| says(statement, it) == Some(false))
-                .collect(),
-        ),
+        StatementKind::ContentSignal => ("Content-Signal", refused.collect()),
         StatementKind::ContentUsage => ("Content-Usage", content_usage(parts(statement).1)),
         StatementKind::License => ("License", Vec::new()),
     };

@@ -10,22 +10,18 @@ use crate::target::{Pattern, Spelling};
 pub struct TdmRep(Vec<(Pattern, Signal)>);
 
 impl TdmRep {
-    /// What is not JSON says nothing, and an entry that makes no sense is skipped alone.
+    /// Invalid JSON gives no signals. An invalid entry is skipped, and the others are kept.
     pub fn parse(body: &[u8]) -> Self {
         let entries: Vec<Value> =
             serde_json::from_str(&encoding_rs::UTF_8.decode(body).0).unwrap_or_default();
         let rule = |entry: &Value| {
             let location = entry["location"].as_str().filter(|it| !it.is_empty())?;
             let reservation = entry.get("tdm-reservation")?.to_string().replace('"', "");
-            let policy = entry["tdm-policy"]
-                .as_str()
-                .map(|url| format!(", tdm-policy: {url}"))
-                .unwrap_or_default();
+            let policy = entry["tdm-policy"].as_str().map(|url| format!(", tdm-policy: {url}"));
+            let policy = policy.unwrap_or_default();
             let text = format!("tdm-reservation: {reservation} for {location}{policy}");
-            Some((
-                Pattern::new(location),
-                Signal::new(SignalSource::TdmRep, text, tdm_reservation(&reservation)),
-            ))
+            let signal = Signal::new(SignalSource::TdmRep, text, tdm_reservation(&reservation));
+            Some((Pattern::new(location), signal))
         };
         Self(entries.iter().filter_map(rule).collect())
     }

@@ -34,11 +34,8 @@ fn in_robots() {
         ("License: https://a.test/license.xml", ""),
     ] {
         let file = RobotsTxt::parse(format!("User-agent: *\n{}", lines.replace('|', "\n")));
-        assert_eq!(
-            reserved(in_robots_txt(&file, Some("Ours"), "/blog/1", &Default::default())),
-            expected,
-            "{lines}"
-        );
+        let signals = in_robots_txt(&file, Some("Ours"), "/blog/1", &Default::default());
+        assert_eq!(reserved(signals), expected, "{lines}");
     }
 }
 
@@ -83,9 +80,7 @@ fn in_tdm_rep_the_first_match_wins() {
         br#"[7, {"location": "/a/*", "tdm-reservation": 1}, {"location": "/a/free", "tdm-reservation": 0},
             {"location": "/b", "tdm-reservation": 0}, {"location": "/", "tdm-reservation": "1"}]"#,
     );
-    assert_eq!(
-        ["/a/free", "/b", "/c"].map(|path| reserved(file.signal_for(path))),
-        ["tdm", "", "tdm"]
-    );
+    let found = ["/a/free", "/b", "/c"].map(|path| reserved(file.signal_for(path)));
+    assert_eq!(found, ["tdm", "", "tdm"]);
     assert_eq!(TdmRep::parse(b"<html>").signal_for("/"), None);
 }

@@ -40,7 +40,7 @@ const SCHEMA: &str = "
 ";
 
 const MAX_BATCH: usize = 256;
-const COMPLAIN_EVERY: Duration = Duration::from_secs(60);
+const LOG_EVERY: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{message}")]
@@ -51,10 +51,9 @@ pub struct StoreError {
 
 impl From<rusqlite::Error> for StoreError {
     fn from(error: rusqlite::Error) -> Self {
-        let is_damage = matches!(
-            error.sqlite_error_code(),
-            Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt)
-        ) || matches!(error, rusqlite::Error::FromSqlConversionFailure(..));
+        let code = error.sqlite_error_code();
+        let is_damage = matches!(code, Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt))
+            || matches!(error, rusqlite::Error::FromSqlConversionFailure(..));
         Self { message: error.to_string(), is_damage }
     }
 }
@@ -72,7 +71,7 @@ pub struct Store(mpsc::Sender<Job>);
 pub struct Pending<T>(oneshot::Receiver<Result<T, StoreError>>);
 
 impl<T> Pending<T> {
-    /// Lets the work go on unwatched. A failure is logged.
+    /// Lets the work finish in the background. A failure is logged.
     pub fn detach(self) {}
 }
 
@@ -113,15 +112,14 @@ impl Store {
         schema: &'static str,
         when_damaged: WhenDamaged,
     ) -> anyhow::Result<Self> {
-        let place = DatabaseFile { path: path.into(), schema, when_damaged };
-        let database = match place.connect().map_err(StoreError::from) {
-            Err(error) if error.is_damage => place.start_afresh(&error)?,
+        let file = DatabaseFile { path: path.into(), schema, when_damaged };
+        let database = match file.connect().map_err(StoreError::from) {
+            Err(error) if error.is_damage => file.start_afresh(&error)?,
             opened => opened?,
         };
         let (jobs, queue) = mpsc::channel();
-        std::thread::Builder::new()
-            .name("store".into())
-            .spawn(move || serve(&place, database, &queue))?;
+        let run = move || serve(&file, database, &queue);
+        std::thread::Builder::new().name("store".into()).spawn(run)?;
         Ok(Self(jobs))
     }
 
@@ -152,9 +150,8 @@ impl DatabaseFile {
     }
 
     fn start_afresh(&self, damage: &StoreError) -> anyhow::Result<Connection> {
-        let aside = self
-            .path
-            .with_added_extension(format!("damaged-{}", jiff::Timestamp::now().as_millisecond()));
+        let now = jiff::Timestamp::now().as_millisecond();
+        let aside = self.path.with_added_extension(format!("damaged-{now}"));
         for suffix in ["", "-wal", "-shm"] {
             let [from, to] = [&self.path, &aside].map(|path| format!("{}{suffix}", path.display()));
             match self.when_damaged {
@@ -163,21 +160,19 @@ impl DatabaseFile {
                 WhenDamaged::Discard => std::fs::remove_file(from)?,
             }
         }
-        let kept = if self.when_damaged == WhenDamaged::SetAside {
-            format!(" It is kept as {}", aside.display())
-        } else {
-            String::new()
+        let kept = match self.when_damaged {
+            WhenDamaged::SetAside => format!(" It is kept as {}", aside.display()),
+            WhenDamaged::Discard => String::new(),
         };
-        tracing::error!(
-            "{} is damaged ({damage}), so a new one is begun.{kept}",
-            self.path.display()
-        );
+        let path = self.path.display();
+        tracing::error!("{path} is damaged ({damage}), so a new one is begun.{kept}");
         Ok(self.connect()?)
     }
 }
 
-fn serve(place: &DatabaseFile, mut database: Connection, queue: &mpsc::Receiver<Job>) {
-    let mut last_complaint = None;
+fn serve(file: &DatabaseFile, mut database: Connection, queue: &mpsc::Receiver<Job>) {
+    let path = file.path.display();
+    let mut logged_at: Option<Instant> = None;
     while let Ok(first) = queue.recv() {
         let transaction = database.unchecked_transaction();
         let batch = std::iter::once(first).chain(queue.try_iter().take(MAX_BATCH));
@@ -187,18 +182,14 @@ fn serve(place: &DatabaseFile, mut database: Connection, queue: &mpsc::Receiver<
         match errors.max_by_key(|error| error.is_damage) {
             Some(error) if error.is_damage => {
                 drop(database);
-                database = match place.start_afresh(&error) {
+                database = match file.start_afresh(&error) {
                     Ok(database) => database,
-                    Err(error) => {
-                        return tracing::error!("cannot replace {}: {error}", place.path.display());
-                    }
+                    Err(error) => return tracing::error!("cannot replace {path}: {error}"),
                 };
             }
-            Some(error)
-                if last_complaint.is_none_or(|at: Instant| at.elapsed() > COMPLAIN_EVERY) =>
-            {
-                tracing::error!("cannot use {}: {error}", place.path.display());
-                last_complaint = Some(Instant::now());
+            Some(error) if logged_at.is_none_or(|at| at.elapsed() > LOG_EVERY) => {
+                tracing::error!("cannot use {path}: {error}");
+                logged_at = Some(Instant::now());
             }
             _ => {}
         }

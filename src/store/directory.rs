@@ -34,7 +34,7 @@ impl StateDir {
         self.0.join("cache")
     }
 
-    /// The epoch of the cluster's data that the gate last saw.
+    /// The epoch of the fleet's data that the gate last saw.
     pub fn cluster_epoch(&self) -> PathBuf {
         self.0.join("cluster-epoch")
     }
@@ -81,9 +81,12 @@ impl StateDir {
                 Err(TryLockError::Error(error)) => return Err(error),
             }
             if fs::metadata(&self.0)?.permissions().mode() & 0o077 != 0 {
-                fs::set_permissions(&self.0, fs::Permissions::from_mode(0o700)).map_err(|error| {
-io::Error::other(format!("it must be closed to others, which only its owner can do ({error}): name a new folder inside it"))
-})?;
+                let failed = |error| {
+                    io::Error::other(format!(
+                        "it must be closed to others, which only its owner can do ({error}): name a new folder inside it"
+                    ))
+                };
+                fs::set_permissions(&self.0, fs::Permissions::from_mode(0o700)).map_err(failed)?;
             }
             write_atomically(&self.0.join("format"), format!("{FORMAT}\n").as_bytes(), 0o644)?;
             // Only for messages, so a full disk need not stop it.

@@ -27,14 +27,8 @@ pub struct History(Vec<Connection>);
 impl History {
     pub fn open(states: &[StateDir]) -> Result<Self, StoreError> {
         let open = |path| Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY);
-        Ok(Self(
-            states
-                .iter()
-                .map(StateDir::database)
-                .filter(|path| path.exists())
-                .map(open)
-                .collect::<Result<_, _>>()?,
-        ))
+        let paths = states.iter().map(StateDir::database).filter(|path| path.exists());
+        Ok(Self(paths.map(open).collect::<Result<_, _>>()?))
     }
 
     pub fn robots_file(&self, sha256: &str) -> Result<Option<Bytes>, StoreError> {
@@ -47,21 +41,14 @@ impl History {
 
     /// By origin, and then oldest first.
     pub fn robots_versions(&self, host: &str) -> Result<Vec<Version>, StoreError> {
+        let select = "SELECT origin, first_seen, status, sha256 FROM robots_history WHERE host = ?";
         let mut versions = Vec::new();
         for database in &self.0 {
-            let mut select = database.prepare(
-                "SELECT origin, first_seen, status, sha256 FROM robots_history WHERE host = ?",
-            )?;
-            let version = |row: &rusqlite::Row| {
-                let first_seen = Timestamp::from_microsecond(row.get(1)?).unwrap_or_default();
-                Ok(Version {
-                    origin: row.get(0)?,
-                    first_seen,
-                    status: row.get(2)?,
-                    sha256: row.get(3)?,
-                })
-            };
-            versions.extend(select.query_map([host], version)?.collect::<Result<Vec<_>, _>>()?);
+            for row in database.prepare(select)?.query_map([host], |row| row.try_into())? {
+                let (origin, first_seen, status, sha256) = row?;
+                let first_seen = Timestamp::from_microsecond(first_seen).unwrap_or_default();
+                versions.push(Version { origin, first_seen, status, sha256 });
+            }
         }
         versions.sort_by(|a, b| (&a.origin, a.first_seen).cmp(&(&b.origin, b.first_seen)));
         versions
@@ -86,20 +73,12 @@ pub struct Traffic {
 impl Traffic {
     /// In the order of the table's columns.
     fn counts(self) -> [u64; 7] {
-        [
-            self.allowed,
-            self.refused,
-            self.failed,
-            self.hits,
-            self.revalidated,
-            self.misses,
-            self.spared_bytes,
-        ]
+        let Self { allowed, refused, failed, hits, revalidated, misses, spared_bytes } = self;
+        [allowed, refused, failed, hits, revalidated, misses, spared_bytes]
     }
 
-    fn from_counts(
-        [allowed, refused, failed, hits, revalidated, misses, spared_bytes]: [u64; 7],
-    ) -> Self {
+    fn from_counts(counts: [u64; 7]) -> Self {
+        let [allowed, refused, failed, hits, revalidated, misses, spared_bytes] = counts;
         Self { allowed, refused, failed, hits, revalidated, misses, spared_bytes }
     }
 
@@ -110,9 +89,8 @@ impl Traffic {
 
 impl std::iter::Sum for Traffic {
     fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
-        Self::from_counts(
-            all.fold([0; 7], |sum, it| std::array::from_fn(|at| sum[at] + it.counts()[at])),
-        )
+        let add = |sum: [u64; 7], it: Self| std::array::from_fn(|at| sum[at] + it.counts()[at]);
+        Self::from_counts(all.fold([0; 7], add))
     }
 }
 
@@ -141,12 +119,11 @@ impl Store {
     pub fn traffic_since(&self, minute: i64) -> Pending<Vec<(i64, Traffic)>> {
         self.run(move |database| {
             let mut select = database.prepare_cached("SELECT * FROM traffic WHERE minute >= ?")?;
-            let counts = |row: &rusqlite::Row| {
-                std::array::from_fn(|at| row.get(at + 1).map_or(0, i64::unsigned_abs))
+            let traffic = |row: &rusqlite::Row| {
+                let counts = std::array::from_fn(|at| row.get(at + 1).map_or(0, i64::unsigned_abs));
+                Ok((row.get(0)?, Traffic::from_counts(counts)))
             };
-            select
-                .query_map([minute], |row| Ok((row.get(0)?, Traffic::from_counts(counts(row)))))?
-                .collect()
+            select.query_map([minute], traffic)?.collect()
         })
     }
 
@@ -179,17 +156,13 @@ mod tests {
     async fn a_file_is_kept_for_as_long_as_a_record_can_name_it() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("state.db");
-        let (store, origin) =
-            (Store::open(&path).unwrap(), Target::parse("http://a.test/robots.txt").unwrap());
+        let store = Store::open(&path).unwrap();
+        let origin = Target::parse("http://a.test/robots.txt").unwrap();
         let day = |number: i64| Timestamp::from_second(number * 86_400).unwrap();
-        for (fetched, sha256) in
-            [(1, "gone"), (2, "still-used"), (3, "named"), (9, "named"), (20, "current")]
-        {
-            let copy = StoredCopy {
-                fetched_at: day(fetched),
-                sha256: sha256.into(),
-                ..StoredCopy::default()
-            };
+        let fetches = [(1, "gone"), (2, "still-used"), (3, "named"), (9, "named"), (20, "current")];
+        for (number, sha256) in fetches {
+            let fetched_at = day(number);
+            let copy = StoredCopy { fetched_at, sha256: sha256.into(), ..StoredCopy::default() };
             store.save_robots_copy(origin.clone(), copy).await.unwrap();
         }
         store.touch_robots_file(origin.clone(), "still-used".into()).await.unwrap();

@@ -51,10 +51,8 @@ pub struct Stale {
 
 /// The `host` and `origin` columns. For a document other than robots.txt, the latter has its path.
 pub(super) fn key(url: &Target) -> (&str, String) {
-    (
-        url.origin.host().as_str(),
-        if url.is_robots_txt() { url.origin.to_string() } else { url.to_string() },
-    )
+    let origin = if url.is_robots_txt() { url.origin.to_string() } else { url.to_string() };
+    (url.origin.host().as_str(), origin)
 }
 
 impl Store {
@@ -74,18 +72,15 @@ impl Store {
         self.run(move |database| {
             let (host, origin) = key(&url);
             let origin = &*origin;
-            let (sha256, seen) = (&copy.sha256, copy.fetched_at.as_microsecond());
+            let sha256 = &copy.sha256;
+            let seen = copy.fetched_at.as_microsecond();
             let only_for = copy.only_for.as_deref().unwrap_or_default();
+            let details = to_json(&copy)?;
             let statement = |sql| database.prepare_cached(sql);
             statement("INSERT OR IGNORE INTO robots_files VALUES (?, ?)")?
                 .execute((sha256, &copy.body[..]))?;
-            statement("REPLACE INTO robots_copies VALUES (?, ?, ?, ?, ?)")?.execute((
-                host,
-                origin,
-                only_for,
-                sha256,
-                to_json(&copy)?,
-            ))?;
+            statement("REPLACE INTO robots_copies VALUES (?, ?, ?, ?, ?)")?
+                .execute((host, origin, only_for, sha256, details))?;
             let latest: Option<(i64, u16, String)> = statement(
                 "SELECT first_seen, status, sha256 FROM robots_history
                  WHERE host = ? AND origin = ? ORDER BY first_seen DESC LIMIT 1",

@@ -84,7 +84,8 @@ const MIN_JUMBLED_UPPER_CASE: usize = 16;
 pub fn credentials(path_and_query: &str) -> Cow<'_, str> {
     let mut masked = String::new();
     let mut copied = 0;
-    let (mut searched, mut value_end) = (0, 0);
+    let mut searched = 0;
+    let mut value_end = 0;
     for equals in memchr::memchr_iter(b'=', path_and_query.as_bytes()) {
         if equals < copied {
             continue;
@@ -118,10 +119,8 @@ fn holds_a_secret(value: &str) -> bool {
     // Twice, for a redirect within a redirect.
     let once = percent_decode_str(value).decode_utf8_lossy();
     let url = percent_decode_str(&once).decode_utf8_lossy();
-    let has_user = url
-        .split("://")
-        .skip(1)
-        .any(|rest| rest.split('/').next().is_some_and(|it| it.contains('@')));
+    let mut authorities = url.split("://").skip(1).filter_map(|rest| rest.split('/').next());
+    let has_user = authorities.any(|authority| authority.contains('@'));
     let mut pairs = url.split(['?', '&']).skip(1).filter_map(|pair| pair.split_once('='));
     has_user || pairs.any(|(key, value)| is_secret(key, value))
 }
@@ -155,7 +154,7 @@ fn looks_random(value: &str) -> bool {
         if has(u8::is_ascii_alphabetic) { MIN_HEX_DIGITS_WITH_LETTER } else { MIN_HEX_DIGITS };
     let jumbled: usize = words().filter(|word| is_jumbled(word)).map(<[u8]>::len).sum();
     let is_long_jumble = match (has(u8::is_ascii_lowercase), has(u8::is_ascii_uppercase)) {
-        // In base64, `-` and `_` are digits like any other, and part no words.
+        // In base64, `-` and `_` are digits like any other, and do not separate words.
         (true, true) => joined.len() >= MIN_JUMBLED_MIXED_CASE && is_jumbled(&joined),
         (true, false) => jumbled >= MIN_JUMBLED,
         (false, _) => jumbled >= MIN_JUMBLED_UPPER_CASE,
@@ -172,7 +171,7 @@ fn is_upper_case_id(value: &str) -> bool {
         && id.iter().all(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'-'))
 }
 
-/// Whether digits, lower case and upper case take turns more often than they do in a name.
+/// Whether digits, lower case and upper case alternate more often than they do in a name.
 fn is_jumbled(word: &[u8]) -> bool {
     let is_change = |pair: &&[u8]| {
         pair[0].is_ascii_digit() != pair[1].is_ascii_digit()

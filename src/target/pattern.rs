@@ -76,7 +76,7 @@ pub struct Spelling<'a> {
     exact: Cow<'a, [u8]>,
     /// What a pattern with a `?` is compared to, if that differs.
     loose: Option<Vec<u8>>,
-    /// If not, it surely has no `//`.
+    /// False guarantees that the path has no `//`.
     pub is_unusual: bool,
 }
 
@@ -107,7 +107,7 @@ impl<'a> Spelling<'a> {
     }
 }
 
-/// Up to this, a search is over before a clever one would be set up.
+/// Up to this length, a naive search is quicker than setting up `memmem`.
 const SHORT_PATH: usize = 128;
 
 /// A spelled path that patterns are tried on.
@@ -131,15 +131,19 @@ impl<'a> Subject<'a> {
         let Some(first) = pieces.next().filter(|first| self.path.starts_with(first)) else {
             return false;
         };
-        let (mut at, mut end) = (first.len(), self.path.len());
+        let mut at = first.len();
+        let mut end = self.path.len();
         if to_the_end {
             let Some(last) = pieces.next_back() else { return at == end };
             let Some(before) = self.path.strip_suffix(last) else { return false };
             end = before.len();
         }
         // The leftmost place for each piece leaves the most room for the others: no backtracking.
-        pieces.all(|piece| self.find(piece, at).map(|found| at = found + piece.len()).is_some())
-            && at <= end
+        for piece in pieces {
+            let Some(found) = self.find(piece, at) else { return false };
+            at = found + piece.len();
+        }
+        at <= end
     }
 
     fn find(&mut self, piece: &[u8], from: usize) -> Option<usize> {

@@ -28,13 +28,13 @@ impl Places {
     /// The first place from `start` on where the piece stands.
     pub fn find(&self, piece: &[u8], start: usize) -> Option<usize> {
         // The byte that ruled out one block is likely to rule out the next.
-        let mut telling = 0;
+        let mut selective = 0;
         for block in (start..=self.length.checked_sub(piece.len())?).step_by(64) {
             let mut possible = u64::MAX;
-            for at in (telling..piece.len()).chain(0..telling) {
+            for at in (selective..piece.len()).chain(0..selective) {
                 possible &= self.from(piece[at], block + at);
                 if possible == 0 {
-                    telling = at;
+                    selective = at;
                     break;
                 }
             }

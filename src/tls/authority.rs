@@ -32,7 +32,8 @@ impl Authority {
         if let (Some(certificate), Some(key)) = (&settings.ca_cert, &settings.ca_key) {
             return Self::read(certificate, key).context("tls.ca_cert and tls.ca_key");
         }
-        let (certificate, key) = (folder.join("ca.pem"), folder.join("ca-key.pem"));
+        let certificate = folder.join("ca.pem");
+        let key = folder.join("ca-key.pem");
         if !certificate.exists() {
             create(&certificate, &key)
                 .with_context(|| format!("cannot make a CA in {}", folder.display()))?;
@@ -45,12 +46,8 @@ impl Authority {
         let key = KeyPair::from_pem(&read_pem(key_file)?)
             .with_context(|| format!("{} is not an unencrypted PEM key", key_file.display()))?;
         let public_key = ParsedCertificate::try_from(&chain[0])?.subject_public_key_info();
-        ensure!(
-            *public_key == key.subject_public_key_info(),
-            "{} is not the key of {}",
-            key_file.display(),
-            certificate.display()
-        );
+        let is_pair = *public_key == key.subject_public_key_info();
+        ensure!(is_pair, "{} is not the key of {}", key_file.display(), certificate.display());
         Ok(Self { issuer: Issuer::from_ca_cert_der(&chain[0], key)?, chain })
     }
 }
@@ -66,8 +63,8 @@ pub fn public_key_hash(certificate: &CertificateDer) -> Result<String> {
     Ok(BASE64_STANDARD.encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &public_key)))
 }
 
-/// Valid from yesterday, for clients whose clocks are behind. rcgen would derive the serial
-/// number from the key, which leaves share.
+/// Valid from yesterday, for clients whose clocks are behind. The serial number is random,
+/// because rcgen would derive it from the key, which all leaf certificates share.
 pub(super) fn params(names: Vec<String>, days: u32) -> Result<CertificateParams, rcgen::Error> {
     let mut params = CertificateParams::new(names)?;
     let mut serial = [0; 16];

@@ -25,7 +25,7 @@ const MAX_COMMON_NAME: usize = 64;
 
 pub struct CertCache {
     pub authority: Authority,
-    /// One key for every leaf. It is never written down.
+    /// One key for every leaf. It is never saved.
     key: KeyPair,
     signer: Arc<dyn SigningKey>,
     base: ServerConfig,
@@ -58,9 +58,8 @@ impl CertCache {
 
     fn issue(&self, name: &str) -> Result<TlsAcceptor, rcgen::Error> {
         let mut params = authority::params(vec![name.into()], VALID_DAYS)?;
-        params
-            .distinguished_name
-            .push(DnType::CommonName, &name[..name.len().min(MAX_COMMON_NAME)]);
+        let common_name = &name[..name.len().min(MAX_COMMON_NAME)];
+        params.distinguished_name.push(DnType::CommonName, common_name);
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];

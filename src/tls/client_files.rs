@@ -53,12 +53,9 @@ impl ClientFiles {
 
     pub fn pem(certificates: &[CertificateDer]) -> String {
         let block = |certificate: &CertificateDer| {
-            let lines: Vec<_> =
-                certificate.chunks(48).map(|chunk| BASE64_STANDARD.encode(chunk)).collect();
-            format!(
-                "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n",
-                lines.join("\n")
-            )
+            let line = |chunk| BASE64_STANDARD.encode(chunk) + "\n";
+            let lines: String = certificate.chunks(48).map(line).collect();
+            format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
         };
         certificates.iter().map(block).collect()
     }
@@ -69,22 +66,16 @@ fn java_key_store(certificates: &[CertificateDer]) -> Vec<u8> {
     const MAGIC: u32 = 0xFEED_FEED;
     const VERSION: u32 = 2;
     const TRUSTED_CERTIFICATE: u32 = 2;
+    const CREATED_AT: u64 = 0;
     let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
     let mut store = [MAGIC, VERSION, certificates.len() as u32].map(u32::to_be_bytes).concat();
     for (number, certificate) in certificates.iter().enumerate() {
-        let (alias, created) = (text(&format!("root-{number}")), 0u64.to_be_bytes());
-        let length = (certificate.len() as u32).to_be_bytes();
-        store.extend(
-            [
-                &TRUSTED_CERTIFICATE.to_be_bytes(),
-                &alias[..],
-                &created,
-                &text("X.509"),
-                &length,
-                certificate,
-            ]
-            .concat(),
-        );
+        store.extend(TRUSTED_CERTIFICATE.to_be_bytes());
+        store.extend(text(&format!("root-{number}")));
+        store.extend(CREATED_AT.to_be_bytes());
+        store.extend(text("X.509"));
+        store.extend((certificate.len() as u32).to_be_bytes());
+        store.extend_from_slice(certificate);
     }
     // The format's checksum covers the password in UTF-16, a fixed phrase, and the entries.
     let password: Vec<u8> = "changeit".encode_utf16().flat_map(u16::to_be_bytes).collect();

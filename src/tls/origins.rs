@@ -85,12 +85,9 @@ impl Verifier {
             }
         }
         let algorithms = default_provider().signature_verification_algorithms;
-        Ok(Self {
-            for_all: Anchors::new(&SYSTEM, &settings.tls.extra_roots).context("tls.extra_roots")?,
-            by_trust_file,
-            algorithms,
-            settings,
-        })
+        let for_all =
+            Anchors::new(&SYSTEM, &settings.tls.extra_roots).context("tls.extra_roots")?;
+        Ok(Self { settings, for_all, by_trust_file, algorithms })
     }
 
     fn for_site(&self, name: &ServerName<'_>) -> Option<&Anchors> {
@@ -109,19 +106,15 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let parsed = ParsedCertificate::try_from(leaf)?;
-        let against = |anchors: &Anchors| {
-            match verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                &anchors.roots,
-                chain,
-                now,
-                self.algorithms.all,
-            ) {
+        let algorithms = self.algorithms.all;
+        let against = |Anchors { roots, named }: &Anchors| {
+            match verify_server_cert_signed_by_trust_anchor(&parsed, roots, chain, now, algorithms)
+            {
                 // A self-signed certificate usually calls itself a CA, which webpki refuses in a
                 // leaf. It checks the dates first, so these errors mean that the dates are good.
                 Err(Error::InvalidCertificate(
                     CertificateError::Other(_) | CertificateError::UnknownIssuer,
-                )) if anchors.named.contains(leaf) => Ok(()),
+                )) if named.contains(leaf) => Ok(()),
                 verdict => verdict,
             }
         };

@@ -23,13 +23,10 @@ pub fn read_pem(path: &Path) -> Result<String> {
 }
 
 pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let found: Result<Vec<_>, _> =
-        CertificateDer::pem_slice_iter(read_pem(path)?.as_bytes()).collect();
-    let found = found.with_context(|| format!("{} is not valid PEM", path.display()))?;
-    ensure!(
-        !found.is_empty(),
-        "{} holds no PEM certificate (-----BEGIN CERTIFICATE-----)",
-        path.display()
-    );
+    let name = path.display();
+    let found = CertificateDer::pem_slice_iter(read_pem(path)?.as_bytes())
+        .collect::<Result<Vec<_>, _>>()
+        .with_context(|| format!("{name} is not valid PEM"))?;
+    ensure!(!found.is_empty(), "{name} holds no PEM certificate (-----BEGIN CERTIFICATE-----)");
     Ok(found)
 }

@@ -73,10 +73,8 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
         let contained = candidate.contains(&word) || word.contains(&candidate);
         strsim::normalized_damerau_levenshtein(&word, &candidate) + f64::from(contained) / 2.0
     };
-    candidates
-        .into_iter()
-        .filter(|it| !word.is_empty() && likeness(it) > 0.25)
-        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    let similar = candidates.into_iter().filter(|it| !word.is_empty() && likeness(it) > 0.25);
+    similar.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
 #[cfg(test)]
@@ -94,7 +92,7 @@ mod tests {
     }
 
     #[test]
-    fn spans_use_the_unit_that_fits() {
+    fn durations_use_the_unit_that_fits() {
         let spans =
             [250, 1500, 600_000, 10_800_000].map(|ms| format_duration(Duration::from_millis(ms)));
         assert_eq!(spans, ["250 ms", "1.5 s", "10 min", "3 h"]);
