@@ -1,12 +1,16 @@
 //! Gathers the checklist for one site.
 
 use anyhow::Result;
+use encoding_rs::{Encoding, UTF_8};
+use html5gum::Token;
+use hyper::header::{CONTENT_TYPE, HeaderMap};
 use serde::Serialize;
 
 use super::links::{self, Link};
 use super::{GateClient, Progress, Walk};
 use crate::gate::{PaceSummary, SiteSummary};
-use crate::signals::{HTML_BYTES, in_fields, in_html};
+use crate::http::headers;
+use crate::signals::{HTML_BYTES, in_fields, in_html, tokens};
 use crate::target::Target;
 use crate::upstream::decode_start;
 
@@ -54,7 +58,8 @@ impl Audit {
                 let agent = summary.identity.agent.as_deref();
                 summary.signals.extend(in_fields(&page.headers, agent));
                 summary.signals.extend(in_html(&html[..html.len().min(HTML_BYTES)], agent));
-                links = links::worth_reading(&page.url, &encoding_rs::UTF_8.decode(&html).0);
+                let text = declared_encoding(&page.headers, &html).decode(&html).0;
+                links = links::worth_reading(&page.url, &text);
             }
             Err(error) => home_page_problem = Some(format!("{error:#}")),
         }
@@ -70,6 +75,24 @@ impl Audit {
             questions: QUESTIONS,
         })
     }
+}
+
+/// The charset in `Content-Type`, else in a `<meta>` tag, else UTF-8.
+fn declared_encoding(headers: &HeaderMap, html: &[u8]) -> &'static Encoding {
+    let in_content_type = |value: &str| {
+        let value = value.to_ascii_lowercase();
+        let label = value.split_once("charset=")?.1.split(';').next()?;
+        Encoding::for_label(label.trim_matches(['"', ' ']).as_bytes())
+    };
+    let in_meta = |token| match token {
+        Token::StartTag(tag) if tag.name.as_slice() == b"meta" => {
+            // A tag that reads as ASCII is not in UTF-16, so `output_encoding` makes that UTF-8.
+            Some(Encoding::for_label(tag.attributes.get(&b"charset"[..])?)?.output_encoding())
+        }
+        _ => None,
+    };
+    let in_header = headers::text(headers, CONTENT_TYPE).and_then(in_content_type);
+    in_header.or_else(|| tokens(&String::from_utf8_lossy(html)).find_map(in_meta)).unwrap_or(UTF_8)
 }
 
 /// If the site's hours or daily limit cap the pages per day, each full batch takes a whole day.

@@ -171,6 +171,28 @@ fn the_block_that_audit_suggests_keeps_the_hosts_limits_and_a_spent_limit_is_not
 }
 
 #[test]
+fn audit_reads_the_home_page_in_its_declared_charset() {
+    let latin1 = &b"<a href=/p>Confidentialit\xe9</a>"[..];
+    let utf8 = "<a href=/p>Confidentialité</a>".as_bytes();
+    let home = Home::new("");
+    for (parameter, meta, link) in [
+        ("; Charset=\"ISO-8859-1\"", "", latin1),
+        ("", "<meta charset=iso-8859-1>", latin1),
+        ("; charset=unknown", "<meta name=a><meta charset=latin1>", latin1),
+        ("; charset=utf-8", "<meta charset=iso-8859-1>", utf8),
+        ("", "<meta charset=utf-16>", utf8),
+        ("", "", utf8),
+    ] {
+        let status = format!("200 OK\r\nContent-Type: text/html{parameter}");
+        let page = respond(&status, [meta.as_bytes(), link].concat());
+        let site = Site::with_pages("http", move |_| page.clone());
+        let audit = home.run(&["audit", "--json", &site.url("")]).success().json_lines().remove(0);
+        let expected = json!([{"kind": "privacy", "url": site.url("/p")}]);
+        assert_eq!(audit["links"], expected, "{parameter} {meta}");
+    }
+}
+
+#[test]
 fn a_bare_host_stays_on_https_if_its_robots_txt_answers_with_an_error() {
     let site = Site::answering("https", |_| respond("500 Oops", ""));
     let host = site.url("").replace("https://", "");
