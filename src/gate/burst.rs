@@ -18,7 +18,7 @@ const PAGES: &[&str] = &["document", "iframe", "frame"];
 const ASSETS: &[&str] =
     &["image", "script", "style", "font", "audio", "video", "track", "manifest", "worker"];
 
-/// By crawler and the page's host.
+/// The open allowances, keyed by crawler and the page's host.
 #[derive(Default)]
 pub struct Bursts(Mutex<HashMap<(Arc<str>, Host), Allowance>>);
 
@@ -39,14 +39,12 @@ impl Bursts {
             if open.len() == open.capacity() {
                 open.retain(|_, allowance| allowance.ends > now);
             }
-            open.insert(
-                (crawler.clone(), target.origin.host().clone()),
-                Allowance { left: ASSETS_PER_PAGE, ends: now + WINDOW },
-            );
+            let allowance = Allowance { left: ASSETS_PER_PAGE, ends: now + WINDOW };
+            open.insert((crawler.clone(), target.origin.host().clone()), allowance);
         }
     }
 
-    /// Whether this request is an asset that may skip the delay, which uses up one of its page's.
+    /// Whether this request is an asset that may skip the delay. If so, it uses up part of its page's allowance.
     pub fn take(
         &self,
         crawler: &Arc<str>,
@@ -60,9 +58,12 @@ impl Bursts {
         let referrer = headers::text(headers, REFERER).and_then(|url| Target::parse(url).ok());
         let page_host = referrer.as_ref().unwrap_or(target).origin.host().clone();
         let mut open = self.0.lock();
-        let allowance =
-            open.get_mut(&(crawler.clone(), page_host)).filter(|it| it.left > 0 && now < it.ends);
-        allowance.map(|allowance| allowance.left -= 1).is_some()
+        let Some(allowance) = open.get_mut(&(crawler.clone(), page_host)) else { return false };
+        let has_room = allowance.left > 0 && now < allowance.ends;
+        if has_room {
+            allowance.left -= 1;
+        }
+        has_room
     }
 }
 

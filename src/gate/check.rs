@@ -11,12 +11,8 @@ use crate::target::Target;
 pub type BriefVerdict = Option<String>;
 
 impl Worker {
-    async fn verdict(
-        self: &Arc<Self>,
-        caller: &Caller,
-        target: &Target,
-    ) -> Result<Verdict, Refusal> {
-        self.judge(&PolicyRequest::new(caller, target, false), Waits::without_retries(caller)).await
+    async fn verdict(self: &Arc<Self>, caller: &Caller, url: &Target) -> Result<Verdict, Refusal> {
+        self.judge(&PolicyRequest::new(caller, url, false), Waits::without_retries(caller)).await
     }
 
     /// `is_new` says whether the notes on the file with that SHA-256 are still wanted.

@@ -43,7 +43,7 @@ pub trait Client: Send + Sync + Sized + 'static {
         waits: Waits,
     ) -> impl Future<Output = Result<Verdict, Refusal>> + Send;
 
-    /// What the cookies that it is replayed belong to.
+    /// The owner of the cookies that the cache replays to this client.
     fn session_owner(self: &Arc<Self>) -> SessionOwner {
         Arc::downgrade(self) as SessionOwner
     }
@@ -56,7 +56,7 @@ pub trait Client: Send + Sync + Sized + 'static {
 pub struct RequestContext<C: Client> {
     pub client: Arc<C>,
     pub span: Span,
-    /// Chosen at the start only if the span needs it.
+    /// The record's id. It is chosen early only if the span needs it.
     id: Option<Id>,
     pub began: Instant,
     /// A limit of the request's own, such as `Prefer: wait`.
@@ -66,7 +66,7 @@ pub struct RequestContext<C: Client> {
     pub version: Version,
     /// Masked. Empty until the target is known.
     url: String,
-    /// As last judged.
+    /// The caller at the last judgement.
     pub identity: Option<Arc<C::Identity>>,
     pub verdict: Verdict,
     /// Held until the answer has been delivered, since the request is in flight for that long.
@@ -186,14 +186,13 @@ impl<C: Client> RequestContext<C> {
         let (status, host) = (response.status(), target.origin.host().as_str());
         debug!(status = status.as_u16(), "answered");
         if let Some(sent_at) = self.sent_at.filter(|_| !caller.is_gate) {
-            gate.metrics
-                .origin_latency
-                .observe(sent_at.duration_until(Timestamp::now()).as_secs_f64().max(0.0));
+            let latency = sent_at.duration_until(Timestamp::now());
+            gate.metrics.origin_latency.observe(latency.as_secs_f64().max(0.0));
         }
         let pause = match &self.permit {
             Some(permit) => {
                 let url = (target.origin.as_str(), target.path_and_query().as_str());
-                permit.answered(status, response.headers(), url, settings.pacing.backoff.0)
+                permit.site().answered(status, response.headers(), url, settings.pacing.backoff.0)
             }
             None if caller.is_gate && self.peer.own_answer(response).is_none() => {
                 gate.pacer.answered(settings.pace_key(host), host, status, response.headers())
@@ -201,11 +200,8 @@ impl<C: Client> RequestContext<C> {
             None => None,
         };
         if let Some(pause) = pause {
-            tracing::warn!(
-                "{host} answered {}: paused for {}",
-                status.as_u16(),
-                format_duration(pause)
-            );
+            let length = format_duration(pause);
+            tracing::warn!("{host} answered {}: paused for {length}", status.as_u16());
         }
     }
 
@@ -221,19 +217,13 @@ impl<C: Client> RequestContext<C> {
             (Some(Err(refusal)), _) => (Decision::Deny, refusal),
             (_, Some(objection)) if was_passed_on => (Decision::WouldDeny, objection),
             (Some(Ok(())), _) => {
-                return (
-                    Decision::Allow,
-                    None,
-                    self.verdict.permitted_by.as_deref().unwrap_or_default(),
-                );
+                let detail = self.verdict.permitted_by.as_deref().unwrap_or_default();
+                return (Decision::Allow, None, detail);
             }
             (None, _) => {
                 let decision = if was_passed_on { Decision::Allow } else { Decision::Error };
-                let detail = if self.client.closing().is_cancelled() {
-                    "the gate stopped first"
-                } else {
-                    ""
-                };
+                let is_closing = self.client.closing().is_cancelled();
+                let detail = if is_closing { "the gate stopped first" } else { "" };
                 return (decision, Some(Reason::Abandoned), detail);
             }
         };
@@ -252,6 +242,7 @@ impl<C: Client> RequestContext<C> {
         let millis = |duration: Duration| duration.as_millis() as u64;
         let exceptions = verdict.exceptions.iter().map(|it| Cow::from(it.name()));
         let file = verdict.copy.as_ref().filter(|it| it.has_file());
+        let signals = verdict.signals.iter().take(MAX_SIGNALS);
         let mut record = Record {
             crawler: caller.map_or("", |it| &it.crawler).into(),
             client: self.client.name().into(),
@@ -273,12 +264,7 @@ impl<C: Client> RequestContext<C> {
             duration_ms: Some(millis(now() - self.began)),
             bytes: (was_sent || self.bytes > 0 || self.cache.is_some()).then_some(self.bytes),
             cache: self.cache.map_or("", Outcome::name).into(),
-            signals: verdict
-                .signals
-                .iter()
-                .take(MAX_SIGNALS)
-                .map(|it| Cow::from(&it.text))
-                .collect(),
+            signals: signals.map(|it| Cow::from(&it.text)).collect(),
             exception: exceptions.reduce(|all, next| all + "," + next).unwrap_or_default(),
             detail: detail.into(),
             gate: worker.gate.name.as_str().into(),

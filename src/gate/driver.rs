@@ -63,7 +63,7 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
         cache: &'a mut CacheTransaction<'c>,
         may_reuse: bool,
     ) -> Self {
-        // That of an earlier attempt.
+        // Free the permit of any earlier attempt.
         context.permit = None;
         Self {
             admission: Admission::new(context.began),
@@ -84,8 +84,8 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
     /// Gives up in any state if the request's body breaks off, or the gate stops.
     pub async fn admit(&mut self, upload: &mut Upload) -> Result<Admitted<C>, SendError> {
         self.has_body = !upload.is_end_stream();
-        let (closing, expects_continue) =
-            (self.client.closing(), self.head.headers.contains_key(EXPECT));
+        let closing = self.client.closing();
+        let expects_continue = self.head.headers.contains_key(EXPECT);
         let hung_up = async {
             if expects_continue {
                 sleep(CONTINUE_AFTER).await;
@@ -189,14 +189,15 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
             Ok(quota) => quota,
             Err(refusal) => return self.defer(request, refusal),
         };
-        let (key, host, crawler) =
-            (request.pace_key(), self.target.origin.host(), request.caller.queue_name());
+        let key = request.pace_key();
+        let host = self.target.origin.host();
         let pace = self.pace(request);
         match (&mut self.admission.permit, pace) {
             (permit, None) => *permit = None,
             (Some(permit), Some(pace)) if permit.is_at(key) => permit.set_pace(pace),
             (permit, Some(pace)) => {
-                let joined = self.gate.pacer.permit(key, host.as_str(), crawler, pace);
+                let joined =
+                    self.gate.pacer.permit(key, host.as_str(), request.caller.queue_name(), pace);
                 *permit = Some(joined.ok_or_else(|| explain::queue_full(host))?);
             }
         }
@@ -221,9 +222,9 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
 
     /// A refusal that time will lift is waited out. Any other is final.
     fn defer(&mut self, request: &PolicyRequest, refusal: Refusal) -> Result<Event, Refusal> {
-        if refusal.status != StatusCode::TOO_MANY_REQUESTS
-            && refusal.reason != Reason::ClusterUnavailable
-        {
+        let will_pass = refusal.status == StatusCode::TOO_MANY_REQUESTS
+            || refusal.reason == Reason::ClusterUnavailable;
+        if !will_pass {
             return Err(refusal);
         }
         self.cache.release();
@@ -273,8 +274,8 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
     }
 
     async fn connect(&mut self, request: &PolicyRequest<'_>) -> Event {
-        let (pool, route, origin) =
-            (&self.client.worker().pool, &request.route, &self.target.origin);
+        let pool = &self.client.worker().pool;
+        let (route, origin) = (&request.route, &self.target.origin);
         let proxy = route.pick_proxy();
         match pool.take(route, origin, proxy, self.may_reuse) {
             Some(idle) => Event::Reused(idle),
@@ -286,13 +287,9 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
         let Some(permit) = &mut self.admission.permit else { return Ok(Event::Committed) };
         match permit.commit(self.quota).await {
             Ok(CommitOutcome::Go) => {
-                if request.caller.may_burst {
-                    self.gate.bursts.sent(
-                        &request.caller.crawler,
-                        self.target,
-                        &self.head.headers,
-                        now(),
-                    );
+                let caller = request.caller;
+                if caller.may_burst {
+                    self.gate.bursts.sent(&caller.crawler, self.target, &self.head.headers, now());
                 }
                 Ok(Event::Committed)
             }
@@ -324,11 +321,10 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
             return refusal;
         }
         let host = self.target.origin.host();
+        let waited = self.admission.deadline - self.context.began;
         let refusal = match self.gate.pacer.pause_left(request.pace_key()) {
             Some(left) => explain::paused(host, left),
-            None => {
-                explain::no_slot(host, self.admission.deadline - self.context.began, permit.pace())
-            }
+            None => explain::no_slot(host, waited, permit.pace()),
         };
         refusal.retry_after(permit.retry_after(request.caller.max_wait))
     }

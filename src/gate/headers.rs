@@ -74,7 +74,8 @@ pub fn upstream_request(
     };
     // hyper reads the answer into this same map.
     let mut fields = HeaderMap::with_capacity(head.headers.len().max(USUAL_RESPONSE_FIELDS));
-    let (mut user_agent, mut has_upgrade) = (caller.user_agent.as_ref(), false);
+    let mut user_agent = caller.user_agent.as_ref();
+    let mut has_upgrade = false;
     if !head.headers.keys().any(|name| name == header::HOST) {
         fields.append(header::HOST, host(None));
     }
@@ -121,22 +122,18 @@ pub fn downstream_response<B>(
 ) -> Result<Response<B>, Refusal> {
     let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     if switches && !(asks_for_websocket(request) && is_websocket(response.headers())) {
-        return Err(Refusal::new(
-            Reason::UpstreamFailed,
-            "the site switched to a protocol that was not asked for",
-        ));
+        let cause = "the site switched to a protocol that was not asked for";
+        return Err(Refusal::new(Reason::UpstreamFailed, cause));
     }
     let received = std::mem::replace(response.version_mut(), Version::HTTP_11);
     let fields = response.headers_mut();
     let nominated = headers::nominated(fields);
     let coding = fields.get(header::TRANSFER_ENCODING);
-    let (is_coded, is_only_chunked) =
-        (coding.is_some(), coding.is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"chunked")));
+    let is_coded = coding.is_some();
+    let is_only_chunked = coding.is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"chunked"));
     if is_coded && !is_only_chunked && request.version != Version::HTTP_11 {
-        return Err(Refusal::new(
-            Reason::UpstreamFailed,
-            "the site used a transfer coding, which only HTTP/1.1 can pass on",
-        ));
+        let cause = "the site used a transfer coding, which only HTTP/1.1 can pass on";
+        return Err(Refusal::new(Reason::UpstreamFailed, cause));
     }
     let stops_here = |name: &&HeaderName| {
         let is_framing = *name == header::CONTENT_LENGTH && is_coded

@@ -37,7 +37,7 @@ impl Waits {
 }
 
 impl Worker {
-    /// The one verdict that the proxy, `check` and the admin page share. An `Err` stands in report mode too.
+    /// The one verdict that the proxy, `check` and the admin page share. An `Err` is enforced even in report mode.
     pub async fn judge(
         self: &Arc<Self>,
         request: &PolicyRequest<'_>,
@@ -46,7 +46,8 @@ impl Worker {
         if request.caller.mode == Mode::Report {
             waits.retries = Duration::ZERO;
         }
-        let mut verdict = self.judge_by_robots_txt(request, waits).await?;
+        let robots_txt = self.robots_txt_if_needed(request, waits).await?;
+        let mut verdict = judge_without_blocking(request, robots_txt).await;
         if request.caller.purposes.has(Purpose::Tdm)
             && verdict.copy.is_some()
             && verdict.objection.is_none()
@@ -54,12 +55,8 @@ impl Worker {
             match self.tdm_rep(request, waits).await {
                 Ok(copy) => {
                     let path = request.target.path_and_query().as_str();
-                    let signal = copy.derived(TdmRep::parse).signal_for(path);
-                    verdict.apply_signals(
-                        signal.into_iter().collect(),
-                        request.caller,
-                        request.target,
-                    );
+                    let signals = copy.derived(TdmRep::parse).signal_for(path).into_iter();
+                    verdict.apply_signals(signals.collect(), request.caller, request.target);
                 }
                 Err(refusal) if refusal.reason == Reason::RobotsUnreachable => {
                     verdict.objection = Some(refusal)
@@ -73,17 +70,16 @@ impl Worker {
         Ok(verdict)
     }
 
-    /// All of the verdict but tdmrep.json.
-    pub(super) async fn judge_by_robots_txt(
+    /// `None` if the settings alone decide.
+    pub(super) async fn robots_txt_if_needed(
         self: &Arc<Self>,
         request: &PolicyRequest<'_>,
         waits: Waits,
-    ) -> Result<Verdict, Refusal> {
-        let robots_txt = match request.needs_robots_txt() {
-            true => Some(self.robots_txt(request, waits).await?),
-            false => None,
-        };
-        Ok(judge_without_blocking(request, robots_txt).await)
+    ) -> Result<Option<Lookup>, Refusal> {
+        if !request.needs_robots_txt() {
+            return Ok(None);
+        }
+        self.robots_txt(request, waits).await.map(Some)
     }
 
     /// The origin's robots.txt, unless the host is paused or the address guard refuses it.
@@ -129,9 +125,8 @@ impl Worker {
         self.gate.quota(request)?;
         let (origin, context) = (&request.target.origin, FetchContext::new(self, request));
         let (file, max_wait) = (Document::TdmRep.at(origin), waits.tdm_rep.max(MIN_TDM_REP_WAIT));
-        let Some(lookup) =
-            self.gate.tdm_reps.obtain(origin, context, waits.retries, max_wait).await
-        else {
+        let lookup = self.gate.tdm_reps.obtain(origin, context, waits.retries, max_wait).await;
+        let Some(lookup) = lookup else {
             let cause = format!("no slot came in time to fetch {file}");
             return Err(Refusal::new(Reason::WaitExceeded, cause).retry_after(MIN_TDM_REP_WAIT));
         };

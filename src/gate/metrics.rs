@@ -26,9 +26,8 @@ impl Metrics {
     fn register() -> prometheus::Result<Self> {
         let registry = Registry::new_custom(Some("crawlgate".into()), None)?;
         let histogram = |name, help| {
-            let histogram = Histogram::with_opts(
-                HistogramOpts::new(name, help).buckets(BUCKET_SECONDS.into()),
-            )?;
+            let options = HistogramOpts::new(name, help).buckets(BUCKET_SECONDS.into());
+            let histogram = Histogram::with_opts(options)?;
             registry.register(Box::new(histogram.clone())).map(|()| histogram)
         };
         let cache =

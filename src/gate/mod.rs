@@ -182,15 +182,8 @@ impl Gate {
             Decision::ALL.map(|decision| summaries.values().map(|it| it.total(decision)).sum());
         let [hits, revalidated, misses, _] = self.metrics.cache.each_ref().map(|count| count.get());
         let spared_bytes = self.metrics.spared_bytes.get();
-        let totals = Traffic {
-            allowed,
-            refused: denied + would_deny,
-            failed,
-            hits,
-            revalidated,
-            misses,
-            spared_bytes,
-        };
+        let refused = denied + would_deny;
+        let totals = Traffic { allowed, refused, failed, hits, revalidated, misses, spared_bytes };
         if totals != *stored {
             self.store.add_traffic(Timestamp::now(), totals.since(*stored)).detach();
             *stored = totals;

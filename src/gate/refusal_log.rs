@@ -17,10 +17,8 @@ impl RefusalLog {
 
     pub fn end_second(&self) {
         if let left_out @ 1.. = self.0.swap(0, Relaxed).saturating_sub(MAX_PER_SECOND) {
-            tracing::info!(
-                "{} not shown here: see `crawlgate log --denied`",
-                counted(left_out, "more refusal")
-            );
+            let refusals = counted(left_out, "more refusal");
+            tracing::info!("{refusals} not shown here: see `crawlgate log --denied`");
         }
     }
 }

@@ -57,18 +57,14 @@ impl<C: Client> RequestContext<C> {
             cache.on_request(request.headers_mut(), connection.peer.address);
             self.peer = connection.peer.clone();
 
-            let response =
-                match connection.exchange(&worker.pool, target, request, || self.on_sent()).await {
-                    // The site closed an idle connection just as it was used. The repeat needs a new slot.
-                    Err(error)
-                        if error.kind == ErrorKind::Stale
-                            && can_repeat
-                            && self.attempts < MAX_ATTEMPTS =>
-                    {
-                        continue;
-                    }
-                    answer => answer?,
-                };
+            let answer =
+                connection.exchange(&worker.pool, target, request, || self.on_sent()).await;
+            let may_retry = can_repeat && self.attempts < MAX_ATTEMPTS;
+            let response = match answer {
+                // The site closed an idle connection just as it was used. The repeat needs a new slot.
+                Err(error) if error.kind == ErrorKind::Stale && may_retry => continue,
+                answer => answer?,
+            };
             self.cache = cache.outcome();
             self.on_response(caller, target, &response);
             let response = headers::downstream_response(response, head, caller)?;

@@ -88,25 +88,19 @@ impl SiteSummary {
         let settings = &caller.policy.settings;
         let agent = caller.agent.as_deref();
         let waits = Waits::without_retries(caller);
-        let lookup = match request.needs_robots_txt() {
-            true => Some(worker.robots_txt(&request, waits).await?),
-            false => None,
-        };
+        let lookup = worker.robots_txt_if_needed(&request, waits).await?;
         let has_status =
             matches!(&lookup, Some(Lookup::Unreachable { cause, .. }) if cause.status.is_some());
         let verdict = judge_without_blocking(&request, lookup).await;
         let reason = verdict.objection.as_ref().map(|it| it.reason);
         let is_silent = reason == Some(Reason::RobotsUnreachable) && !has_status;
-        let user_agent = caller
-            .user_agent
-            .as_ref()
-            .map(|it| String::from_utf8_lossy(it.as_bytes()).into_owned())
-            .unwrap_or_default();
+        let user_agent = caller.user_agent.as_ref().map_or(&b""[..], |it| it.as_bytes());
+        let user_agent = String::from_utf8_lossy(user_agent).into_owned();
+        let objection = verdict.objection.filter(|it| it.reason != Reason::UsageReserved);
+        let hours = request.site.and_then(|site| site.hours.as_ref());
+        let review = request.site.and_then(|site| site.review.as_ref());
         let mut summary = Self {
-            refusal: verdict
-                .objection
-                .filter(|it| it.reason != Reason::UsageReserved)
-                .map(|it| (it.reason, it.cause)),
+            refusal: objection.map(|it| (it.reason, it.cause)),
             purposes: caller.purposes,
             identity: Identity {
                 names_us: !is_anonymous(agent),
@@ -116,17 +110,13 @@ impl SiteSummary {
             },
             pace: PaceSummary {
                 delay: verdict.pace.map_or(0.0, |pace| pace.longest().as_secs_f64()),
-                hours_per_day: request
-                    .site
-                    .and_then(|site| site.hours.as_ref())
-                    .map_or(24.0, |hours| hours.length()),
+                hours_per_day: hours.map_or(24.0, |hours| hours.length()),
                 daily_limit: request.site.and_then(|site| site.daily_limit).map(u32::from),
             },
-            site_block: request
-                .site
-                .is_none_or(|site| site.review.is_none())
+            site_block: review
+                .is_none()
                 .then(|| explain::review_block(root.origin.host(), request.site)),
-            review: request.site.and_then(|site| site.review.as_ref()).map(|it| ReviewSummary {
+            review: review.map(|it| ReviewSummary {
                 by: it.by.clone(),
                 on: it.on.to_string(),
                 note: it.note.clone(),
@@ -143,21 +133,16 @@ impl SiteSummary {
             notes: copy.stale_note().into_iter().chain(copy.file.notes()).collect(),
             sitemaps: copy.file.sitemaps().collect(),
         };
-        let lists = settings
-            .signals
-            .lists()
-            .flat_map(|(purpose, names)| names.iter().map(move |name| (purpose, &name.0)));
-        summary.ai_crawlers =
-            lists.map(|(purpose, name)| AiCrawler::in_file(&copy.file, name, purpose)).collect();
+        for (purpose, names) in settings.signals.lists() {
+            let crawlers =
+                names.iter().map(|name| AiCrawler::in_file(&copy.file, &name.0, purpose));
+            summary.ai_crawlers.extend(crawlers);
+        }
         summary.signals = all_in_robots_txt(&copy.file, agent, &settings.signals);
         if is_thorough {
             match worker.tdm_rep(&request, waits).await {
                 Ok(copy) => summary.signals.extend(copy.derived(TdmRep::parse).signals()),
-                Err(refusal) => summary.robots.notes.push(Note {
-                    line: 0,
-                    text: String::new(),
-                    why: refusal.cause,
-                }),
+                Err(refusal) => summary.robots.notes.push(Note::about_file(refusal.cause)),
             }
         }
         Ok((summary, is_silent))
@@ -172,11 +157,7 @@ impl AiCrawler {
             true if !has("Disallow") => "allowed",
             _ => "partly disallowed",
         };
-        Self {
-            name: name.into(),
-            purpose,
-            named: file.has_group_for(name),
-            treatment: treatment.into(),
-        }
+        let named = file.has_group_for(name);
+        Self { name: name.into(), purpose, named, treatment: treatment.into() }
     }
 }

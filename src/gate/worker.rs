@@ -32,9 +32,8 @@ impl Workers {
     pub fn start(gate: &Arc<Gate>) -> io::Result<Self> {
         let mut workers =
             Self { all: Vec::new(), threads: Mutex::default(), stop: CancellationToken::new() };
-        for number in
-            0..std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS)
-        {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        for number in 0..cores.min(MAX_WORKERS) {
             let runtime = Builder::new_current_thread().enable_all().build()?;
             let pool = {
                 let _inside = runtime.enter();
@@ -48,10 +47,8 @@ impl Workers {
             }));
             let stop = workers.stop.clone();
             let thread = std::thread::Builder::new().name(format!("worker-{number}"));
-            workers
-                .threads
-                .get_mut()
-                .push(thread.spawn(move || runtime.block_on(stop.cancelled()))?);
+            let thread = thread.spawn(move || runtime.block_on(stop.cancelled()))?;
+            workers.threads.get_mut().push(thread);
         }
         Ok(workers)
     }

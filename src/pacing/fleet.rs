@@ -53,7 +53,7 @@ impl HostLimiter {
         names
     }
 
-    /// Any will do, since they share their records in Redis.
+    /// One host of this limiter. Any will do, since they share their records in Redis.
     fn any_member<'a>(&'a self, state: &'a State) -> &'a str {
         state.members.first().map_or(&self.key, String::as_str)
     }
@@ -70,7 +70,7 @@ impl HostLimiter {
         }
     }
 
-    /// Returns when the lease's window has begun.
+    /// Asks Redis for a lease. If one is granted, waits for its window to begin.
     pub(super) async fn lease(
         &self,
         fleet: &Arc<Fleet>,
@@ -111,19 +111,12 @@ impl HostLimiter {
         }
     }
 
-    pub(super) fn publish_pause(&self, state: &State) {
-        self.publish_pause_of(self.any_member(state), state);
-    }
-
     pub(super) fn publish_pause_of(&self, member: &str, state: &State) {
         let pause = &state.rate.pause;
         if let Some(fleet) = &self.fleet {
             let left = pause.left(now()).unwrap_or_default();
-            fleet.publish_pause(
-                &self.key,
-                &self.names(member),
-                SharedPause { left, backoff: pause.backoff, url_hash: pause.url_hash },
-            );
+            let shared = SharedPause { left, backoff: pause.backoff, url_hash: pause.url_hash };
+            fleet.publish_pause(&self.key, &self.names(member), shared);
         }
     }
 }
@@ -134,20 +127,17 @@ impl Pacer {
         self.fleet.as_ref()?.check().err()
     }
 
-    /// Tells a server that may have lost them this gate's pauses and counts.
+    /// Sends this gate's pauses and counts to Redis, which may have lost them.
     pub fn publish_all(&self) {
         let Some(fleet) = &self.fleet else { return };
         for host in self.all() {
             let state = host.state.lock();
             if state.rate.pause.left(now()).is_some() {
-                host.publish_pause(&state);
+                host.publish_pause_of(host.any_member(&state), &state);
             }
             if let sent @ 1.. = state.rate.count.on(Timestamp::now()) {
-                fleet.publish_count(
-                    &host.names(host.any_member(&state)),
-                    state.rate.count.day_ends.as_second(),
-                    sent,
-                );
+                let names = host.names(host.any_member(&state));
+                fleet.publish_count(&names, state.rate.count.day_ends.as_second(), sent);
             }
         }
     }

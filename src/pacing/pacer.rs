@@ -41,7 +41,7 @@ pub struct Pacer {
     shards: [Mutex<HashMap<Arc<str>, Arc<HostLimiter>>>; SHARDS],
     hasher: RandomState,
     store: Store,
-    /// Those of the last `regroup`, which say under which key each host is paced.
+    /// The settings of the last `regroup`. They give each host its key.
     settings: Arc<ArcSwap<Settings>>,
     pub fleet: Option<Arc<Fleet>>,
 }
@@ -207,9 +207,8 @@ impl Pacer {
         let has_room = || self.shard(key).lock().len() < MAX_HOSTS / SHARDS;
         let paced = self.known(key).or_else(|| has_room().then(|| self.host(key)))?;
         let mut state = paced.state.lock();
-        if state.queue.len() >= MAX_WAITERS
-            || state.queue.waiting_for(crawler) >= MAX_WAITERS_PER_CRAWLER
-        {
+        let own_waiters = state.queue.waiting_for(crawler);
+        if state.queue.len() >= MAX_WAITERS || own_waiters >= MAX_WAITERS_PER_CRAWLER {
             return None;
         }
         if key != host && !state.members.contains(host) {
@@ -280,8 +279,10 @@ impl Pacer {
             };
             let rate = state.rate.clone();
             if state.members.is_empty() {
-                // The count moves, where stamps are only copied: it must not be added twice.
-                (state.rate.count, state.reserved, state.reserved_on_disk) = Default::default();
+                // Stamps are copied, but the count is moved, so that it is not added twice.
+                state.rate.count = DayCount::default();
+                state.reserved = DayCount::default();
+                state.reserved_on_disk = DayCount::default();
                 old.save(&mut state).detach();
             }
             drop(state);
@@ -329,10 +330,8 @@ impl Pacer {
                 Arc::strong_count(host) == 1
                     && host.state.lock().rate.is_idle_for(idle_time, now, wall)
             });
-            let stored: Vec<_> = evicted
-                .filter(|(_, host)| host.state.lock().is_stored)
-                .map(|(key, _)| key)
-                .collect();
+            let stored = evicted.filter(|(_, host)| host.state.lock().is_stored);
+            let stored: Vec<_> = stored.map(|(key, _)| key).collect();
             if !stored.is_empty() {
                 self.store.forget_pacing(stored).detach();
             }

@@ -6,8 +6,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::{HeaderMap, StatusCode};
-
 use super::pacer::HostLimiter;
 use super::reservation::{CommitOutcome, Progress, Reservation};
 use super::{Pace, Pacer, Quota};
@@ -46,7 +44,7 @@ impl Permit {
         self
     }
 
-    /// At its site.
+    /// The pace at its site.
     pub fn pace(&self) -> &Pace {
         self.site.pace()
     }
@@ -61,7 +59,7 @@ impl Permit {
         self.update_domain();
     }
 
-    /// Is in the domain's queue exactly while the site's slot is granted.
+    /// Joins the domain's queue if the site's slot is granted, and leaves it otherwise.
     fn update_domain(&mut self) {
         match &mut self.domain {
             Some(domain) if self.site.is_granted() => _ = domain.join(self.site.crawler()),
@@ -120,14 +118,8 @@ impl Permit {
         }
     }
 
-    /// Learns from the site's answer. Returns the pause that it causes, if any.
-    pub fn answered(
-        &self,
-        status: StatusCode,
-        headers: &HeaderMap,
-        url: (&str, &str),
-        backoff: Duration,
-    ) -> Option<Duration> {
-        self.site.answered(status, headers, url, backoff)
+    /// The slot at its site, which must be told of the site's answer.
+    pub fn site(&self) -> &Reservation {
+        &self.site
     }
 }

@@ -22,7 +22,7 @@ pub struct RateState {
     pub(super) count: DayCount,
     /// After a crash, the latest that a request can have gone out unrecorded.
     pub(super) crashed_before: Option<Instant>,
-    /// For some sets of clocks, when Redis said to ask again.
+    /// When Redis said to ask again, keyed by `Pace::clocks`.
     pub(super) deferred: Vec<(u64, Instant)>,
     pub(super) in_flight: u32,
 }
@@ -63,11 +63,8 @@ impl RateState {
     /// When the clocks and the pause allow a request, whatever is in flight.
     pub fn earliest(&self, pace: &Pace, now: Instant) -> Instant {
         let mut due = self.pause.until.map_or(now, |until| until.max(now));
-        due = self
-            .deferred
-            .iter()
-            .filter(|(clocks, _)| *clocks == pace.clocks())
-            .fold(due, |due, &(_, until)| due.max(until));
+        let deferred = self.deferred.iter().filter(|(clocks, _)| *clocks == pace.clocks());
+        due = deferred.fold(due, |due, &(_, until)| due.max(until));
         for &(clock, delay) in pace.gaps().iter().filter(|(_, delay)| !delay.is_zero()) {
             let stamped = self.find(clock).and_then(|stamp| stamp.at).map(|at| at + delay);
             let assumed = self.crashed_before.map(|at| at + delay.min(LONG_DELAY));
@@ -93,9 +90,8 @@ impl RateState {
         for &(clock, delay) in pace.gaps() {
             let stamp = self.entry(clock);
             // A request with a shorter delay must not make the clock forget a longer one that is still running.
-            let delay = delay.max(
-                stamp.at.map_or(delay, |at| (at + stamp.delay).saturating_duration_since(now)),
-            );
+            let left = stamp.at.map(|at| (at + stamp.delay).saturating_duration_since(now));
+            let delay = delay.max(left.unwrap_or_default());
             let reservations = stamp.reservations - 1;
             *stamp = LastSend { clock, at: Some(now), delay, reservations, promised: None };
         }

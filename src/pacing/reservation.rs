@@ -33,7 +33,7 @@ pub struct Reservation {
     pace: Pace,
     ticket: Ticket,
     stage: Stage,
-    /// In a fleet.
+    /// Set only in a fleet.
     lease: Option<Box<Lease>>,
 }
 
@@ -191,7 +191,12 @@ impl Reservation {
                 let quota = quota.map(|quota| (quota, Timestamp::now()));
                 match self.write_ahead(&mut state, quota, stamp_is_stored) {
                     Some(write) => (write, state.reserved),
-                    None if quota.is_none_or(|(quota, wall)| state.rate.spend(quota, wall)) => {
+                    None => {
+                        if let Some((quota, wall)) = quota
+                            && !state.rate.spend(quota, wall)
+                        {
+                            return Ok(CommitOutcome::DayUsedUp);
+                        }
                         state.flights.push(InFlight {
                             ticket: self.ticket,
                             member: self.member.clone(),
@@ -201,7 +206,6 @@ impl Reservation {
                         });
                         return Ok(CommitOutcome::Go);
                     }
-                    None => return Ok(CommitOutcome::DayUsedUp),
                 }
             };
             match write.await {
@@ -228,12 +232,10 @@ impl Reservation {
         let reservation = quota.and_then(|(quota, wall)| {
             let sent = state.rate.count.on(wall);
             let block = (quota.limit / 100).clamp(1, 1000);
-            let more = DayCount {
-                sent: sent.saturating_add(block).min(quota.limit),
-                day_ends: quota.day_ends,
-            };
-            (sent < quota.limit && sent >= state.reserved_on_disk.on(wall) && wall < quota.day_ends)
-                .then_some(more)
+            let Quota { limit, day_ends } = quota;
+            let needs_more =
+                sent < limit && sent >= state.reserved_on_disk.on(wall) && wall < day_ends;
+            needs_more.then_some(DayCount { sent: sent.saturating_add(block).min(limit), day_ends })
         });
         if !needs_stamp && reservation.is_none() {
             return None;
@@ -241,7 +243,8 @@ impl Reservation {
         state.reserved = reservation.unwrap_or(state.reserved);
         for &(clock, delay) in self.pace.gaps().iter().filter(|(_, delay)| *delay > LONG_DELAY) {
             let stamp = state.rate.entry(clock);
-            (stamp.promised, stamp.delay) = (Some(now() + STORE_AHEAD), delay);
+            stamp.promised = Some(now() + STORE_AHEAD);
+            stamp.delay = delay;
         }
         Some(self.host.save(state))
     }
@@ -330,12 +333,13 @@ impl Reservation {
     }
 }
 
+/// Reserves a slot at once, or joins the queue. With `is_first`, its crawler goes to the front.
 fn enter(
     state: &mut State,
     ticket: Ticket,
     crawler: &Arc<str>,
     pace: Pace,
-    was_granted: bool,
+    is_first: bool,
 ) -> Stage {
     let now = now();
     if state.queue.is_empty() && state.rate.due(&pace, now) == Some(now) {
@@ -344,7 +348,7 @@ fn enter(
     }
     let (sender, receiver) = watch::channel(WaiterState::Behind);
     state.queue.join(ticket, crawler, pace, sender);
-    if was_granted {
+    if is_first {
         state.queue.set_rank(crawler, 0);
     }
     state.advance(|| now);

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Clock;
@@ -46,13 +46,9 @@ impl Saved {
         // If the wall clock has been set back, no time is known to have passed.
         let wall = wall.max(self.saved_at);
         let instant = |at: Timestamp| {
-            let ahead: SignedDuration = at.duration_since(wall);
-            let distance = ahead.unsigned_abs();
-            let moved = if ahead.is_negative() {
-                now.checked_sub(distance)
-            } else {
-                now.checked_add(distance)
-            };
+            let distance = at.duration_since(wall).unsigned_abs();
+            let moved =
+                if at < wall { now.checked_sub(distance) } else { now.checked_add(distance) };
             moved.unwrap_or(now)
         };
         let stamp = |&(clock, at, delay): &(_, _, _)| LastSend {
@@ -61,13 +57,10 @@ impl Saved {
             delay,
             ..LastSend::default()
         };
+        let until = self.paused_until.map(instant);
         RateState {
             clocks: self.clocks.iter().map(stamp).collect(),
-            pause: Pause {
-                until: self.paused_until.map(instant),
-                backoff: self.backoff,
-                ..Pause::default()
-            },
+            pause: Pause { until, backoff: self.backoff, ..Pause::default() },
             crashed_before: self.crashed_before.map(instant),
             count: self.count,
             ..RateState::default()

@@ -57,13 +57,14 @@ impl Pacer {
 
     pub fn load(&self) -> Load {
         let now = now();
-        self.sites().map(|host| host.state.lock().status(now)).fold(Load::default(), |sum, host| {
-            Load {
-                hosts: sum.hosts + 1,
-                paused: sum.paused + u64::from(host.paused_for.is_some()),
-                waiting: sum.waiting + host.waiting,
-                in_flight: sum.in_flight + host.in_flight,
-            }
-        })
+        let mut load = Load::default();
+        for host in self.sites() {
+            let status = host.state.lock().status(now);
+            load.hosts += 1;
+            load.paused += u64::from(status.paused_for.is_some());
+            load.waiting += status.waiting;
+            load.in_flight += status.in_flight;
+        }
+        load
     }
 }

@@ -236,12 +236,8 @@ async fn a_pause_takes_back_a_turn_that_was_granted() {
     let (first, _) = it.send(&pacer, "a.test", 0).await;
     let mut second = it.permit(&pacer, "a.test", 0);
     assert!(second.poll_granted());
-    first.answered(
-        StatusCode::TOO_MANY_REQUESTS,
-        &HeaderMap::new(),
-        ("http://a.test", "/"),
-        seconds(10),
-    );
+    let url = ("http://a.test", "/");
+    first.site().answered(StatusCode::TOO_MANY_REQUESTS, &HeaderMap::new(), url, seconds(10));
     assert_eq!(second.commit(None).await.unwrap(), CommitOutcome::Later);
     assert_eq!(pacer.resume("a.test"), Some(seconds(10)));
     assert!(second.poll_granted());

@@ -29,7 +29,7 @@ pub struct ClientInfo<'a> {
     pub address: IpAddr,
     pub authorization: Option<&'a HeaderValue>,
     pub user_agent: Option<&'a HeaderValue>,
-    /// Beside those in the settings.
+    /// Added to the purposes in the settings.
     pub purposes: Purposes,
 }
 
@@ -63,7 +63,7 @@ pub struct Caller {
     pub agent: Option<Arc<str>>,
     /// The other names in its User-Agent. Their rules apply only where they are stricter.
     pub(super) aliases: Vec<Arc<str>>,
-    /// The one that the site will see.
+    /// The User-Agent that the site will see.
     pub user_agent: Option<HeaderValue>,
     pub mode: Mode,
     pub purposes: Purposes,
@@ -111,6 +111,9 @@ impl Caller {
     }
 }
 
+/// `None` for a client that matches no `[[crawler]]`.
+type Matched<'a> = Result<Option<&'a Crawler>, Refusal>;
+
 struct Credentials {
     user: String,
     password: Vec<u8>,
@@ -128,10 +131,8 @@ impl Policy {
         client: &ClientInfo,
         options: Option<&RunOptions>,
     ) -> Result<Caller, Refusal> {
-        let credentials = client
-            .authorization
-            .and_then(basic_credentials)
-            .map(|(user, password)| Credentials { user, password });
+        let basic = client.authorization.and_then(basic_credentials);
+        let credentials = basic.map(|(user, password)| Credentials { user, password });
         let run_name = options.and_then(|options| options.crawler.as_deref());
         let crawler = match run_name {
             Some(name) => self.for_run(name)?,
@@ -176,11 +177,12 @@ impl Policy {
         if let Some(given) =
             options.and_then(|it| it.agent.as_deref()).filter(|&given| Some(given) != agent)
         {
-            (text, agent) = (Some(given.as_bytes()), CheckResult::agent_in(given));
+            text = Some(given.as_bytes());
+            agent = CheckResult::agent_in(given);
         }
         let sent_text = String::from_utf8_lossy(text.unwrap_or_default());
         let aliases = agent_names(&sent_text).into_iter().filter(|&it| Some(it) != agent);
-        // Copied, as the request's own is a slice of the whole read buffer.
+        // Copy it, because the request's header would keep the whole read buffer alive.
         let user_agent = text.and_then(|text| HeaderValue::from_bytes(text).ok());
         let purposes =
             crawler.and_then(|it| it.purposes.as_ref()).unwrap_or(&settings.identity.purposes);
@@ -199,24 +201,19 @@ impl Policy {
             .or_else(|| Some(crawler?.cache_min_ttl?.0))
             .filter(|it| !it.is_zero() && !metadata_only);
         let owner = min_ttl.map_or(0, |_| xxh3_64(name.as_bytes()));
+        let user_agent_bytes = user_agent.as_ref().map_or(&b""[..], HeaderValue::as_bytes);
+        let mode = crawler.and_then(|it| it.mode).unwrap_or(settings.mode);
         Caller {
             policy: self.clone(),
             crawler: short(name),
             min_ttl,
             is_internal,
             is_gate: false,
-            cache_digest: xxh3_64_with_seed(
-                user_agent.as_ref().map_or(b"", HeaderValue::as_bytes),
-                owner,
-            ),
+            cache_digest: xxh3_64_with_seed(user_agent_bytes, owner),
             is_configured: crawler.is_some(),
             agent: agent.map(short),
             aliases: aliases.map(short).collect(),
-            mode: if is_internal {
-                Mode::Enforce
-            } else {
-                crawler.and_then(|it| it.mode).unwrap_or(settings.mode)
-            },
+            mode: if is_internal { Mode::Enforce } else { mode },
             purposes: Purposes::declared(purposes.filter(|_| !metadata_only)),
             max_wait: crawler.and_then(|it| it.max_wait).unwrap_or(settings.pacing.max_wait).0,
             may_burst: crawler.is_some_and(|it| it.subresources == Subresources::Burst),
@@ -234,16 +231,14 @@ impl Policy {
     }
 
     /// With no `[[crawler]]` at all, a name is only a label for the journal.
-    fn for_run(&self, name: &str) -> Result<Option<&Crawler>, Refusal> {
+    fn for_run(&self, name: &str) -> Matched<'_> {
         if self.named(name).is_some() || self.settings.crawlers.is_empty() {
             return Ok(self.named(name));
         }
-        let guess = nearest(name, self.settings.crawlers().map(|it| it.name.as_str()))
-            .map(|it| format!(": did you mean `{it}`?"));
-        Err(Refusal::new(
-            Reason::ClientNotAllowed,
-            format!("no [[crawler]] is named `{name}`{}", guess.unwrap_or_default()),
-        ))
+        let guess = nearest(name, self.settings.crawlers().map(|it| it.name.as_str()));
+        let guess = guess.map(|it| format!(": did you mean `{it}`?")).unwrap_or_default();
+        let cause = format!("no [[crawler]] is named `{name}`{guess}");
+        Err(Refusal::new(Reason::ClientNotAllowed, cause))
     }
 
     fn admit(
@@ -251,7 +246,7 @@ impl Policy {
         address: IpAddr,
         credentials: Option<&Credentials>,
         is_own_port: bool,
-    ) -> Result<Option<&Crawler>, Refusal> {
+    ) -> Matched<'_> {
         let not_allowed = || {
             Refusal::new(Reason::ClientNotAllowed, format!("{address} may not use this gate"))
                 .advise("The gate's operator can add this address to clients.allow.")
@@ -273,22 +268,15 @@ impl Policy {
         }
     }
 
-    fn select(
-        &self,
-        address: IpAddr,
-        credentials: Option<&Credentials>,
-    ) -> Result<Option<&Crawler>, Refusal> {
+    fn select(&self, address: IpAddr, credentials: Option<&Credentials>) -> Matched<'_> {
         if let Some(offered) = credentials
             && let Some(crawler) = self.named(&offered.user)
         {
             let password_fits =
                 crawler.password.as_ref().is_none_or(|password| password.is(&offered.password));
             let address_fits = crawler.from.is_empty() || Range::any_holds(&crawler.from, address);
-            return if password_fits && address_fits {
-                Ok(Some(crawler))
-            } else {
-                Err(auth_required(WRONG_CREDENTIALS))
-            };
+            let fits = password_fits && address_fits;
+            return if fits { Ok(Some(crawler)) } else { Err(auth_required(WRONG_CREDENTIALS)) };
         }
         let by_address = self.settings.crawlers().filter(|it| it.password.is_none());
         let fits =
@@ -300,6 +288,6 @@ impl Policy {
     }
 }
 
-/// One message for all three, so that it confirms neither a name nor a password.
+/// One message for a wrong name, password or address, so that it confirms neither a name nor a password.
 const WRONG_CREDENTIALS: &str =
     "the crawler's name or password is wrong, or is not for this address";

@@ -40,15 +40,13 @@ impl CheckResult {
     /// The name in what a person gave as `--agent`: a name, or a whole User-Agent.
     pub fn agent_in(given: &str) -> Option<&str> {
         let given = given.trim();
-        if !given.is_empty() && given.bytes().all(is_name_byte) {
-            Some(given)
-        } else {
-            agent_name(given)
-        }
+        let is_name = !given.is_empty() && given.bytes().all(is_name_byte);
+        if is_name { Some(given) } else { agent_name(given) }
     }
 
-    /// The grounds, for a person.
+    /// The reasons for the verdict, as lines for a person to read.
     pub fn in_words(&self) -> Vec<String> {
+        let agent = self.agent.as_deref().unwrap_or("an agent with no name");
         let rule = match (&self.rule, self.line, &self.group) {
             _ if self.reason == Some(Reason::UsageReserved) => None,
             (Some(rule), Some(line), Some(group)) => {
@@ -56,23 +54,17 @@ impl CheckResult {
             }
             (.., Some(group)) => Some(format!("no rule in the group for {group} matches")),
             _ if self.detail.is_some() => None,
-            _ => Some(format!(
-                "no group applies to {}",
-                self.agent.as_deref().unwrap_or("an agent with no name")
-            )),
+            _ => Some(format!("no group applies to {agent}")),
         };
-        let detail = self
-            .detail
-            .as_ref()
-            .map(|it| self.reason.map_or(it.clone(), |reason| format!("{}: {it}", reason.name())));
+        let with_reason = |it: &String| {
+            self.reason.map_or(it.clone(), |reason| format!("{}: {it}", reason.name()))
+        };
+        let detail = self.detail.as_ref().map(with_reason);
         let flag = (self.reason == Some(Reason::PrivateAddress))
             .then(|| "--allow-private or network.allow_private would let it in".into());
-        let delay = self.delay.filter(|_| self.allowed).map(|it| {
-            format!(
-                "the site asks for {} between requests",
-                format_duration(Duration::from_secs_f64(it))
-            )
-        });
+        let delay = self.delay.filter(|_| self.allowed).map(Duration::from_secs_f64);
+        let delay =
+            delay.map(|it| format!("the site asks for {} between requests", format_duration(it)));
         let signal = |it: &Signal| {
             let effect = if it.reserves.is_empty() {
                 String::new()
@@ -81,17 +73,10 @@ impl CheckResult {
             };
             format!("{}: {}{effect}", it.whereabouts(), it.text)
         };
-        let notes = self
-            .signals
-            .iter()
-            .map(signal)
-            .chain(self.notes.iter().map(|note| format!("note: {note}")));
-        [rule, detail, flag, delay]
-            .into_iter()
-            .flatten()
-            .chain(notes)
-            .map(|line| printable(&line).into())
-            .collect()
+        let signals = self.signals.iter().map(signal);
+        let notes = self.notes.iter().map(|note| format!("note: {note}"));
+        let lines = [rule, detail, flag, delay].into_iter().flatten().chain(signals).chain(notes);
+        lines.map(|line| printable(&line).into()).collect()
     }
 
     pub fn refused(url: String, refusal: Refusal) -> Self {
@@ -114,16 +99,11 @@ impl CheckResult {
         delay: Option<Duration>,
     ) -> Self {
         let (rule, line) = citation.map(|it| (it.rule, it.line)).unzip();
-        Self {
-            rule,
-            line: line.filter(|&line| line > 0),
-            group,
-            delay: delay.map(|it| it.as_secs_f64()),
-            ..self
-        }
+        let line = line.filter(|&line| line > 0);
+        Self { rule, line, group, delay: delay.map(|it| it.as_secs_f64()), ..self }
     }
 
-    /// By one file alone. The first of `names` is the agent, and the rest are its aliases.
+    /// Judges by one file alone. The first of `names` is the agent, and the rest are its aliases.
     pub fn by_file(url: String, file: &RobotsTxt, names: &[&str], purposes: Purposes) -> Self {
         let agent = names.first().copied();
         let (target, url) = match Self::target(url) {
@@ -132,20 +112,18 @@ impl CheckResult {
         };
         static KNOWN: LazyLock<config::Signals> = LazyLock::new(Default::default);
         let path = target.path_and_query().as_str();
-        let (judgement, signals) =
-            (file.judge_with_aliases(agent, names, path), in_robots_txt(file, agent, path, &KNOWN));
+        let judgement = file.judge_with_aliases(agent, names, path);
+        let signals = in_robots_txt(file, agent, path, &KNOWN);
         let (reason, citation) = match Signal::first_against(&signals, purposes) {
             _ if !judgement.allowed() => (Some(Reason::RobotsDisallow), judgement.citation()),
             Some(signal) => (Some(Reason::UsageReserved), Some(signal.citation())),
             None => (None, judgement.citation()),
         };
-        let (allowed, sitemaps, agent) =
-            (reason.is_none(), file.sitemaps().collect(), agent.map(Into::into));
-        Self { url, allowed, reason, sitemaps, agent, signals, ..Self::default() }.citing(
-            citation,
-            judgement.group(),
-            judgement.crawl_delay().delay,
-        )
+        let mut checked =
+            Self { url, allowed: reason.is_none(), reason, signals, ..Self::default() };
+        checked.sitemaps = file.sitemaps().collect();
+        checked.agent = agent.map(Into::into);
+        checked.citing(citation, judgement.group(), judgement.crawl_delay().delay)
     }
 
     /// `is_new` says whether the notes on the file with that SHA-256 are still wanted.
@@ -168,10 +146,9 @@ impl CheckResult {
                 if is_new(&copy.answer.sha256) { copy.file.notes() } else { Vec::new() };
             checked.notes.extend(copy.stale_note());
             if !copy.has_file() {
-                checked.detail.get_or_insert(format!(
-                    "robots.txt answered {}, so there are no rules",
-                    copy.answer.status
-                ));
+                let status = copy.answer.status;
+                let detail = format!("robots.txt answered {status}, so there are no rules");
+                checked.detail.get_or_insert(detail);
             }
         }
         checked.signals = verdict.signals;

@@ -25,10 +25,9 @@ pub fn disallowed(
     let agent = caller.agent.as_deref();
     let (line, rule) = verdict.citation.as_ref().map_or((0, ""), |it| (it.line, &it.rule));
     let (origin, group) = (&target.origin, verdict.group.as_deref().unwrap_or_default());
-    let cause = format!(
-        "{origin}/robots.txt, line {line}, in the group for {group}:\n      {}",
-        printable(rule)
-    );
+    let rule = printable(rule);
+    let cause =
+        format!("{origin}/robots.txt, line {line}, in the group for {group}:\n      {rule}");
     let private_flag = if caller.allow_private { "--allow-private " } else { "" };
     let agent_flag = match agent {
         // `=` keeps a name that starts with a dash from being read as a flag.
@@ -46,21 +45,15 @@ pub fn disallowed(
 
 pub fn unreachable(file: &Target, cause: &Unreachable, retry_in: Duration) -> Refusal {
     let what = format!("{file} cannot be fetched: {}", printable(&cause.failure.to_string()));
-    let advice = format!(
-        "Until it can, what the site allows is unknown, so nothing is. {}",
-        cause.failure.advice()
-    );
+    let hint = cause.failure.advice();
+    let advice = format!("Until it can, what the site allows is unknown, so nothing is. {hint}");
     Refusal::new(Reason::RobotsUnreachable, what).advise(advice.trim_end()).retry_after(retry_in)
 }
 
 pub fn reserved(target: &Target, signal: &Signal, purposes: Purposes) -> Refusal {
     let uses = signal.reserves.shared_with(purposes);
-    let cause = format!(
-        "{} reserves {uses}, in {}: {}",
-        target.origin,
-        signal.whereabouts(),
-        printable(&signal.text)
-    );
+    let text = printable(&signal.text);
+    let cause = format!("{} reserves {uses}, in {}: {text}", target.origin, signal.whereabouts());
     Refusal::new(Reason::UsageReserved, cause).advise(format!(
         "This crawler's purposes are: {purposes}. Ask the site for a licence, or leave the page out. To see all its signals:\n  crawlgate audit {}",
         shell_word(target.origin.as_str())
@@ -68,18 +61,11 @@ pub fn reserved(target: &Target, signal: &Signal, purposes: Purposes) -> Refusal
 }
 
 pub fn paused(host: &Host, left: Duration) -> Refusal {
-    Refusal::new(
-        Reason::WaitExceeded,
-        format!(
-            "{host} answered 429 or 503, and is left alone for another {}",
-            format_duration(left)
-        ),
-    )
-    .advise(format!(
-        "Try again then. To end the pause by hand:\n  crawlgate resume {}",
-        shell_word(host.as_str())
-    ))
-    .retry_after(left)
+    let length = format_duration(left);
+    let cause = format!("{host} answered 429 or 503, and is left alone for another {length}");
+    let word = shell_word(host.as_str());
+    let advice = format!("Try again then. To end the pause by hand:\n  crawlgate resume {word}");
+    Refusal::new(Reason::WaitExceeded, cause).advise(advice).retry_after(left)
 }
 
 pub fn site_denied(host: &Host, why: &str) -> Refusal {
@@ -120,24 +106,17 @@ pub fn outside_hours(host: &Host, hours: &Hours, opens_in: Duration) -> Refusal 
 }
 
 pub fn daily_limit(host: &Host, limit: u32, resets_in: Duration) -> Refusal {
-    Refusal::new(
-        Reason::DailyLimit,
-        format!("today's limit of {limit} requests to {host} is used up"),
-    )
-    .advise(format!(
-        "Try again in {}, or raise daily_limit in the host's [[site]] entry.",
-        format_duration(resets_in)
-    ))
-    .retry_after(resets_in)
+    let cause = format!("today's limit of {limit} requests to {host} is used up");
+    let wait = format_duration(resets_in);
+    let advice = format!("Try again in {wait}, or raise daily_limit in the host's [[site]] entry.");
+    Refusal::new(Reason::DailyLimit, cause).advise(advice).retry_after(resets_in)
 }
 
 pub fn cut_off(cause: crate::fleet::Unavailable) -> Refusal {
-    Refusal::new(
-        Reason::ClusterUnavailable,
-        format!("{cause}, so the gate cannot know whose turn it is"),
-    )
-    .advise("The gate's log says more. The gate recovers by itself once the server works.")
-    .retry_after(Duration::from_millis(250))
+    let cause = format!("{cause}, so the gate cannot know whose turn it is");
+    Refusal::new(Reason::ClusterUnavailable, cause)
+        .advise("The gate's log says more. The gate recovers by itself once the server works.")
+        .retry_after(Duration::from_millis(250))
 }
 
 pub fn no_slot(host: &Host, waited: Duration, pace: &Pace) -> Refusal {

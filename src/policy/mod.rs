@@ -36,11 +36,8 @@ pub struct Policy {
 
 impl Policy {
     pub fn new(settings: Arc<Settings>, network: Arc<Network>) -> Self {
-        let crawlers = settings
-            .crawlers()
-            .enumerate()
-            .map(|(at, crawler)| (crawler.name.clone(), at))
-            .collect();
+        let names = settings.crawlers().map(|crawler| crawler.name.clone());
+        let crawlers = names.zip(0..).collect();
         Self { settings, network, superseded: CancellationToken::new(), crawlers }
     }
 }

@@ -62,12 +62,11 @@ impl<'a> PolicyRequest<'a> {
         if !cache.enabled || self.passes_through() || caller.is_gate {
             return None;
         }
+        let replay = |ttl| Replay::new(ttl, &caller.crawler, self.target, owner());
         Some(CacheScope {
             identity: caller.cache_digest,
             route: &self.route,
-            replay: caller
-                .min_ttl
-                .map(|ttl| Replay::new(ttl, &caller.crawler, self.target, owner())),
+            replay: caller.min_ttl.map(replay),
             ignored_headers: &cache.ignore_headers,
             heuristic_freshness: cache.heuristic,
             reads_pages: !caller.purposes.is_empty(),

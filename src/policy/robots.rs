@@ -39,7 +39,7 @@ pub struct Unreachable {
 
 impl Unreachable {
     pub fn because(message: String) -> Self {
-        UpstreamError::new(ErrorKind::Other, message).into()
+        UpstreamError::other(message).into()
     }
 
     /// Whether a retry within seconds stands a chance.
@@ -104,10 +104,8 @@ impl CachedRobots {
 
     /// The body as another kind of document, read once. A copy is only ever of one kind.
     pub fn derived<T: Any + Send + Sync>(&self, read: fn(&[u8]) -> T) -> &T {
-        self.derived
-            .get_or_init(|| Box::new(read(&self.answer.body)))
-            .downcast_ref()
-            .expect("a copy is of one kind")
+        let derived = self.derived.get_or_init(|| Box::new(read(&self.answer.body)));
+        derived.downcast_ref().expect("a copy is of one kind")
     }
 
     /// Whether the site has a file, as opposed to a 404 or the like.
@@ -117,11 +115,8 @@ impl CachedRobots {
 
     /// The body, less any line that the size limit cut.
     pub fn whole_lines(&self) -> Bytes {
-        if self.answer.body.len() > MAX_BYTES {
-            self.file.text().clone()
-        } else {
-            self.answer.body.clone()
-        }
+        let body = &self.answer.body;
+        if body.len() > MAX_BYTES { self.file.text().clone() } else { body.clone() }
     }
 
     /// On the wall clock, which also runs while the gate is stopped or the machine sleeps.
@@ -155,19 +150,16 @@ impl CachedRobots {
             "the site now answers {answer}, so the file that it served on {} stays in force {until}",
             last_served.strftime("%F at %R UTC")
         );
-        Some(Note { line: 0, text: String::new(), why })
+        Some(Note::about_file(why))
     }
 
     pub fn freshness(&self, ttl: Duration, now: Timestamp) -> Freshness {
         let lifetime = lifetime(&self.answer, ttl);
+        let ahead = lifetime - refresh_after(lifetime);
         match self.age(now).map(|age| lifetime.saturating_sub(age)) {
             None | Some(Duration::ZERO) => Freshness::Expired,
             // A stale file is asked for again only when a whole hour has passed.
-            Some(left)
-                if left <= lifetime - refresh_after(lifetime) && self.answer.stale.is_none() =>
-            {
-                Freshness::Expiring
-            }
+            Some(left) if left <= ahead && self.answer.stale.is_none() => Freshness::Expiring,
             Some(_) => Freshness::Fresh,
         }
     }

@@ -59,7 +59,7 @@ impl Verdict {
 
     /// Turns the objection into a refusal. In report mode it stays, to be recorded.
     pub fn enforce(&mut self, mode: Mode) -> Result<(), Refusal> {
-        self.objection.take_if(|_| mode == Mode::Enforce).map_or(Ok(()), Err)
+        if mode == Mode::Enforce { self.objection.take().map_or(Ok(()), Err) } else { Ok(()) }
     }
 }
 
@@ -81,9 +81,8 @@ impl PolicyRequest<'_> {
             }
             Some(Lookup::Unreachable { cause, retry_in, expired }) => {
                 let file = Target::robots_txt(self.target.origin.clone());
-                verdict
-                    .objection
-                    .get_or_insert_with(|| explain::unreachable(&file, &cause, retry_in));
+                let unreachable = || explain::unreachable(&file, &cause, retry_in);
+                verdict.objection.get_or_insert_with(unreachable);
                 // Report mode goes on, at the pace that the site last asked for.
                 let agent = self.caller.agent.as_deref();
                 let asked = expired.as_ref().map(|it| it.file.judge(agent, "/").crawl_delay());

@@ -1,9 +1,8 @@
 //! One client connection, and what its requests have in common.
 
-use std::borrow::Borrow;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use hyper::header::{HOST, HeaderMap, HeaderName, HeaderValue, PROXY_AUTHORIZATION, USER_AGENT};
@@ -13,14 +12,15 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
+use super::identity::{Identity, RemoteRunOptions};
 use super::socket::SocketFlags;
-use super::{Listener, RemoteRunOptions, reporting};
+use super::{Listener, reporting};
 use crate::cache::SessionOwner;
 use crate::gate::{Client, Gate, RequestContext, Waits, Worker};
 use crate::http::headers::seconds_in;
 use crate::http::refusal::{Reason, Refusal};
-use crate::journal::{Counts, Record};
-use crate::policy::{Caller, ClientInfo, PolicyRequest, Verdict};
+use crate::journal::Record;
+use crate::policy::{ClientInfo, PolicyRequest, Verdict};
 use crate::target::{BadTarget, Host, Origin, Target};
 
 const PREFER: HeaderName = HeaderName::from_static("prefer");
@@ -46,22 +46,8 @@ pub struct ClientConnection {
 
 pub struct Tunnel {
     pub origin: Origin,
-    /// Credentials come on the CONNECT alone.
+    /// From the CONNECT. Requests inside the tunnel do not repeat it.
     pub authorization: Option<HeaderValue>,
-}
-
-/// A caller, with the headers that it was worked out from.
-pub struct Identity {
-    pub caller: Caller,
-    pub counts: Arc<Counts>,
-    pub user_agent_checked: std::sync::Once,
-    claimed: [Option<Box<[u8]>>; 2],
-}
-
-impl Borrow<Caller> for Identity {
-    fn borrow(&self) -> &Caller {
-        &self.caller
-    }
 }
 
 impl ClientConnection {
@@ -92,16 +78,9 @@ impl ClientConnection {
 
     /// The same connection, after an upgrade.
     pub fn with_options(&self, options: RemoteRunOptions) -> Self {
-        Self {
-            options,
-            flags: self.flags.clone(),
-            ..Self::new(
-                self.listener.clone(),
-                self.worker.clone(),
-                self.address,
-                self.connection_permit.clone(),
-            )
-        }
+        let permit = self.connection_permit.clone();
+        let fresh = Self::new(self.listener.clone(), self.worker.clone(), self.address, permit);
+        Self { options, flags: self.flags.clone(), ..fresh }
     }
 
     pub fn gate(&self) -> &Gate {
@@ -115,44 +94,28 @@ impl ClientConnection {
 
     pub fn target(&self, head: &Parts) -> Result<Target, Refusal> {
         if head.uri.path_and_query().is_some_and(|path| path.as_str().len() > MAX_URL_BYTES) {
-            let refusal = Refusal::new(
-                Reason::BadRequest,
-                format!("the URL is over {} KiB long", MAX_URL_BYTES >> 10),
-            );
-            return Err(refusal.with_status(StatusCode::URI_TOO_LONG));
+            let cause = format!("the URL is over {} KiB long", MAX_URL_BYTES >> 10);
+            return Err(bad_request(cause).with_status(StatusCode::URI_TOO_LONG));
         }
-        if head.headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum::<usize>()
-            > MAX_HEADER_BYTES
-        {
-            let refusal = Refusal::new(
-                Reason::BadRequest,
-                format!("the headers are over {} KiB long", MAX_HEADER_BYTES >> 10),
-            );
-            return Err(refusal.with_status(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE));
+        let sizes = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len());
+        if sizes.sum::<usize>() > MAX_HEADER_BYTES {
+            let cause = format!("the headers are over {} KiB long", MAX_HEADER_BYTES >> 10);
+            return Err(bad_request(cause).with_status(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE));
         }
-        if head.headers.len() > head.headers.keys_len()
-            && head.headers.get_all(HOST).iter().count() > 1
-        {
-            return Err(Refusal::new(
-                Reason::BadRequest,
-                "the request has more than one Host line",
-            ));
+        let hosts = || head.headers.get_all(HOST).iter();
+        if head.headers.len() > head.headers.keys_len() && hosts().count() > 1 {
+            return Err(bad_request("the request has more than one Host line"));
         }
         match &self.tunnel {
             Some(tunnel) => {
                 let named = head.uri.authority().map(|it| it.as_str().as_bytes());
-                let mut named = named
-                    .into_iter()
-                    .chain(head.headers.get_all(HOST).iter().map(HeaderValue::as_bytes));
+                let mut named = named.into_iter().chain(hosts().map(HeaderValue::as_bytes));
                 named.try_for_each(|authority| check_authority(&tunnel.origin, authority))?;
                 Ok(Target::new(tunnel.origin.clone(), head.uri.path_and_query())?)
             }
             None if head.uri.authority().is_some() => Ok(Target::from_uri(&head.uri)?),
-            None => Err(Refusal::new(
-                Reason::BadRequest,
-                "this is a proxy, and the request names no site",
-            )
-            .advise("Point a scraper at it with:\n  eval \"$(crawlgate env)\"")),
+            None => Err(bad_request("this is a proxy, and the request names no site")
+                .advise("Point a scraper at it with:\n  eval \"$(crawlgate env)\"")),
         }
     }
 }
@@ -175,18 +138,13 @@ impl Client for ClientConnection {
     /// Most requests on a connection have the same identity as the last.
     fn identify(&self, headers: &HeaderMap) -> Result<Arc<Identity>, Refusal> {
         if self.connection_permit.is_none() {
-            return Err(Refusal::new(
-                Reason::Overloaded,
-                "the gate has as many connections as it can take",
-            )
-            .advise("Close idle connections, or raise the gate's limit on open files.")
-            .retry_after(Duration::from_secs(1)));
+            let cause = "the gate has as many connections as it can take";
+            return Err(Refusal::new(Reason::Overloaded, cause)
+                .advise("Close idle connections, or raise the gate's limit on open files.")
+                .retry_after(Duration::from_secs(1)));
         }
-        let authorization = self
-            .tunnel
-            .as_ref()
-            .and_then(|it| it.authorization.as_ref())
-            .or_else(|| headers.get(PROXY_AUTHORIZATION));
+        let on_connect = self.tunnel.as_ref().and_then(|it| it.authorization.as_ref());
+        let authorization = on_connect.or_else(|| headers.get(PROXY_AUTHORIZATION));
         let info = ClientInfo {
             address: self.address,
             authorization,
@@ -195,7 +153,8 @@ impl Client for ClientConnection {
         };
         let claimed =
             [info.authorization, info.user_agent].map(|value| value.map(HeaderValue::as_bytes));
-        let (policy, mut last) = (self.gate().current_policy.load(), self.last.lock());
+        let policy = self.gate().current_policy.load();
+        let mut last = self.last.lock();
         if let Some(last) = &*last
             && Arc::ptr_eq(&last.caller.policy, &policy)
             && last.claimed.each_ref().map(Option::as_deref) == claimed
@@ -204,12 +163,8 @@ impl Client for ClientConnection {
         }
         let caller = policy.identify(&info, self.listener.run_options.as_ref())?;
         let counts = self.gate().counts.of(&caller.crawler, caller.is_configured);
-        let identity = Identity {
-            caller,
-            counts,
-            user_agent_checked: std::sync::Once::new(),
-            claimed: claimed.map(|it| it.map(Box::from)),
-        };
+        let claimed = claimed.map(|it| it.map(Box::from));
+        let identity = Identity { caller, counts, user_agent_checked: Once::new(), claimed };
         Ok(last.insert(Arc::new(identity)).clone())
     }
 
@@ -234,8 +189,8 @@ impl Client for ClientConnection {
     }
 
     fn on_record(context: &ClientRequest, record: &Record) {
-        reporting::count(context, record);
-        reporting::log(context, record);
+        reporting::count(&context.client.listener, context, record);
+        reporting::log(&context.client.listener, context, record);
     }
 }
 
@@ -272,12 +227,13 @@ fn check_authority(tunnel: &Origin, named: &[u8]) -> Result<(), Refusal> {
         return Ok(());
     }
     let port = port.map(|port| format!(":{port}")).unwrap_or_default();
-    Err(Refusal::new(
-        Reason::BadRequest,
-        format!("the request is for {host}{port}, in a tunnel to {}", tunnel.authority()),
-    )
-    .advise("Open a tunnel for each host.")
-    .with_status(StatusCode::MISDIRECTED_REQUEST))
+    let cause = format!("the request is for {host}{port}, in a tunnel to {}", tunnel.authority());
+    let refusal = bad_request(cause).advise("Open a tunnel for each host.");
+    Err(refusal.with_status(StatusCode::MISDIRECTED_REQUEST))
+}
+
+pub fn bad_request(cause: impl Into<String>) -> Refusal {
+    Refusal::new(Reason::BadRequest, cause.into())
 }
 
 impl From<BadTarget> for Refusal {

@@ -14,10 +14,9 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::client::{ClientConnection, ClientRequest};
+use super::client::{ClientConnection, ClientRequest, bad_request};
 use super::pipeline;
 use super::write_timeouts::StreamWriteTimeouts;
-use crate::http::refusal::{Reason, Refusal};
 
 /// The request line and the headers together.
 const MAX_HEAD_BYTES: usize = (32 + 64 + 2) << 10;
@@ -31,6 +30,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
 
 pub async fn serve_http1(client: ClientConnection, io: impl Io) {
     let client = Arc::new(client);
+    let has_permit = client.connection_permit.is_some();
     let service =
         service_fn(|request| pipeline::answer(client.clone(), request).map(Ok::<_, Infallible>));
     let connection = http1::Builder::new()
@@ -38,12 +38,8 @@ pub async fn serve_http1(client: ClientConnection, io: impl Io) {
         .title_case_headers(true)
         .max_header_size(MAX_HEAD_BYTES)
         .timer(TokioTimer::new())
-        .keep_alive(client.connection_permit.is_some())
-        .header_read_timeout(if client.connection_permit.is_some() {
-            IDLE_TIME
-        } else {
-            IDLE_TIME_WHEN_FULL
-        })
+        .keep_alive(has_permit)
+        .header_read_timeout(if has_permit { IDLE_TIME } else { IDLE_TIME_WHEN_FULL })
         .serve_connection(TokioIo::new(io), service)
         .with_upgrades();
     let ended = until_closed(&client, pin!(connection), |it| it.graceful_shutdown()).await;
@@ -54,14 +50,14 @@ pub async fn serve_http1(client: ClientConnection, io: impl Io) {
             _ if error.is_parse_too_large() => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
             _ => StatusCode::BAD_REQUEST,
         };
-        let refusal =
-            Refusal::new(Reason::BadRequest, format!("the request cannot be parsed: {error}"));
+        let refusal = bad_request(format!("the request cannot be parsed: {error}"));
         ClientRequest::unparsed(client.clone(), refusal.with_status(status));
     }
 }
 
 pub async fn serve_http2(client: ClientConnection, io: impl Io) {
-    let (client, write_timeouts) = (Arc::new(client), Arc::new(StreamWriteTimeouts::default()));
+    let client = Arc::new(client);
+    let write_timeouts = Arc::new(StreamWriteTimeouts::default());
     let service = service_fn(|request| {
         let write_timeouts = write_timeouts.clone();
         pipeline::answer(client.clone(), request).map(move |response| {
@@ -91,7 +87,8 @@ async fn until_closed<C: Future>(
     wind_down: impl FnOnce(Pin<&mut C>),
 ) -> C::Output {
     // Register the waker once. Later polls check a flag, because polling the token takes two locks.
-    let (mut closing, mut is_registered) = (pin!(client.closing.cancelled()), false);
+    let mut closing = pin!(client.closing.cancelled());
+    let mut is_registered = false;
     let closing = poll_fn(|cx| {
         if is_registered && !client.listener.is_closing() {
             return Poll::Pending;

@@ -36,7 +36,7 @@ pub struct Listener {
     pub counts: Counts,
     hints: Mutex<Hints>,
     pub(super) closing: CancellationToken,
-    /// What `closing` says, without its lock.
+    /// Mirrors `closing`, and can be read without a lock.
     is_closing: AtomicBool,
     pub(super) tasks: TaskTracker,
 }
@@ -108,14 +108,12 @@ impl Listener {
     async fn accept(self: Arc<Self>, socket: TcpListener, workers: Vec<Arc<Worker>>) {
         let accepting = async {
             for (number, worker) in workers.iter().enumerate().cycle() {
-                let handed = socket
-                    .accept()
-                    .await
+                let accepted = socket.accept().await;
+                let handed = accepted
                     .and_then(|(stream, peer)| self.hand_over(stream, peer, worker, number == 0));
                 if let Err(error) = handed {
-                    self.hint(format!("accept {error}"), || {
-                        format!("cannot accept a connection: {error}")
-                    });
+                    let advice = || format!("cannot accept a connection: {error}");
+                    self.hint(format!("accept {error}"), advice);
                     tokio::time::sleep(ACCEPT_PAUSE).await;
                 }
             }
@@ -135,18 +133,11 @@ impl Listener {
             let _there = worker.runtime.enter();
             stream = TcpStream::from_std(stream.into_std()?)?;
         }
-        let connection_permit = self.gate.connection_permits.clone().try_acquire_owned().ok();
-        let client = ClientConnection::new(
-            self.clone(),
-            worker.clone(),
-            peer.ip().to_canonical(),
-            connection_permit.map(Arc::new),
-        );
-        let socket = Socket::new(
-            stream,
-            self.gate.current_policy.load().settings.network.read_timeout.0,
-            client.flags.clone(),
-        );
+        let permit = self.gate.connection_permits.clone().try_acquire_owned().ok().map(Arc::new);
+        let address = peer.ip().to_canonical();
+        let client = ClientConnection::new(self.clone(), worker.clone(), address, permit);
+        let write_timeout = self.gate.current_policy.load().settings.network.read_timeout.0;
+        let socket = Socket::new(stream, write_timeout, client.flags.clone());
         let span = tracing::debug_span!("connection", client = %peer);
         tracing::debug!(parent: &span, port = self.address.port(), "accepted");
         self.tasks

@@ -3,12 +3,12 @@
 use std::future::ready;
 
 use futures_util::future::BoxFuture;
-use hyper::header::HeaderValue;
+use hyper::header::{HeaderValue, RETRY_AFTER};
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode, Version};
 
 use super::client::{ClientConnection, ClientRequest};
-use super::response::ResponseBody;
+use super::response::{PLAIN, ResponseBody};
 use super::upgrade::{self, RUN_PATH};
 use crate::config::Mode;
 use crate::gate::{self, Client, Waits};
@@ -28,8 +28,6 @@ pub const STARTED_HEADER: &str = "crawlgate-started";
 /// Comes with the totals if some of their records are not in the journal.
 pub const JOURNAL_PROBLEM_HEADER: &str = "crawlgate-journal-problem";
 
-pub(super) const PLAIN: HeaderValue = HeaderValue::from_static("text/plain");
-
 /// What a teammate's `run --gate` asks of the gate itself.
 pub fn about_the_gate(
     client: &ClientConnection,
@@ -45,9 +43,8 @@ pub fn about_the_gate(
             Some(Box::pin(ready(ResponseBody::page(StatusCode::OK, kind, pem))))
         }
         COUNTS_PATH => {
-            let summary =
-                serde_json::to_string(&client.identify(&head.headers).ok()?.counts.summary())
-                    .ok()?;
+            let identity = client.identify(&head.headers).ok()?;
+            let summary = serde_json::to_string(&identity.counts.summary()).ok()?;
             let journal = client.gate().journal.clone();
             let started = client.gate().started_at.as_microsecond();
             Some(Box::pin(async move {
@@ -70,7 +67,7 @@ pub fn as_last_hop(head: &Parts) -> Option<Response<ResponseBody>> {
     gate::headers::forwards_left(head).filter(|&left| left == 0)?;
     let status =
         if head.method == Method::TRACE { StatusCode::NOT_IMPLEMENTED } else { StatusCode::OK };
-    Some(ResponseBody::page(status, PLAIN, ""))
+    Some(ResponseBody::plain(status, ""))
 }
 
 /// The gate's copy of robots.txt, so that a crawler which checks for itself costs the site nothing.
@@ -88,22 +85,17 @@ pub async fn robots_txt(
     if let Some(objection) = request.site_objection().filter(|_| caller.mode == Mode::Enforce) {
         return Err(objection);
     }
-    let copy =
-        match context.client.worker.robots_txt(&request, Waits::without_retries(caller)).await? {
-            Lookup::Copy(copy) | Lookup::LastCopy(copy) => copy,
-            Lookup::Unreachable { cause, retry_in, .. } => {
-                let Some(status) = cause
-                    .status
-                    .filter(|&status| status != StatusCode::PROXY_AUTHENTICATION_REQUIRED)
-                else {
-                    return Err(Refusal::from(cause.failure.clone()).retry_after(retry_in));
-                };
-                let mut page = ResponseBody::page(status, PLAIN, "");
-                page.headers_mut()
-                    .insert(hyper::header::RETRY_AFTER, (retry_in.as_secs() + 1).into());
-                return Ok(Some(page));
-            }
-        };
+    let lookup = context.client.worker.robots_txt(&request, Waits::without_retries(caller)).await?;
+    let copy = match lookup {
+        Lookup::Copy(copy) | Lookup::LastCopy(copy) => copy,
+        Lookup::Unreachable { cause, retry_in, .. } => {
+            let status = cause.status.filter(|&it| it != StatusCode::PROXY_AUTHENTICATION_REQUIRED);
+            let failure = || Refusal::from(cause.failure.clone()).retry_after(retry_in);
+            let mut page = ResponseBody::plain(status.ok_or_else(failure)?, "");
+            page.headers_mut().insert(RETRY_AFTER, (retry_in.as_secs() + 1).into());
+            return Ok(Some(page));
+        }
+    };
     let page = page_of(&copy);
     context.verdict.copy = Some(copy);
     Ok(Some(page))
@@ -113,9 +105,6 @@ fn page_of(copy: &CachedRobots) -> Response<ResponseBody> {
     // Redirects that loop mean no rules, which is what a 404 says.
     let status = StatusCode::from_u16(copy.answer.status).ok().filter(|it| !it.is_redirection());
     let content_type = copy.answer.content_type.as_deref().and_then(|it| it.parse().ok());
-    ResponseBody::page(
-        status.unwrap_or(StatusCode::NOT_FOUND),
-        content_type.unwrap_or(PLAIN),
-        copy.whole_lines(),
-    )
+    let status = status.unwrap_or(StatusCode::NOT_FOUND);
+    ResponseBody::page(status, content_type.unwrap_or(PLAIN), copy.whole_lines())
 }

@@ -2,6 +2,7 @@
 
 mod client;
 mod connection;
+mod identity;
 mod listener;
 mod local_responses;
 mod pipeline;
@@ -14,8 +15,9 @@ mod tunnel;
 mod upgrade;
 mod write_timeouts;
 
+pub use identity::RemoteRunOptions;
 pub use listener::Listener;
 pub use local_responses::{
     CA_PATH, COUNTS_PATH, FINGERPRINT_MARK, JOURNAL_PROBLEM_HEADER, STARTED_HEADER,
 };
-pub use upgrade::{RUN_HEADER, RUN_PATH, RUN_PROTOCOL, RemoteRunOptions};
+pub use upgrade::{RUN_HEADER, RUN_PATH, RUN_PROTOCOL};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
-use hyper::{HeaderMap, Response, StatusCode};
+use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio_util::io::InspectReader;
 
@@ -51,8 +51,8 @@ pub fn upgrade(
     // An upgraded connection no longer counts as in flight.
     context.permit = None;
     context.status = Some(response.status());
-    let (upgrade, download) =
-        (hyper::upgrade::on(&mut response), response.body_mut().take_download());
+    let upgrade = hyper::upgrade::on(&mut response);
+    let download = response.body_mut().take_download();
     let site = async { download?.upgraded(upgrade).await };
     if let Ok(target) = context.client.target(head) {
         let stays = |request: &PolicyRequest| {
@@ -73,8 +73,8 @@ fn spawn(
     site: impl Future<Output = Option<Stream>> + Send + 'static,
     stays: fn(&PolicyRequest) -> bool,
 ) {
-    let (upgrade, headers): (Option<OnUpgrade>, HeaderMap) =
-        (head.extensions.remove(), std::mem::take(&mut head.headers));
+    let upgrade = head.extensions.remove::<OnUpgrade>();
+    let headers = std::mem::take(&mut head.headers);
     let client = context.client.clone();
     client.listener.tasks.clone().spawn(async move {
         let (Some(upgrade), Some(site)) = (upgrade, site.await) else { return };

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use super::client::{ClientRequest, Identity};
+use super::Listener;
+use super::identity::Identity;
+use crate::gate::{Client, RequestContext};
 use crate::http::refusal::Reason;
 use crate::journal::Record;
 use crate::policy::{Caller, is_anonymous};
@@ -11,8 +13,12 @@ use crate::util::text::{format_duration, printable};
 /// A client that leaves sooner has changed its mind, as browsers do, and has not timed out.
 const MIN_TIMEOUT: Duration = Duration::from_millis(200);
 
-pub fn count(context: &ClientRequest, record: &Record) {
-    let (listener, gate) = (&context.client.listener, context.client.gate());
+pub fn count<C: Client<Identity = Identity>>(
+    listener: &Listener,
+    context: &RequestContext<C>,
+    record: &Record,
+) {
+    let gate = &listener.gate;
     match &context.identity {
         Some(identity) => identity.counts.add(record.decision, record.reason),
         None => gate.counts.of("", true).add(record.decision, record.reason),
@@ -31,23 +37,23 @@ pub fn count(context: &ClientRequest, record: &Record) {
     }
 }
 
-pub fn log(context: &ClientRequest, record: &Record) {
-    let listener = &context.client.listener;
-    if let Some(identity) =
-        context.identity.as_ref().filter(|_| record.delay_ms.is_some() && record.sent_at.is_some())
-    {
-        advise_on_user_agent(context, identity);
+pub fn log<C: Client<Identity = Identity>>(
+    listener: &Listener,
+    context: &RequestContext<C>,
+    record: &Record,
+) {
+    let was_paced = record.delay_ms.is_some() && record.sent_at.is_some();
+    if was_paced && let Some(identity) = &context.identity {
+        identity.user_agent_checked.call_once(|| advise_on_user_agent(listener, &identity.caller));
     }
     let has_timed_out = || {
         context.waiting_since.is_some() && context.waited() >= MIN_TIMEOUT && !listener.is_closing()
     };
-    match (record.reason, context.caller()) {
-        (Some(Reason::Abandoned), Some(caller)) if has_timed_out() => {
-            explain_hang_up(context, caller, record)
-        }
-        (None | Some(Reason::Abandoned), _) => {}
-        (Some(_), _) if !listener.gate.refusal_log.has_room() => {}
-        (Some(reason), _) => tracing::info!(
+    match record.reason {
+        Some(Reason::Abandoned) if has_timed_out() => explain_hang_up(listener, context, record),
+        None | Some(Reason::Abandoned) => {}
+        Some(_) if !listener.gate.refusal_log.has_room() => {}
+        Some(reason) => tracing::info!(
             "{} {} {} {}: {}",
             record.decision.name(),
             reason.name(),
@@ -58,31 +64,27 @@ pub fn log(context: &ClientRequest, record: &Record) {
     }
 }
 
-fn advise_on_user_agent(context: &ClientRequest, identity: &Identity) {
-    let Caller { crawler, agent, .. } = &identity.caller;
-    identity.user_agent_checked.call_once(|| {
-        if is_anonymous(agent.as_deref()) {
-            context.client.listener.hint(format!("anonymous {crawler}"), || {
-                format!(
-                    "{} sends a User-Agent that does not say who is crawling. Set one like \
-                     \"AcmeBot/1.0 (+https://acme.example/bot)\" in the scraper, or as identity.user_agent in the settings",
-                    if crawler.is_empty() { "a crawler" } else { crawler }
-                )
-            });
-        }
-    });
+fn advise_on_user_agent(listener: &Listener, Caller { crawler, agent, .. }: &Caller) {
+    if is_anonymous(agent.as_deref()) {
+        listener.hint(format!("anonymous {crawler}"), || {
+            format!(
+                "{} sends a User-Agent that does not say who is crawling. Set one like \
+                 \"AcmeBot/1.0 (+https://acme.example/bot)\" in the scraper, or as identity.user_agent in the settings",
+                if crawler.is_empty() { "a crawler" } else { crawler }
+            )
+        });
+    }
 }
 
-fn explain_hang_up(context: &ClientRequest, caller: &Caller, record: &Record) {
+fn explain_hang_up(listener: &Listener, context: &RequestContext<impl Client>, record: &Record) {
+    let Some(caller) = context.caller() else { return };
     let host = record.host();
-    let pause = context.client.gate().pause_left(host);
+    let pause = listener.gate.pause_left(host);
     let pause = pause.map(|left| format!("it is paused for another {}", format_duration(left)));
     let obstacle = context.held_by.as_ref().map(|it| &it.cause).or(pause.as_ref());
-    context.client.listener.hint(format!("impatient {host} {}", obstacle.is_some()), || {
-        let gave_up = format!(
-            "a client gave up on {host} after waiting {}",
-            format_duration(context.waited())
-        );
+    listener.hint(format!("impatient {host} {}", obstacle.is_some()), || {
+        let waited = format_duration(context.waited());
+        let gave_up = format!("a client gave up on {host} after waiting {waited}");
         match obstacle {
             Some(obstacle) => format!("{gave_up}: {obstacle}"),
             None => format!(

@@ -1,6 +1,7 @@
 //! What goes back to a client.
 
 use std::pin::Pin;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -17,8 +18,12 @@ use crate::gate;
 use crate::http::headers;
 use crate::http::refusal::{Reason, Refusal};
 use crate::journal::Record;
-use crate::upstream::{Download, UpstreamError};
+use crate::upstream::{Download, PolledFrame, UpstreamError};
 use crate::util::text::printable;
+
+pub const PLAIN: HeaderValue = HeaderValue::from_static("text/plain");
+
+type Page = Response<ResponseBody>;
 
 #[derive(Default)]
 pub struct ResponseBody {
@@ -29,7 +34,7 @@ pub struct ResponseBody {
     context: Option<Box<ClientRequest>>,
 }
 
-/// A site's body as it is, or any other.
+/// A site's body is not boxed, to save an allocation. Any other body is.
 type Rest = Either<Download, UnsyncBoxBody<Bytes, UpstreamError>>;
 
 impl From<gate::Body> for ResponseBody {
@@ -46,10 +51,7 @@ impl From<gate::Body> for ResponseBody {
 
 impl ClientRequest {
     /// The record is written when the body has been delivered.
-    pub fn deliver(
-        mut self: Box<Self>,
-        mut response: Response<ResponseBody>,
-    ) -> Response<ResponseBody> {
+    pub fn deliver(mut self: Box<Self>, mut response: Page) -> Page {
         self.fit_to_method(&mut response);
         self.status = Some(response.status());
         let has_no_body =
@@ -62,11 +64,7 @@ impl ClientRequest {
         response
     }
 
-    pub fn refuse(
-        mut self: Box<Self>,
-        refusal: Refusal,
-        request: &HeaderMap,
-    ) -> Response<ResponseBody> {
+    pub fn refuse(mut self: Box<Self>, refusal: Refusal, request: &HeaderMap) -> Page {
         self.status = Some(refusal.status);
         self.outcome = Some(Err(refusal));
         self.is_recorded = true;
@@ -78,9 +76,8 @@ impl ClientRequest {
 
     /// hyper leaves the body out of an answer to HEAD over HTTP/1 only.
     fn fit_to_method(&self, response: &mut Response<ResponseBody>) {
-        if self.method == Some(Method::HEAD)
-            && let length @ 1.. = std::mem::take(&mut response.body_mut().text).len()
-        {
+        if self.method == Some(Method::HEAD) && !response.body().text.is_empty() {
+            let length = std::mem::take(&mut response.body_mut().text).len();
             response.headers_mut().insert(header::CONTENT_LENGTH, length.into());
         }
     }
@@ -102,9 +99,8 @@ impl ResponseBody {
             match next.transpose()?.map(Frame::into_data) {
                 Some(Ok(data)) => start.extend_from_slice(&data),
                 Some(Err(trailers)) => {
-                    break Some(Either::Right(
-                        StreamBody::new(futures_util::stream::iter([Ok(trailers)])).boxed_unsync(),
-                    ));
+                    let stream = futures_util::stream::iter([Ok(trailers)]);
+                    break Some(Either::Right(StreamBody::new(stream).boxed_unsync()));
                 }
                 None => break None,
             }
@@ -120,11 +116,11 @@ impl ResponseBody {
         }
     }
 
-    pub fn page(
-        status: StatusCode,
-        content_type: HeaderValue,
-        text: impl Into<Bytes>,
-    ) -> Response<Self> {
+    pub fn plain(status: StatusCode, text: impl Into<Bytes>) -> Page {
+        Self::page(status, PLAIN, text)
+    }
+
+    pub fn page(status: StatusCode, content_type: HeaderValue, text: impl Into<Bytes>) -> Page {
         let mut response = Response::new(Self { text: text.into(), ..Self::default() });
         *response.status_mut() = status;
         response.headers_mut().insert(header::CONTENT_TYPE, content_type);
@@ -136,10 +132,7 @@ impl Body for ResponseBody {
     type Data = Bytes;
     type Error = UpstreamError;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, UpstreamError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> PolledFrame {
         let this = self.get_mut();
         let mut next = match &mut this.rest {
             _ if !this.text.is_empty() => Some(Ok(Frame::data(std::mem::take(&mut this.text)))),
@@ -159,10 +152,8 @@ impl Body for ResponseBody {
                     (is_last || frame.is_trailers()).then_some(Ok(()))
                 }
                 Some(Err(failure)) => {
-                    context.client.flags.must_reset.store(
-                        context.version == Version::HTTP_10,
-                        std::sync::atomic::Ordering::Relaxed,
-                    );
+                    let must_reset = context.version == Version::HTTP_10;
+                    context.client.flags.must_reset.store(must_reset, Relaxed);
                     Some(Err(failure.clone().into()))
                 }
                 None => Some(Ok(())),
@@ -215,21 +206,20 @@ fn refusal_page(refusal: &Refusal, record: &Record, request: &HeaderMap) -> Resp
             Problem { r#type, title: reason.title(), detail: cause, advice, retry_after, record };
         (PROBLEM, serde_json::to_string(&problem).expect("plain data") + "\n")
     } else {
-        let verb = match record.sent_at.is_some() {
-            _ if *reason == Reason::UsageReserved && !record.cache.is_empty() => {
-                "withheld the answer to"
-            }
-            true if reason.is_error() => "got no answer to",
-            true => "withheld the answer to",
-            false => "did not send",
+        let was_sent = record.sent_at.is_some();
+        let is_withheld = *reason == Reason::UsageReserved && !record.cache.is_empty();
+        let verb = match (is_withheld, was_sent) {
+            (false, false) => "did not send",
+            (false, true) if reason.is_error() => "got no answer to",
+            _ => "withheld the answer to",
         };
         let gap = if advice.is_empty() { "" } else { "\n\n" };
         let (method, url) = (&*record.method, &*printable(&record.url));
         (TEXT, format!("crawlgate {verb} {method} {url}\n\n  {cause}{gap}{advice}\n"))
     };
 
-    let (mut response, (phrase, name, proxy_status)) =
-        (ResponseBody::page(*status, content_type, body), reason.on_the_wire());
+    let mut response = ResponseBody::page(*status, content_type, body);
+    let (phrase, name, proxy_status) = reason.on_the_wire();
     response.extensions_mut().insert(phrase);
     let fields = response.headers_mut();
     fields.insert(const { HeaderName::from_static("crawlgate-refusal") }, name);
@@ -238,10 +228,8 @@ fn refusal_page(refusal: &Refusal, record: &Record, request: &HeaderMap) -> Resp
     fields.insert(header::X_CONTENT_TYPE_OPTIONS, const { HeaderValue::from_static("nosniff") });
     fields.extend(retry_after.map(|seconds| (header::RETRY_AFTER, seconds.into())));
     if *status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
-        fields.insert(
-            header::PROXY_AUTHENTICATE,
-            HeaderValue::from_static("Basic realm=\"crawlgate\""),
-        );
+        let challenge = HeaderValue::from_static("Basic realm=\"crawlgate\"");
+        fields.insert(header::PROXY_AUTHENTICATE, challenge);
     }
     response
 }

@@ -25,20 +25,16 @@ pub async fn check(
     let (caller, agent) = (&identity.caller, identity.caller.agent.as_deref());
     let signals = in_fields(response.headers(), agent);
     // A redirect or an error is not the page, and a crawler needs to see it.
-    if caller.purposes.is_empty()
-        || !(response.status().is_success() || response.status() == StatusCode::NOT_MODIFIED)
-    {
+    let is_page = response.status().is_success() || response.status() == StatusCode::NOT_MODIFIED;
+    if caller.purposes.is_empty() || !is_page {
         verdict.signals.extend(signals);
         return Ok(());
     }
     verdict.apply_signals(signals, caller, target);
     if verdict.objection.is_none() && is_html(response.headers()) {
         let start = response.body_mut().peek(HTML_BYTES).await?;
-        verdict.apply_signals(
-            in_html(&decode_start(response.headers(), &start, HTML_BYTES), agent),
-            caller,
-            target,
-        );
+        let html = decode_start(response.headers(), &start, HTML_BYTES);
+        verdict.apply_signals(in_html(&html, agent), caller, target);
     }
     verdict.enforce(caller.mode)
 }

@@ -12,6 +12,8 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::Sleep;
 
+type Polled<T> = Poll<io::Result<T>>;
+
 /// What a connection's requests tell its socket.
 #[derive(Default)]
 pub struct SocketFlags {
@@ -34,11 +36,7 @@ impl Socket {
         Self { stream, write_timeout, flags, stalled: None }
     }
 
-    fn watch(
-        &mut self,
-        cx: &mut Context<'_>,
-        written: Poll<io::Result<usize>>,
-    ) -> Poll<io::Result<usize>> {
+    fn watch(&mut self, cx: &mut Context<'_>, written: Polled<usize>) -> Polled<usize> {
         if written.is_ready() {
             self.stalled = None;
             return written;
@@ -59,21 +57,13 @@ impl Drop for Socket {
 }
 
 impl AsyncRead for Socket {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buf: &mut ReadBuf) -> Polled<()> {
         Pin::new(&mut self.stream).poll_read(cx, buf)
     }
 }
 
 impl AsyncWrite for Socket {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &[u8],
-    ) -> Poll<io::Result<usize>> {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, buf: &[u8]) -> Polled<usize> {
         let written = Pin::new(&mut self.stream).poll_write(cx, buf);
         self.watch(cx, written)
     }
@@ -92,15 +82,13 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let has_hung_up = || {
+            let readiness = self.stream.ready(Interest::READABLE).now_or_never();
+            matches!(readiness, Some(Ok(it)) if it.is_read_closed())
+        };
         // hyper calls this whenever it is woken.
-        if self.flags.is_waiting.load(Relaxed)
-            && self.stream.poll_read_ready(cx).is_ready()
-            && self
-                .stream
-                .ready(Interest::READABLE)
-                .now_or_never()
-                .is_some_and(|it| it.is_ok_and(|it| it.is_read_closed()))
-        {
+        let is_waiting = self.flags.is_waiting.load(Relaxed);
+        if is_waiting && self.stream.poll_read_ready(cx).is_ready() && has_hung_up() {
             return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
         }
         Pin::new(&mut self.stream).poll_flush(cx)

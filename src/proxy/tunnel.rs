@@ -13,11 +13,11 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::client::{ClientConnection, ClientRequest, Tunnel};
+use super::client::{ClientConnection, ClientRequest, Tunnel, bad_request};
 use super::connection::{IDLE_TIME, Io, serve_http1, serve_http2};
 use super::relay;
 use super::response::ResponseBody;
-use crate::http::refusal::{Reason, Refusal};
+use crate::http::refusal::Refusal;
 use crate::policy::PolicyRequest;
 use crate::target::{BadTarget, Host, Origin, Scheme, Target};
 
@@ -39,14 +39,12 @@ pub async fn open(client: Arc<ClientConnection>, mut head: Parts) -> Response<Re
     if request.passes_through() {
         return relay::pass_through(context, &request, head).await;
     }
-    // The requests inside the tunnel are the records.
+    // Each request inside the tunnel is recorded, so the CONNECT is not.
     context.is_recorded = true;
     if let Some(upgrade) = head.extensions.remove() {
-        // Copied, as the request's own would keep its whole read buffer alive.
-        let authorization = head
-            .headers
-            .get(PROXY_AUTHORIZATION)
-            .and_then(|it| HeaderValue::from_bytes(it.as_bytes()).ok());
+        // Copy it, because the request's header would keep the whole read buffer alive.
+        let sent = head.headers.get(PROXY_AUTHORIZATION);
+        let authorization = sent.and_then(|it| HeaderValue::from_bytes(it.as_bytes()).ok());
         let tunnel = Tunnel { origin: target.origin.clone(), authorization };
         client.listener.tasks.spawn(intercept(client.clone(), tunnel, upgrade).in_current_span());
     }
@@ -56,14 +54,12 @@ pub async fn open(client: Arc<ClientConnection>, mut head: Parts) -> Response<Re
 /// The scheme is a guess until the first byte has been seen.
 fn destination(client: &ClientConnection, head: &Parts) -> Result<Target, Refusal> {
     if client.tunnel.is_some() {
-        return Err(Refusal::new(Reason::BadRequest, "a tunnel cannot hold another tunnel"));
+        return Err(bad_request("a tunnel cannot hold another tunnel"));
     }
     let (host, port) = Host::with_port(head.uri.authority().ok_or(BadTarget::Host)?.as_str())?;
     let port = port.ok_or(BadTarget::Port)?;
-    Ok(Target::new(
-        Origin::new(if port == 80 { Scheme::Http } else { Scheme::Https }, host, port),
-        None,
-    )?)
+    let scheme = if port == 80 { Scheme::Http } else { Scheme::Https };
+    Ok(Target::new(Origin::new(scheme, host, port), None)?)
 }
 
 /// Boxed, since serving a tunnel leads back to the code that opens one.
@@ -89,7 +85,7 @@ fn intercept(
             b'A'..=b'Z' => serve_http1(client, io).await,
             _ => ClientRequest::unparsed(
                 client.into(),
-                Refusal::new(Reason::BadRequest, "the tunnel carries neither TLS nor HTTP"),
+                bad_request("the tunnel carries neither TLS nor HTTP"),
             ),
         }
     })

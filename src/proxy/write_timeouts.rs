@@ -7,11 +7,11 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use hyper::body::{Body, Frame, SizeHint};
+use hyper::body::{Body, SizeHint};
 use parking_lot::Mutex;
 
 use super::response::ResponseBody;
-use crate::upstream::{ErrorKind, UpstreamError};
+use crate::upstream::{ErrorKind, PolledFrame, UpstreamError};
 
 /// The response bodies of one connection.
 #[derive(Default)]
@@ -27,10 +27,9 @@ struct Delivery {
 
 impl StreamWriteTimeouts {
     pub fn watch(&self, body: ResponseBody) -> TimedBody {
-        let delivery = Arc::new(Mutex::new(Delivery {
-            body: Some(body),
-            waiting_for_client_since: Some(Instant::now()),
-        }));
+        let delivery =
+            Delivery { body: Some(body), waiting_for_client_since: Some(Instant::now()) };
+        let delivery = Arc::new(Mutex::new(delivery));
         let mut all = self.0.lock();
         if all.len() == all.capacity() {
             all.retain(|it| it.strong_count() > 0);
@@ -45,10 +44,8 @@ impl StreamWriteTimeouts {
             tokio::time::sleep(write_timeout / 4).await;
             for delivery in self.0.lock().iter().filter_map(Weak::upgrade) {
                 let mut delivery = delivery.lock();
-                if delivery
-                    .waiting_for_client_since
-                    .is_some_and(|since| since.elapsed() > write_timeout)
-                {
+                let since = delivery.waiting_for_client_since;
+                if since.is_some_and(|since| since.elapsed() > write_timeout) {
                     delivery.body = None;
                 }
             }
@@ -60,16 +57,11 @@ impl Body for TimedBody {
     type Data = Bytes;
     type Error = UpstreamError;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, UpstreamError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> PolledFrame {
         let mut delivery = self.0.lock();
         let Some(body) = &mut delivery.body else {
-            return Poll::Ready(Some(Err(UpstreamError::new(
-                ErrorKind::Client,
-                "the client stopped reading",
-            ))));
+            let error = UpstreamError::new(ErrorKind::Client, "the client stopped reading");
+            return Poll::Ready(Some(Err(error)));
         };
         let polled = Pin::new(body).poll_frame(cx);
         delivery.waiting_for_client_since = polled.is_ready().then(Instant::now);

@@ -20,6 +20,13 @@ pub struct Note {
     pub why: String,
 }
 
+impl Note {
+    /// A note on the file as a whole.
+    pub(crate) fn about_file(why: String) -> Self {
+        Self { line: 0, text: String::new(), why }
+    }
+}
+
 impl fmt::Display for Note {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.line {
@@ -51,11 +58,8 @@ impl RobotsTxt {
                 _ => context.has_open_names || context.last == Some(Key::UserAgent),
             };
             context.last = Some(line.key);
-            Some(Note {
-                line: line.number,
-                text: format!("{:.200}", String::from_utf8_lossy(line.text)),
-                why: why?.into(),
-            })
+            let text = format!("{:.200}", String::from_utf8_lossy(line.text));
+            Some(Note { line: line.number, text, why: why?.into() })
         };
         let whole = |line, why: &str| Note { line, text: String::new(), why: why.into() };
         let is_html = self.text().trim_ascii_start().starts_with(b"<");
@@ -63,15 +67,11 @@ impl RobotsTxt {
             whole(0, "the file is an HTML page, in which only lines that look like rules count")
         });
         let cut = self.was_cut.then(|| {
-            whole(
-                lines::split(self.text()).count() as u32 + 1,
-                "ignored, with all after it: only the first MiB is read",
-            )
+            let line = lines::split(self.text()).count() as u32 + 1;
+            whole(line, "ignored, with all after it: only the first MiB is read")
         });
-        html.into_iter()
-            .chain(lines::read(self.text()).filter_map(note).take(MAX_NOTES))
-            .chain(cut)
-            .collect()
+        let notes = lines::read(self.text()).filter_map(note).take(MAX_NOTES);
+        html.into_iter().chain(notes).chain(cut).collect()
     }
 }
 

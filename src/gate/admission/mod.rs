@@ -71,7 +71,7 @@ pub enum Event<C, E> {
     Requeued,
 }
 
-/// Of the connection that the request has, if it has one.
+/// Whether the request's connection, if it has one, can still be used.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Fitness {
     Fit,

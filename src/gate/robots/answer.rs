@@ -28,7 +28,7 @@ impl Answer {
         self.headers.get(header::LOCATION).filter(|_| redirects)
     }
 
-    /// The copy that it amounts to if the chain ends here. `known` is the copy whose validators were sent.
+    /// The copy to store if no redirect is followed. `known` is the copy whose validators were sent.
     pub fn to_copy(
         &self,
         known: Option<&StoredCopy>,
@@ -37,13 +37,11 @@ impl Answer {
     ) -> Result<StoredCopy, Unreachable> {
         let (status, fields) = (self.status.as_u16(), &self.headers);
         let retry_after = headers::retry_after(fields, now);
-        if let Some(vendor) =
-            challenger(self.status, fields, self.body.as_deref().unwrap_or_default())
-        {
-            // It has no status, since a client must not take the challenge's for the site's word.
-            let cause =
-                Unreachable::because(format!("{vendor} answered with a bot challenge ({status})"));
-            return Err(Unreachable { retry_after, ..cause });
+        let body = self.body.as_deref().unwrap_or_default();
+        if let Some(vendor) = challenger(self.status, fields, body) {
+            // The status is left out, so that a client does not take it for the site's own answer.
+            let cause = format!("{vendor} answered with a bot challenge ({status})");
+            return Err(Unreachable { retry_after, ..Unreachable::because(cause) });
         }
         let text = |name| headers::text(fields, name).map(String::from);
         let max_age = headers::seconds_in(fields, header::CACHE_CONTROL, "max-age")
@@ -58,12 +56,8 @@ impl Answer {
             }
             (304, Some(known)) => {
                 let stated = known.max_age.filter(|it| !it.is_zero() && known.stale.is_none());
-                copy = StoredCopy {
-                    max_age: max_age.or(stated),
-                    only_for: None,
-                    stale: None,
-                    ..known.clone()
-                };
+                let max_age = max_age.or(stated);
+                copy = StoredCopy { max_age, only_for: None, stale: None, ..known.clone() };
             }
             (300..400, _) if self.location().is_some() => {}
             (401..=403, _) => copy.only_for = Some(requester.key()),
@@ -74,10 +68,8 @@ impl Answer {
             }
         }
         // It may be the upstream proxy's own answer, with no mark to say so.
-        if self.peer.proxy.is_some()
-            && self.status.is_client_error()
-            && !matches!(status, 404 | 410)
-        {
+        let is_refused = self.status.is_client_error() && !matches!(status, 404 | 410);
+        if is_refused && self.peer.proxy.is_some() {
             copy.only_for = Some(requester.key());
             copy.max_age = Some(MIN_LIFETIME);
         }

@@ -62,7 +62,8 @@ struct Entry {
 
 impl Entry {
     fn copy_for(&self, request: &PolicyRequest) -> Option<(Arc<CachedRobots>, Freshness)> {
-        let (schedule, ttl) = (self.schedule.lock(), request.caller.policy.settings.robots.ttl.0);
+        let ttl = request.caller.policy.settings.robots.ttl.0;
+        let schedule = self.schedule.lock();
         let (copy, freshness) = schedule.copy_for(Requester::of(request), ttl, Timestamp::now())?;
         Some((copy.clone(), freshness))
     }
@@ -119,7 +120,8 @@ impl RobotsCache {
         loop {
             let fetch_ended = entry.fetch_ended.notified();
             let look_again_at = {
-                let (mut schedule, now) = (entry.schedule.lock(), Instant::now());
+                let mut schedule = entry.schedule.lock();
+                let now = Instant::now();
                 let best = schedule.copy_for(context.requester(), settings.ttl.0, Timestamp::now());
                 let (copy, freshness) =
                     best.map_or((None, Freshness::Expired), |(it, is)| (Some(it.clone()), is));
@@ -152,21 +154,15 @@ impl RobotsCache {
                         let Some(at) = outage.wait_until(since, hold, schedule.is_fetching, now)
                         else {
                             let retry_in = outage.retry_at.saturating_duration_since(now);
-                            return Ok(Lookup::Unreachable {
-                                cause: outage.cause.clone(),
-                                retry_in,
-                                expired,
-                            });
+                            let cause = outage.cause.clone();
+                            return Ok(Lookup::Unreachable { cause, retry_in, expired });
                         };
                         Some(at)
                     }
                 }
             };
-            debug!(
-                has_failed = look_again_at.is_some(),
-                "waiting for {}",
-                self.document.at(origin)
-            );
+            let has_failed = look_again_at.is_some();
+            debug!(has_failed, "waiting for {}", self.document.at(origin));
             match look_again_at {
                 Some(at) => drop(timeout_at(at.into(), fetch_ended).await),
                 None => fetch_ended.await,
@@ -194,11 +190,11 @@ impl RobotsCache {
         OUTCOMES.into_iter().zip(self.fetches.iter().map(|count| count.load(Ordering::Relaxed)))
     }
 
-    /// Those in memory, each with whether its last fetch failed.
+    /// The origins in memory, each with whether its last fetch failed.
     pub fn origins(&self) -> Vec<(Origin, bool)> {
-        self.entries
-            .iter()
-            .map(|(origin, entry)| (Origin::clone(&origin), entry.schedule.lock().is_failing()))
+        let entries = self.entries.iter();
+        entries
+            .map(|(origin, it)| (Origin::clone(&origin), it.schedule.lock().is_failing()))
             .collect()
     }
 
@@ -234,9 +230,8 @@ impl RobotsCache {
         match &fetched {
             // Stored before it is used, so that every file which the journal names is kept.
             Ok(copy) => {
-                if let Err(error) =
-                    self.store.save_robots_copy(url.clone(), copy.answer.clone()).await
-                {
+                let saved = self.store.save_robots_copy(url.clone(), copy.answer.clone()).await;
+                if let Err(error) = saved {
                     tracing::error!("cannot store {url}: {error}");
                 }
                 if let Some(note) = copy.stale_note() {
@@ -251,15 +246,11 @@ impl RobotsCache {
         if let Some(known) = known.filter(|_| fetched.is_err()) {
             self.store.touch_robots_file(url, known.answer.sha256.clone()).detach();
         }
+        let first_retry = context.settings().retry.0;
         let mut schedule = entry.schedule.lock();
         match fetched {
             Ok(copy) => schedule.succeed(copy.into()),
-            Err(cause) => schedule.fail(
-                context.route.key(),
-                cause,
-                context.settings().retry.0,
-                Instant::now(),
-            ),
+            Err(cause) => schedule.fail(context.route.key(), cause, first_retry, Instant::now()),
         }
         schedule.is_fetching = false;
         drop(schedule);
@@ -267,7 +258,7 @@ impl RobotsCache {
         entry.fetch_ended.notify_waiters();
     }
 
-    /// From another gate, if one has it or is fetching it.
+    /// Fetches the file, or takes it from another gate that has it or is fetching it.
     async fn fetch_once(
         &self,
         origin: &Origin,
@@ -286,12 +277,11 @@ impl RobotsCache {
                     Document::RobotsTxt => FLEET_GRACE,
                     Document::TdmRep => context.caller.policy.settings.pacing.max_wait.0,
                 };
+            let known_at = known.as_ref().map(|own| own.answer.fetched_at);
             match fleet.claim_copy(url, &agent, refresh_after(robots.ttl.0), time_to_fetch).await {
                 Claimed::Copy(copy) => return Ok(in_force(*copy, known).await),
                 Claimed::Ours(Some(expired))
-                    if known
-                        .as_ref()
-                        .is_none_or(|own| own.answer.fetched_at < expired.fetched_at) =>
+                    if known_at.is_none_or(|at| at < expired.fetched_at) =>
                 {
                     known = Some(parse(*expired, None).await.into());
                 }
@@ -307,10 +297,8 @@ impl RobotsCache {
         };
         if let Some(fleet) = &self.fleet {
             let answer = fetched.as_ref().ok().map(|copy| &copy.answer);
-            fleet.publish_copy(
-                url,
-                answer.map(|it| (it, refresh_after(lifetime(it, robots.ttl.0)))),
-            );
+            let shared = answer.map(|it| (it, refresh_after(lifetime(it, robots.ttl.0))));
+            fleet.publish_copy(url, shared);
         }
         fetched
     }

@@ -22,13 +22,9 @@ impl Cookies {
 
     pub fn header(&self, target: &Target) -> Option<HeaderValue> {
         let url = target.to_string().parse().ok()?;
-        let pairs: Vec<_> = self
-            .0
-            .get_request_values(&url)
-            .map(|(name, value)| format!("{name}={value}"))
-            .collect();
-        HeaderValue::from_bytes(&encode_latin1_lossy(&pairs.join("; ")))
-            .ok()
-            .filter(|_| !pairs.is_empty())
+        let cookies = self.0.get_request_values(&url);
+        let pairs: Vec<_> = cookies.map(|(name, value)| format!("{name}={value}")).collect();
+        let header = HeaderValue::from_bytes(&encode_latin1_lossy(&pairs.join("; ")));
+        header.ok().filter(|_| !pairs.is_empty())
     }
 }

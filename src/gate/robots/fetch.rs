@@ -38,7 +38,7 @@ struct Chain<'a> {
     target: Target,
     redirects: usize,
     cookies: Cookies,
-    /// The origin's own, from the first hop.
+    /// The origin's address, from the first hop.
     address: Option<IpAddr>,
 }
 
@@ -66,13 +66,15 @@ pub async fn fetch(
 
 impl Chain<'_> {
     async fn follow(&mut self) -> Result<StoredCopy, Unreachable> {
-        // What the chain amounts to if it cannot go on: no file.
+        // A chain that cannot go on counts as a missing file.
         let mut copy =
             StoredCopy { status: StatusCode::NOT_FOUND.as_u16(), ..StoredCopy::default() };
         let mut seen = HashSet::new();
-        while self.redirects <= MAX_REDIRECTS
-            && seen.insert((self.target.to_string(), self.cookies.header(&self.target)))
-        {
+        while self.redirects <= MAX_REDIRECTS {
+            let is_new = seen.insert((self.target.to_string(), self.cookies.header(&self.target)));
+            if !is_new {
+                break;
+            }
             if let Some(shared) = self.learn_rules().await? {
                 return Ok(shared);
             }
@@ -122,11 +124,8 @@ impl Chain<'_> {
         let context = self.context;
         let request = PolicyRequest::new(&context.caller, &self.target, context.route.http2);
         // One level only, or a ring of redirects would fetch without end.
-        if self.target.origin == *self.origin
-            || context.is_nested
-            || !self.needs_slot()
-            || !request.needs_robots_txt()
-        {
+        let is_foreign = self.target.origin != *self.origin;
+        if !is_foreign || context.is_nested || !self.needs_slot() || !request.needs_robots_txt() {
             return Ok(None);
         }
         let waits = Waits {
@@ -154,7 +153,7 @@ impl Chain<'_> {
         Err(self.blocked_by(refusal))
     }
 
-    /// Another origin's copy as this one's, for the rest of its life. `resume` asks for a real fetch.
+    /// Reuses another origin's copy until it expires. `None` after `resume`, which asks for a real fetch.
     fn adopt(&self, copy: &CachedRobots) -> Option<StoredCopy> {
         let (ttl, now) = (self.context.settings().ttl.0, Timestamp::now());
         let is_current =
@@ -202,13 +201,9 @@ impl Chain<'_> {
         };
         let headers =
             headers.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
-        let hop = Hop {
-            target: &self.target,
-            headers,
-            needs_slot: self.needs_slot(),
-            max_wait,
-            deadline,
-        };
-        self.context.get(hop).await
+        let needs_slot = self.needs_slot();
+        self.context
+            .get(Hop { target: &self.target, headers, needs_slot, max_wait, deadline })
+            .await
     }
 }

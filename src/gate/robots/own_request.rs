@@ -22,11 +22,13 @@ use crate::pacing::now;
 use crate::policy::{Caller, Lookup, PolicyRequest, Verdict};
 use crate::robots::MAX_BYTES;
 use crate::target::Target;
-use crate::upstream::{Download, ErrorKind, Route, Upload, UpstreamError, read_decoded};
+use crate::upstream::{Download, Route, Upload, UpstreamError, read_decoded};
 use crate::util::text::format_duration;
 
 /// For the body of a 401 or 403, which is read only to see whether it is a challenge.
 const ERROR_PAGE_TIMEOUT: Duration = Duration::from_secs(1);
+
+type Result<T, E = UpstreamError> = std::result::Result<T, E>;
 
 /// The request on whose behalf a file is fetched. Of its headers, only the User-Agent is used.
 pub struct FetchContext {
@@ -43,7 +45,7 @@ pub(super) struct Hop<'a> {
     pub headers: HeaderMap,
     pub needs_slot: bool,
     pub max_wait: Duration,
-    /// For the whole answer.
+    /// When the whole answer must have arrived.
     pub deadline: Option<Instant>,
 }
 
@@ -75,7 +77,7 @@ impl Client for OwnClient {
         Ok(caller.into())
     }
 
-    /// By the rules that are held, however old. Fetching them from here could wait on this very request.
+    /// Uses the rules in memory, however old. A fetch from here could end up waiting on this request.
     async fn judge(&self, request: &PolicyRequest<'_>, _: Waits) -> Result<Verdict, Refusal> {
         if !self.needs_slot {
             return Ok(Verdict::default());
@@ -153,11 +155,7 @@ impl FetchContext {
         Ok(Answer { status: head.status, headers: head.headers, body, peer: request.peer.clone() })
     }
 
-    async fn read(
-        &self,
-        response: &mut Response<Download>,
-        deadline: Instant,
-    ) -> Result<Bytes, UpstreamError> {
+    async fn read(&self, response: &mut Response<Download>, deadline: Instant) -> Result<Bytes> {
         match response.status().as_u16() {
             200..300 => self.before(deadline, read_decoded(response, MAX_BYTES + 1)).await?,
             401..=403 => {
@@ -169,17 +167,10 @@ impl FetchContext {
         }
     }
 
-    async fn before<T>(
-        &self,
-        deadline: Instant,
-        work: impl Future<Output = T>,
-    ) -> Result<T, UpstreamError> {
+    async fn before<T>(&self, deadline: Instant, work: impl Future<Output = T>) -> Result<T> {
         timeout_at(deadline.into(), work).await.map_err(|_| {
             let limit = format_duration(self.settings().timeout.0);
-            UpstreamError::new(
-                ErrorKind::Other,
-                format!("it did not arrive within {limit} (robots.timeout)"),
-            )
+            UpstreamError::other(format!("it did not arrive within {limit} (robots.timeout)"))
         })
     }
 }

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 
 use crate::policy::{CachedRobots, Freshness, PolicyRequest, Unreachable};
 use crate::upstream::RouteKey;
+use crate::util::text::format_duration;
 
 const MAX_RETRY_INTERVAL: Duration = Duration::from_mins(5);
 /// Even a request that would not be held waits this long for a retry that is under way.
@@ -76,10 +77,9 @@ impl Schedule {
         now: Timestamp,
     ) -> Option<(&Arc<CachedRobots>, Freshness)> {
         let is_own = |it: &&Arc<CachedRobots>| {
-            let is_outdated = self
-                .copy
-                .as_ref()
-                .is_some_and(|shared| shared.last_served() > it.answer.fetched_at);
+            let shared = self.copy.as_ref();
+            let is_outdated =
+                shared.is_some_and(|shared| shared.last_served() > it.answer.fetched_at);
             !is_outdated && it.answer.only_for == Some(requester.key())
         };
         let rated = |copy| (copy, CachedRobots::freshness(Arc::as_ref(copy), ttl, now));
@@ -118,16 +118,11 @@ impl Schedule {
         self.refusals.insert(0, copy);
     }
 
-    pub fn fail(
-        &mut self,
-        route: RouteKey,
-        cause: Unreachable,
-        first_retry: Duration,
-        now: Instant,
-    ) {
+    /// `retry` is the interval before the first retry. It doubles with each failure.
+    pub fn fail(&mut self, route: RouteKey, cause: Unreachable, retry: Duration, now: Instant) {
         let doubled =
             self.outage(route, now).map(|outage| (outage.interval * 2).min(MAX_RETRY_INTERVAL));
-        let interval = doubled.unwrap_or_default().max(first_retry);
+        let interval = doubled.unwrap_or_default().max(retry);
         let retry_at = now + interval.max(cause.retry_after.unwrap_or_default());
         self.outages
             .retain(|(key, outage)| *key != route && now < outage.retry_at + MAX_RETRY_INTERVAL);
@@ -153,13 +148,8 @@ impl Schedule {
                     _ => "none",
                 };
                 let age = Duration::from_secs(copy.age(now).unwrap_or_default().as_secs().max(1));
-                let answered = || {
-                    format!(
-                        "answered {}, {} ago",
-                        copy.answer.status,
-                        crate::util::text::format_duration(age)
-                    )
-                };
+                let answered =
+                    || format!("answered {}, {} ago", copy.answer.status, format_duration(age));
                 (state, copy.stale_note().map_or_else(answered, |note| note.why))
             }
             (_, None) => ("pending", String::new()),
@@ -168,13 +158,8 @@ impl Schedule {
 
     pub fn weight(&self) -> usize {
         const PER_COPY: usize = 700;
-        PER_COPY
-            + self
-                .copy
-                .iter()
-                .chain(&self.refusals)
-                .map(|copy| PER_COPY + copy.file.weight())
-                .sum::<usize>()
+        let copies = self.copy.iter().chain(&self.refusals);
+        PER_COPY + copies.map(|copy| PER_COPY + copy.file.weight()).sum::<usize>()
     }
 }
 

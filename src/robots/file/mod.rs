@@ -208,11 +208,8 @@ impl RobotsTxt {
 
     /// The rules that apply to an agent, in the order of the file.
     pub fn rules_for(&self, name: &str) -> Vec<Citation> {
-        self.group_for(Some(name))
-            .into_iter()
-            .flat_map(Agent::rules)
-            .map(|at| self.cite(&self.rules[at as usize]))
-            .collect()
+        let rules = self.group_for(Some(name)).into_iter().flat_map(Agent::rules);
+        rules.map(|at| self.cite(&self.rules[at as usize])).collect()
     }
 
     fn cite(&self, rule: &Rule) -> Citation {
@@ -224,7 +221,7 @@ impl RobotsTxt {
         !self.statements.is_empty()
     }
 
-    /// Those in the agent's own groups, or if it has none of this kind, those under `*`.
+    /// The agent's own statements of this kind. If it has none, those for `*`.
     pub(crate) fn statements_for(
         &self,
         name: Option<&str>,
@@ -232,30 +229,21 @@ impl RobotsTxt {
     ) -> Vec<Statement<'_>> {
         let of = |agent: &Agent| {
             let is_its = |it: &&Stated| agent.audiences.binary_search(&it.audience).is_ok();
-            self.statements
-                .iter()
-                .filter(|it| it.kind == kind)
-                .filter(is_its)
-                .map(|it| self.state(it))
-                .collect::<Vec<_>>()
+            let of_kind = self.statements.iter().filter(|it| it.kind == kind);
+            of_kind.filter(is_its).map(|it| self.state(it)).collect::<Vec<_>>()
         };
         let own = name.and_then(|name| self.named(name)).map(of).filter(|own| !own.is_empty());
         own.or_else(|| self.for_anyone().map(of)).unwrap_or_default()
     }
 
     pub(crate) fn licenses(&self) -> impl Iterator<Item = Statement<'_>> {
-        self.statements
-            .iter()
-            .filter(|it| it.kind == StatementKind::License)
-            .map(|it| self.state(it))
+        let licenses = self.statements.iter().filter(|it| it.kind == StatementKind::License);
+        licenses.map(|it| self.state(it))
     }
 
     fn state(&self, stated: &Stated) -> Statement<'_> {
-        Statement {
-            kind: stated.kind,
-            line: stated.line,
-            value: String::from_utf8_lossy(part(&self.text, &stated.value)),
-        }
+        let value = String::from_utf8_lossy(part(&self.text, &stated.value));
+        Statement { kind: stated.kind, line: stated.line, value }
     }
 
     /// Whether it holds nothing but comments.

@@ -51,7 +51,9 @@ impl RobotsTxt {
         let (mut audience, mut audience_open) = (0, false);
         for line in lines::read(&text) {
             if line.key.is_rule() {
-                (group_open, block_open, audience_open) = (false, false, false);
+                group_open = false;
+                block_open = false;
+                audience_open = false;
             }
             match line.key {
                 Key::UserAgent => {
@@ -62,7 +64,9 @@ impl RobotsTxt {
                         blocks.push(Block::default());
                     }
                     audience += u32::from(!audience_open);
-                    (group_open, block_open, audience_open) = (true, true, true);
+                    group_open = true;
+                    block_open = true;
+                    audience_open = true;
                     let Some(name) = lines::agent_name(line.value).map(str::as_bytes) else {
                         continue;
                     };
@@ -126,14 +130,13 @@ fn merge(
         let slowest = same.iter().map(|it| &blocks[it.block]).filter(|block| block.delay.is_some());
         let slowest = slowest.max_by_key(|block| block.delay);
         let each_group = same.chunk_by(|a, b| a.group == b.group);
+        let owner = slowest.and_then(|block| block.first_name.clone());
         Agent {
             name: same[0].name.clone(),
             groups: each_group.map(|it| groups[it[0].group].clone()).collect(),
             audiences: same.iter().map(|it| it.audience).collect(),
             delay: slowest.and_then(|block| block.delay),
-            delay_owner: slowest
-                .and_then(|it| it.first_name.clone())
-                .unwrap_or(same[0].name.clone()),
+            delay_owner: owner.unwrap_or(same[0].name.clone()),
             index: OnceLock::new(),
         }
     };
