@@ -1,6 +1,7 @@
 //! Runs the `Admission` state machine: does what each state asks, and tells it what happened.
 
 use std::borrow::Borrow;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -27,6 +28,8 @@ use crate::upstream::{Upload, UpstreamConnection, UpstreamError};
 const CONTINUE_AFTER: Duration = Duration::from_secs(1);
 /// What a first fetch of robots.txt may add to `Prefer: wait`, so that `wait=0` is not always refused.
 const TIME_TO_FETCH: Duration = Duration::from_secs(2);
+/// Slow judging is waiting for a fetch, which may need the very slot that the request holds.
+const MAX_JUDGING_WITH_PERMIT: Duration = Duration::from_secs(1);
 
 type Connection = Box<UpstreamConnection>;
 type Event = admission::Event<Connection, UpstreamError>;
@@ -144,9 +147,21 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
         let waits = Waits {
             retries: caller.policy.settings.robots.hold.0.min(time_left),
             robots_txt: time_left.saturating_add(TIME_TO_FETCH),
-            tdm_rep: self.admission.deadline.saturating_duration_since(now),
+            slot: self.admission.deadline.saturating_duration_since(now),
         };
-        context.verdict = self.client.judge(request, waits).await?;
+        let has_permit = self.admission.permit.is_some();
+        let release_if_slow = async {
+            if has_permit {
+                sleep(MAX_JUDGING_WITH_PERMIT).await;
+                self.admission.release();
+            }
+            std::future::pending::<Infallible>().await
+        };
+        context.verdict = tokio::select! {
+            biased;
+            verdict = self.client.judge(request, waits) => verdict?,
+            never = release_if_slow => match never {},
+        };
         let Verdict { objection, citation, .. } = &context.verdict;
         debug!(
             crawler = &*caller.crawler,

@@ -15,8 +15,8 @@ use crate::policy::explain::{self, RETRY_SOON};
 use crate::policy::{CachedRobots, Caller, Lookup, PolicyRequest, Verdict};
 use crate::signals::TdmRep;
 
-/// Even a request that will not wait gives tdmrep.json this long to arrive.
-const MIN_TDM_REP_WAIT: Duration = Duration::from_secs(1);
+/// Even a request that will not wait gives a file this long to arrive.
+const MIN_WAIT: Duration = Duration::from_secs(1);
 
 /// How long judging may wait for a site's files.
 #[derive(Clone, Copy)]
@@ -25,14 +25,14 @@ pub struct Waits {
     pub retries: Duration,
     /// For robots.txt, in all.
     pub robots_txt: Duration,
-    /// For tdmrep.json, which needs a slot.
-    pub tdm_rep: Duration,
+    /// For a fetch that needs a slot.
+    pub slot: Duration,
 }
 
 impl Waits {
     /// For a verdict that no page is waiting on.
     pub fn without_retries(caller: &Caller) -> Self {
-        Self { retries: Duration::ZERO, robots_txt: Duration::MAX, tdm_rep: caller.max_wait }
+        Self { retries: Duration::ZERO, robots_txt: Duration::MAX, slot: caller.max_wait }
     }
 }
 
@@ -88,18 +88,30 @@ impl Worker {
         request: &PolicyRequest<'_>,
         waits: Waits,
     ) -> Result<Lookup, Refusal> {
-        let origin = &request.target.origin;
-        let lookup = match self.gate.robots.fresh(request) {
+        // A fetch can wait long for a slot, and a request must not wait with it past its own limit.
+        let time_to_fetch =
+            request.caller.policy.settings.robots.timeout.0 + waits.retries + MIN_WAIT;
+        let max_wait = waits.robots_txt.min(waits.slot.max(time_to_fetch));
+        self.look_up(request, || FetchContext::new(self, request), waits.retries, max_wait).await
+    }
+
+    pub(super) async fn look_up(
+        &self,
+        request: &PolicyRequest<'_>,
+        context: impl FnOnce() -> FetchContext,
+        hold: Duration,
+        max_wait: Duration,
+    ) -> Result<Lookup, Refusal> {
+        let (robots, origin) = (&self.gate.robots, &request.target.origin);
+        let lookup = match robots.fresh(request) {
             Some(copy) => Lookup::Copy(copy),
-            None => {
-                let context = FetchContext::new(self, request);
-                let lookup =
-                    self.gate.robots.obtain(origin, context, waits.retries, waits.robots_txt);
-                lookup.await.unwrap_or_else(|| {
+            None => robots.obtain(origin, context().into(), hold, max_wait).await.unwrap_or_else(
+                || {
+                    self.gate.quota(request)?;
                     let cause = "the site's robots.txt is still being fetched";
                     Err(Refusal::new(Reason::WaitExceeded, cause).retry_after(RETRY_SOON))
-                })?
-            }
+                },
+            )?,
         };
         let failure = match &lookup {
             Lookup::Unreachable { cause, .. } => Some(cause.failure.clone()),
@@ -123,12 +135,12 @@ impl Worker {
             return Ok(copy);
         }
         self.gate.quota(request)?;
-        let (origin, context) = (&request.target.origin, FetchContext::new(self, request));
-        let (file, max_wait) = (Document::TdmRep.at(origin), waits.tdm_rep.max(MIN_TDM_REP_WAIT));
+        let (origin, context) = (&request.target.origin, FetchContext::new(self, request).into());
+        let (file, max_wait) = (Document::TdmRep.at(origin), waits.slot.max(MIN_WAIT));
         let lookup = self.gate.tdm_reps.obtain(origin, context, waits.retries, max_wait).await;
         let Some(lookup) = lookup else {
             let cause = format!("no slot came in time to fetch {file}");
-            return Err(Refusal::new(Reason::WaitExceeded, cause).retry_after(MIN_TDM_REP_WAIT));
+            return Err(Refusal::new(Reason::WaitExceeded, cause).retry_after(MIN_WAIT));
         };
         match lookup? {
             Lookup::Copy(copy) | Lookup::LastCopy(copy) => Ok(copy),

@@ -5,10 +5,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-/// How many clocks one request can wait on.
+/// How many clocks one request can wait on. Raise it to give a request another.
 const MAX_CLOCKS: usize = 3;
 
-/// One of a host's clocks: the time of the last request of some kind. `PolicyRequest::pace` chooses
+/// One of a host's clocks: the time of the last request of some kind. policy/pace.rs chooses
 /// a request's clocks, and the pacer treats them all alike. The numbers are stored, so they never change.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Clock(u64);

@@ -146,7 +146,7 @@ impl CheckResult {
                 if is_new(&copy.answer.sha256) { copy.file.notes() } else { Vec::new() };
             checked.notes.extend(copy.stale_note());
             if !copy.has_file() {
-                let status = copy.answer.status;
+                let status = copy.answer.status_in_words();
                 let detail = format!("robots.txt answered {status}, so there are no rules");
                 checked.detail.get_or_insert(detail);
             }

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use crate::robots::{MAX_BYTES, Note, RobotsTxt};
 use crate::store::{MAX_STALE, Stale, StoredCopy};
+use crate::target::Target;
 use crate::upstream::{ErrorKind, UpstreamError};
 
 /// The most by which a refresh comes early.
@@ -106,6 +107,11 @@ impl CachedRobots {
     pub fn derived<T: Any + Send + Sync>(&self, read: fn(&[u8]) -> T) -> &T {
         let derived = self.derived.get_or_init(|| Box::new(read(&self.answer.body)));
         derived.downcast_ref().expect("a copy is of one kind")
+    }
+
+    /// Whether redirects led to this file at `target`.
+    pub fn came_from(&self, target: &Target) -> bool {
+        self.has_file() && self.answer.final_url == Some(target.masked())
     }
 
     /// Whether the site has a file, as opposed to a 404 or the like.

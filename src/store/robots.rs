@@ -23,6 +23,9 @@ pub struct StoredCopy {
     pub content_type: Option<String>,
     /// Where a redirect led, and so whose validators those are.
     pub final_url: Option<String>,
+    /// The next redirect, if robots.txt kept the gate from following it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forbidden_hop: Option<String>,
     /// The origin's address at the time, unless an upstream proxy resolved it.
     pub address: Option<IpAddr>,
     /// For a refusal such as a 403, the agent that received it: its name in lower case, or `*` for
@@ -34,6 +37,15 @@ pub struct StoredCopy {
     pub stale: Option<Stale>,
     #[serde(skip)]
     pub body: Bytes,
+}
+
+impl StoredCopy {
+    /// Its status, and any redirect that was not followed.
+    pub fn status_in_words(&self) -> String {
+        let hop =
+            self.forbidden_hop.as_ref().map(|url| format!(" to {url:.200}, which is disallowed"));
+        format!("{}{}", self.status, hop.unwrap_or_default())
+    }
 }
 
 /// How long a file stays in force after the site last served it.

@@ -1,5 +1,6 @@
 //! The gate's own fetches are judged, paced and recorded like any other.
 
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -51,7 +52,7 @@ fn a_hop_that_its_origin_forbids_is_never_sent_and_means_no_rules() {
 #[test]
 fn hops_keep_their_origins_pace_and_its_report_accounts_for_each() {
     // A file of that name is fetched even where it is disallowed.
-    for (path, rule) in [("/signup", ""), ("/files/robots.txt", "Disallow: /")] {
+    for (path, rule) in [("/signup", ""), ("/files/shop-robots.txt", "Disallow: /")] {
         let began = Instant::now();
         let (gate, www, outcomes) =
             redirected_to(path, &format!("User-agent: *\nCrawl-delay: 0.2\n{rule}"), "");
@@ -116,4 +117,55 @@ fn a_queued_fetch_of_tdm_rep_outlives_a_reload_and_a_resume() {
     gate.home.run(&["resume", "site.test"]).success();
     gate.reconfigure(&settings("0s"));
     assert_eq!(waiter.read().unwrap().outcome(), "200");
+}
+
+/// Serves a file that can be changed at `/static/rules`, to which each host's robots.txt redirects.
+fn with_rules_elsewhere(rules: &str) -> (Site, Arc<Mutex<String>>) {
+    let rules = Arc::new(Mutex::new(rules.to_owned()));
+    let served = rules.clone();
+    let site = Site::answering("http", move |seen| match seen.path() {
+        "/robots.txt" => {
+            let port = seen.request.header("host").unwrap().rsplit(':').next().unwrap();
+            redirect(&format!("http://site.test:{port}/static/rules"))
+        }
+        "/static/rules" => ok(&*served.lock().unwrap()),
+        _ => ok(""),
+    });
+    (site, rules)
+}
+
+#[test]
+fn rules_that_cover_their_own_address_are_obeyed_and_can_be_replaced() {
+    let gate = Gate::start("robots.ttl = '500ms'");
+    let (site, rules) = with_rules_elsewhere("User-agent: *\nDisallow: /");
+    for host in ["www.site.test", "site.test"] {
+        assert_eq!(gate.get(&site.url_at(host, "/a")).outcome(), "403 robots_disallow");
+    }
+    *rules.lock().unwrap() = "User-agent: *\nDisallow: /static".into();
+    eventually("the new rules", || (gate.get(&site.url("/a")).status() == 200).then_some(()));
+}
+
+#[test]
+fn a_refresh_gets_its_slot_from_a_request_that_is_waiting_for_it() {
+    // The third request's slot comes after the copy has expired, and the delay is past the timeout.
+    let gate = Gate::start("robots = { ttl = '5s', timeout = '1s' }");
+    let (site, _) = with_rules_elsewhere("User-agent: *\nCrawl-delay: 2");
+    assert_eq!(["/a", "/b", "/c"].map(|path| gate.get(&site.url(path)).status()), [200; 3]);
+}
+
+#[test]
+fn a_fetch_of_rules_for_a_hop_has_its_own_hops_judged() {
+    let (gate, last) = (Gate::start(""), Site::with_robots("http", "User-agent: *\nDisallow: /"));
+    let leading_to = |url: String| {
+        Site::answering(
+            "http",
+            move |seen| if seen.path() == "/robots.txt" { redirect(&url) } else { ok("") },
+        )
+    };
+    let second = leading_to(last.url_at("other.test", "/signup"));
+    let first = leading_to(second.url_at("www.site.test", "/home"));
+    assert_eq!(gate.get(&first.url("/")).status(), 200);
+    assert_eq!(last.paths(), ["/robots.txt"]);
+    let checked = gate.home.run(&["check", &second.url_at("www.site.test", "/")]).out;
+    assert!(checked.contains("/signup, which is disallowed"), "{checked}");
 }

@@ -142,7 +142,7 @@ impl<P, C, E> Admission<P, C, E> {
         };
     }
 
-    fn release(&mut self) {
+    pub fn release(&mut self) {
         self.permit = None;
         self.connection = None;
     }

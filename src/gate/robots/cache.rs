@@ -267,7 +267,15 @@ impl RobotsCache {
     ) -> Result<CachedRobots, Unreachable> {
         let (url, robots) = (&self.document.at(origin), context.settings());
         let in_force = async |answer, known: Option<Arc<CachedRobots>>| {
-            let new = parse(answer, context.caller.agent.clone()).await;
+            let mut new = parse(answer, context.caller.agent.clone()).await;
+            // A redirect takes a slot, so the copy must outlast the wait for the next one.
+            if new.answer.final_url.is_some()
+                && let Some(max_age) = &mut new.answer.max_age
+            {
+                let delay =
+                    new.file.judge(context.caller.agent.as_deref(), "/").crawl_delay().delay;
+                *max_age = (*max_age).max(delay.unwrap_or_default() * 3);
+            }
             known.and_then(|known| kept(self.document, &known, &new)).map_or(new, CachedRobots::new)
         };
         if let Some(fleet) = &self.fleet {

@@ -14,9 +14,8 @@ use jiff::Timestamp;
 
 use super::answer::Answer;
 use super::cookies::Cookies;
-use super::own_request::Hop;
+use super::own_request::{Hop, is_named_robots_txt};
 use super::{Document, FetchContext};
-use crate::gate::Waits;
 use crate::gate::send::SendError;
 use crate::http::refusal::{Reason, Refusal};
 use crate::pacing::now;
@@ -28,12 +27,15 @@ use crate::target::{Origin, Target};
 use crate::tls::sha256_hex;
 
 const MAX_REDIRECTS: usize = 10;
+/// How many origins' fetches may each be waiting for the next one's rules.
+const MAX_DEPTH: usize = 4;
 
 struct Chain<'a> {
     document: Document,
     origin: &'a Origin,
     context: &'a Arc<FetchContext>,
     known: Option<&'a CachedRobots>,
+    /// `robots.timeout` counts from here.
     began: Instant,
     target: Target,
     redirects: usize,
@@ -64,7 +66,7 @@ pub async fn fetch(
     Ok(StoredCopy { fetched_at: Timestamp::now(), sha256, address: chain.address, ..copy })
 }
 
-impl Chain<'_> {
+impl<'a> Chain<'a> {
     async fn follow(&mut self) -> Result<StoredCopy, Unreachable> {
         // A chain that cannot go on counts as a missing file.
         let mut copy =
@@ -81,7 +83,9 @@ impl Chain<'_> {
             let known = self.revalidatable();
             let answer = match self.get(known).await {
                 Ok(answer) => answer,
-                Err(SendError::Refused(it)) if it.reason == Reason::RobotsDisallow => break,
+                Err(SendError::Refused(it)) if it.reason == Reason::RobotsDisallow => {
+                    return Ok(StoredCopy { forbidden_hop: self.final_url(), ..copy });
+                }
                 Err(SendError::Upstream(error)) if !error.is_guard() || self.redirects == 0 => {
                     return Err(error.into());
                 }
@@ -89,6 +93,9 @@ impl Chain<'_> {
             };
             copy = answer.to_copy(known, self.context.requester(), SystemTime::now())?;
             copy.final_url = self.final_url();
+            if self.may_wait_long() {
+                self.began = now();
+            }
             if self.redirects == 0 {
                 self.address = answer.peer.address;
             }
@@ -112,6 +119,19 @@ impl Chain<'_> {
         !is_own_robots_txt || self.document != Document::RobotsTxt
     }
 
+    /// Only a first fetch that needs another host's slot gives up soon. Any other hop keeps its place
+    /// in the queue, or a site with a long delay could never have its own file refreshed.
+    fn may_wait_long(&self) -> bool {
+        let is_own_host = self.target.origin.host() == self.origin.host();
+        self.needs_slot()
+            && (is_own_host || self.known.is_some() || self.document == Document::TdmRep)
+    }
+
+    /// The last third of `robots.timeout` is left for the answer.
+    fn time_to_wait(&self) -> Duration {
+        (self.context.settings().timeout.0 * 2 / 3).saturating_sub(now() - self.began)
+    }
+
     fn blocked_by(&self, refusal: Refusal) -> Unreachable {
         let redirect = self.final_url().map(|url| format!("it redirects to {url}, and "));
         let cause = Unreachable::because(redirect.unwrap_or_default() + &refusal.cause);
@@ -123,20 +143,26 @@ impl Chain<'_> {
     async fn learn_rules(&self) -> Result<Option<StoredCopy>, Unreachable> {
         let context = self.context;
         let request = PolicyRequest::new(&context.caller, &self.target, context.route.http2);
-        // One level only, or a ring of redirects would fetch without end.
-        let is_foreign = self.target.origin != *self.origin;
-        if !is_foreign || context.is_nested || !self.needs_slot() || !request.needs_robots_txt() {
+        // In a ring of redirects, waiting for that origin's fetch would be waiting for this one.
+        let is_ring = context.origins.contains(&self.target.origin);
+        if is_ring || !self.needs_slot() || !request.needs_robots_txt() {
             return Ok(None);
         }
-        let waits = Waits {
-            robots_txt: context.settings().timeout.0 / 3,
-            ..Waits::without_retries(&context.caller)
-        };
-        let is_wanted = self.target.is_robots_txt()
-            && self.document == Document::RobotsTxt
-            && self.cookies.header(&self.target).is_none();
-        let refusal = match context.worker.robots_txt(&request, waits).await {
-            Ok(Lookup::Copy(copy)) if is_wanted => return Ok(self.adopt(&copy)),
+        if context.origins.len() > MAX_DEPTH {
+            return Err(Unreachable::because(
+                "its redirects lead through too many other sites".into(),
+            ));
+        }
+        let may_share =
+            self.document == Document::RobotsTxt && self.cookies.header(&self.target).is_none();
+        let is_wanted = may_share && self.target.is_robots_txt();
+        let inner = FetchContext::within(context, &request);
+        let lookup =
+            context.worker.look_up(&request, || inner, Duration::ZERO, self.time_to_wait());
+        let refusal = match lookup.await {
+            Ok(Lookup::Copy(copy)) if is_wanted || may_share && copy.came_from(&self.target) => {
+                return Ok(self.adopt(&copy));
+            }
             Ok(Lookup::Copy(_) | Lookup::LastCopy(_)) => return Ok(None),
             Ok(Lookup::Unreachable { cause, .. }) if is_wanted => {
                 return Err(Unreachable::clone(&cause));
@@ -147,7 +173,7 @@ impl Chain<'_> {
             Err(refusal) => refusal,
         };
         // Such a hop is not judged, so it can do without the rules.
-        if Document::RobotsTxt.is_named_in(self.target.path_and_query().as_str()) {
+        if is_named_robots_txt(&self.target) {
             return Ok(None);
         }
         Err(self.blocked_by(refusal))
@@ -167,7 +193,7 @@ impl Chain<'_> {
     }
 
     /// The known copy, if it came from this URL and has a validator.
-    fn revalidatable(&self) -> Option<&StoredCopy> {
+    fn revalidatable(&self) -> Option<&'a StoredCopy> {
         let known = &self.known?.answer;
         let has_validator = known.etag.is_some() || known.last_modified.is_some();
         (has_validator && known.final_url == self.final_url()).then_some(known)
@@ -190,14 +216,9 @@ impl Chain<'_> {
             (header::IF_NONE_MATCH, known.and_then(|it| value(it.etag.as_ref()?))),
             (header::IF_MODIFIED_SINCE, known.and_then(|it| value(it.last_modified.as_ref()?))),
         ];
-        let timeout = self.context.settings().timeout.0;
-        let (max_wait, deadline) = match self.document {
-            // The last third of the time is left for the answer.
-            Document::RobotsTxt => {
-                ((timeout * 2 / 3).saturating_sub(now() - self.began), Some(self.began + timeout))
-            }
-            // It always needs a slot, and waiting for one is not the site being slow.
-            Document::TdmRep => (Duration::MAX, None),
+        let (max_wait, deadline) = match self.may_wait_long() {
+            true => (Duration::MAX, None),
+            false => (self.time_to_wait(), Some(self.began + self.context.settings().timeout.0)),
         };
         let headers =
             headers.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();

@@ -9,7 +9,6 @@ use tokio::time::timeout_at;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::Document;
 use super::answer::Answer;
 use super::schedule::Requester;
 use crate::config::Robots;
@@ -19,9 +18,9 @@ use crate::gate::{Body, Client, RequestContext, Waits, Worker};
 use crate::http::refusal::{Reason, Refusal};
 use crate::journal::OWN_CLIENT;
 use crate::pacing::now;
-use crate::policy::{Caller, Lookup, PolicyRequest, Verdict};
+use crate::policy::{CachedRobots, Caller, Lookup, PolicyRequest, Verdict};
 use crate::robots::MAX_BYTES;
-use crate::target::Target;
+use crate::target::{Origin, Target};
 use crate::upstream::{Download, Route, Upload, UpstreamError, read_decoded};
 use crate::util::text::format_duration;
 
@@ -35,8 +34,8 @@ pub struct FetchContext {
     pub(super) worker: Arc<Worker>,
     pub(super) caller: Caller,
     pub(super) route: Route,
-    /// Whether that request is itself one of the gate's own.
-    pub(super) is_nested: bool,
+    /// The origin of the file, and before it those whose redirects are waiting for it.
+    pub(super) origins: Vec<Origin>,
 }
 
 /// One request in a chain of redirects.
@@ -83,22 +82,39 @@ impl Client for OwnClient {
             return Ok(Verdict::default());
         }
         let held = self.worker().gate.robots.held(request).await;
+        // Rules cannot forbid the way to their own replacement.
+        let is_refetch = |copy: &CachedRobots| {
+            copy.came_from(request.target)
+                || copy.was_resumed() && self.context.origins.last() == Some(&request.target.origin)
+        };
+        let is_exempt =
+            is_named_robots_txt(request.target) || held.as_deref().is_some_and(is_refetch);
         let mut verdict = judge_without_blocking(request, held.map(Lookup::Copy)).await;
-        if Document::RobotsTxt.is_named_in(request.target.path_and_query().as_str()) {
+        if is_exempt {
             verdict.objection.take_if(|it| it.reason == Reason::RobotsDisallow);
         }
         Ok(verdict)
     }
 }
 
+pub(super) fn is_named_robots_txt(target: &Target) -> bool {
+    target.path_and_query().path().ends_with("robots.txt")
+}
+
 impl FetchContext {
-    pub fn new(worker: &Arc<Worker>, request: &PolicyRequest) -> Arc<Self> {
-        Arc::new(Self {
+    pub fn new(worker: &Arc<Worker>, request: &PolicyRequest) -> Self {
+        Self {
             worker: worker.clone(),
             caller: request.caller.as_gate(request.route.proxies.clone()),
             route: request.route.clone(),
-            is_nested: request.caller.is_gate,
-        })
+            origins: vec![request.target.origin.clone()],
+        }
+    }
+
+    pub(super) fn within(outer: &Self, request: &PolicyRequest) -> Self {
+        let mut inner = Self::new(&outer.worker, request);
+        inner.origins.splice(..0, outer.origins.iter().cloned());
+        inner
     }
 
     pub(super) fn requester(&self) -> Requester<'_> {

@@ -70,7 +70,7 @@ pub fn kept(document: Document, known: &CachedRobots, new: &CachedRobots) -> Opt
 }
 
 fn in_words(copy: &CachedRobots) -> String {
-    let StoredCopy { status, final_url, .. } = &copy.answer;
+    let (status, final_url) = (copy.answer.status_in_words(), &copy.answer.final_url);
     let body = match copy.has_file() {
         true if copy.file.is_blank() => " with an empty body",
         true => " with some other page",
