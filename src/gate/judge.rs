@@ -18,6 +18,8 @@ use crate::signals::TdmRep;
 /// Even a request that will not wait gives a file this long to arrive.
 const MIN_WAIT: Duration = Duration::from_secs(1);
 
+type Result<T> = std::result::Result<T, Refusal>;
+
 /// How long judging may wait for a site's files.
 #[derive(Clone, Copy)]
 pub struct Waits {
@@ -42,7 +44,7 @@ impl Worker {
         self: &Arc<Self>,
         request: &PolicyRequest<'_>,
         mut waits: Waits,
-    ) -> Result<Verdict, Refusal> {
+    ) -> Result<Verdict> {
         if request.caller.mode == Mode::Report {
             waits.retries = Duration::ZERO;
         }
@@ -75,7 +77,7 @@ impl Worker {
         self: &Arc<Self>,
         request: &PolicyRequest<'_>,
         waits: Waits,
-    ) -> Result<Option<Lookup>, Refusal> {
+    ) -> Result<Option<Lookup>> {
         if !request.needs_robots_txt() {
             return Ok(None);
         }
@@ -87,7 +89,7 @@ impl Worker {
         self: &Arc<Self>,
         request: &PolicyRequest<'_>,
         waits: Waits,
-    ) -> Result<Lookup, Refusal> {
+    ) -> Result<Lookup> {
         // A fetch can wait long for a slot, and a request must not wait with it past its own limit.
         let time_to_fetch =
             request.caller.policy.settings.robots.timeout.0 + waits.retries + MIN_WAIT;
@@ -101,7 +103,7 @@ impl Worker {
         context: impl FnOnce() -> FetchContext,
         hold: Duration,
         max_wait: Duration,
-    ) -> Result<Lookup, Refusal> {
+    ) -> Result<Lookup> {
         let (robots, origin) = (&self.gate.robots, &request.target.origin);
         let lookup = match robots.fresh(request) {
             Some(copy) => Lookup::Copy(copy),
@@ -130,7 +132,7 @@ impl Worker {
         self: &Arc<Self>,
         request: &PolicyRequest<'_>,
         waits: Waits,
-    ) -> Result<Arc<CachedRobots>, Refusal> {
+    ) -> Result<Arc<CachedRobots>> {
         if let Some(copy) = self.gate.tdm_reps.fresh(request) {
             return Ok(copy);
         }
@@ -153,7 +155,7 @@ impl Worker {
 
 impl Gate {
     /// The site's daily limit, or a refusal while that limit, its hours or the fleet rule out sending.
-    pub(super) fn quota(&self, request: &PolicyRequest) -> Result<Option<Quota>, Refusal> {
+    pub(super) fn quota(&self, request: &PolicyRequest) -> Result<Option<Quota>> {
         if let Some(cause) = self.pacer.cut_off() {
             return Err(explain::cut_off(cause));
         }

@@ -126,11 +126,8 @@ impl FetchContext {
     }
 
     pub(super) async fn get(self: &Arc<Self>, hop: Hop<'_>) -> Result<Answer, SendError> {
-        let client = OwnClient {
-            context: self.clone(),
-            needs_slot: hop.needs_slot,
-            closing: CancellationToken::new(),
-        };
+        let closing = CancellationToken::new();
+        let client = OwnClient { context: self.clone(), needs_slot: hop.needs_slot, closing };
         let version = if self.route.http2 { Version::HTTP_2 } else { Version::HTTP_11 };
         let mut request = RequestContext::new(client.into(), Some(Method::GET), version);
         request.set_url(hop.target.masked());
