@@ -11,6 +11,7 @@ mod admin;
 pub mod app;
 #[doc(hidden)]
 pub mod cache;
+mod capture;
 #[doc(hidden)]
 pub mod cli;
 #[doc(hidden)]

@@ -15,7 +15,7 @@ use tokio::net::UnixStream;
 use tokio::task::coop::consume_budget;
 
 use super::logging::Verbose;
-use super::protocol::{Attached, CacheStatus, PortClosed, Request, Status, VERSION};
+use super::protocol::{Attached, CacheStatus, Request, Status, VERSION};
 use super::running::DRAIN_TIMEOUT;
 use super::{App, Channel, Role};
 use crate::cache::{Purge, Usage};
@@ -23,7 +23,7 @@ use crate::config::{ProxyUrl, Source};
 use crate::gate::{BriefVerdict, Gate, SiteSummary};
 use crate::journal::Record;
 use crate::policy::{Caller, CheckResult, Policy, RunOptions};
-use crate::proxy::Listener;
+use crate::proxy::{Listener, RunStatus};
 use crate::store::Traffic;
 use crate::target::Target;
 use crate::upstream::Proxies;
@@ -83,6 +83,7 @@ impl Session {
             Request::Attach(source) => channel.reply(ready(self.attach(&source))).await,
             Request::Verbose => channel.reply(ready(Ok(self.enable_verbose()))).await,
             Request::OpenPort(options) => channel.reply(ready(self.open_port(options))).await,
+            Request::RunStatus(port) => channel.reply(run_status(app, port)).await,
             Request::ClosePort => channel.reply(self.close_port().map(Ok)).await,
             Request::Check { options, urls } => channel.reply(self.check(options, urls)).await,
             Request::CheckBrief { options, urls } => {
@@ -148,21 +149,21 @@ impl Session {
         Ok(self.port.insert(port).address)
     }
 
-    async fn close_port(&mut self) -> PortClosed {
-        let Some(port) = self.port.clone() else { return PortClosed::default() };
+    async fn close_port(&mut self) -> RunStatus {
+        let Some(port) = self.port.clone() else { return RunStatus::default() };
         self.app.ports.lock().remove(&port.address);
         port.close(if self.app.stop.is_cancelled() { DRAIN_TIMEOUT } else { PORT_DRAIN_TIMEOUT })
             .await;
         self.port = None;
-        // This flushes, so `log` straight after a run shows all of it.
-        let journal = &self.app.gate.journal;
-        let journal_problem = journal.clone().problem().await.or_else(|| {
-            let lost = journal.health.unrecorded.load(Relaxed) - self.unrecorded_before;
+        let status = port.run_status().await;
+        let journal_problem = status.journal_problem.or_else(|| {
+            let lost =
+                self.app.gate.journal.health.unrecorded.load(Relaxed) - self.unrecorded_before;
             let refusals = counted(lost as u64, "refusal");
             (lost > 0)
                 .then(|| format!("the gate's journal was full, and has no record of {refusals}"))
         });
-        PortClosed { summary: port.counts.summary(), hints: port.hints(), journal_problem }
+        RunStatus { journal_problem, ..status }
     }
 
     fn caller(&mut self, options: RunOptions) -> Result<Caller> {
@@ -240,6 +241,11 @@ fn run_options(app: &App, policy: &Policy, options: RunOptions) -> Result<RunOpt
     let https = proxy_for(1)?;
     let proxies = http.clone().or(https.clone()).zip(https.or(http)).map(Into::into);
     Ok(RunOptions { proxies, ..options })
+}
+
+async fn run_status(app: &App, port: SocketAddr) -> Result<RunStatus> {
+    let port = app.ports.lock().get(&port).and_then(Weak::upgrade);
+    Ok(port.context("no run has that port")?.run_status().await)
 }
 
 async fn status(app: &App) -> Status {

@@ -9,7 +9,6 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Source;
-use crate::journal::Summary;
 use crate::policy::RunOptions;
 
 /// Raised with any change here, since a gate can outlive the binary that started it.
@@ -27,7 +26,9 @@ pub enum Request {
     Verbose,
     /// Answered with the port's address.
     OpenPort(RunOptions),
-    /// Answered with `PortClosed`.
+    /// Answered with the `RunStatus` of the run that has this port.
+    RunStatus(SocketAddr),
+    /// Answered with the last `RunStatus`.
     ClosePort,
     /// Answered with a `CheckResult` for each URL.
     Check { options: RunOptions, urls: Vec<String> },
@@ -60,14 +61,6 @@ pub enum Attached {
     Yes,
     /// The gate is stopping, so that one with the command's settings can start.
     Leaving,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct PortClosed {
-    pub summary: Summary,
-    pub hints: Vec<String>,
-    /// Set unless the journal has every request.
-    pub journal_problem: Option<String>,
 }
 
 /// Also what `cache --json` prints. The counts go back as far as the journal does.

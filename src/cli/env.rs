@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::remote::{GATE_VARIABLE, Remote};
 use super::{GlobalArgs, local, output, variables};
 use crate::config::ProxyUrl;
+use crate::proxy::RemoteRunOptions;
 use crate::util::text::{printable, shell_word};
 
 #[derive(clap::Args)]
@@ -23,7 +24,9 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
             Remote::reject_flag("--crawler", args.crawler.is_some())?;
             let remote = Remote::parse(&url)?;
             let files = remote.client_files().await?;
-            if let Some(problem) = remote.counts().await?.journal_problem {
+            if let Some(problem) =
+                remote.status(&RemoteRunOptions::default()).await?.journal_problem
+            {
                 output::eprint(printable(&problem));
             }
             // Not an error: `eval` would hide that, and leave the shell with no gate at all.
@@ -58,7 +61,7 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
             "this replaces the proxy that the shell had. To keep using it, make it an [[upstream]], or use `crawlgate run`",
         );
     }
-    for (name, value) in variables::for_gate(&url, &files)? {
+    for (name, value) in variables::for_gate(&url, &files, false)? {
         output::print(format_args!("export {name}={}", shell_word(&value)))?;
     }
     Ok(())

@@ -5,6 +5,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 use tokio::time::timeout;
@@ -76,12 +77,10 @@ pub async fn ask_to_stop(gate: &mut Channel) -> Result<bool> {
     gate.try_call(&Request::GiveWay).await?.unwrap_or(Ok(true)).map_err(|why| anyhow!(why))
 }
 
-/// Sleeps, then returns the gate's journal problem, if any. A hung gate is an error; an absent one is not.
-pub async fn poll(state: &StateDir) -> Result<Option<String>> {
-    tokio::time::sleep(WATCH_EVERY).await;
+/// Asks on a connection of its own. A hung gate is an error, and an absent one is not.
+pub async fn poll<T: DeserializeOwned>(state: &StateDir, request: &Request) -> Result<Option<T>> {
     let Ok(Some(mut gate)) = connect(state).await else { return Ok(None) };
-    let status = gate.try_call::<Status>(&Request::Status).await?;
-    Ok(status.and_then(|it| it.ok()?.journal_problem))
+    Ok(gate.try_call(request).await?.and_then(Result::ok))
 }
 
 /// Fails if the gate hangs. `work` cannot tell that from a long wait for a slot.
@@ -92,7 +91,8 @@ pub async fn unless_gate_hangs<T>(
     let state = global.state()?;
     let hang = async {
         loop {
-            poll(&state).await?;
+            tokio::time::sleep(WATCH_EVERY).await;
+            poll::<Status>(&state, &Request::Status).await?;
         }
     };
     tokio::select! {

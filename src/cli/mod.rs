@@ -11,7 +11,6 @@ mod identity_args;
 mod local;
 mod log;
 mod output;
-mod relay;
 mod remote;
 mod report;
 mod resume;
@@ -80,6 +79,9 @@ enum Command {
     /// What other commands start when no gate runs. It reads its settings' source from stdin.
     #[command(hide = true)]
     OnDemand,
+    /// What `run` starts, to look after children that outlive it. Its stdout is the filter's listener.
+    #[command(hide = true)]
+    CaptureStandby { rules: String },
 }
 
 #[derive(Args)]
@@ -130,7 +132,7 @@ impl GlobalArgs {
 
 pub fn main() -> ExitCode {
     let Cli { command, global } = Cli::parse();
-    if matches!(command, Command::OnDemand) {
+    if matches!(command, Command::OnDemand | Command::CaptureStandby { .. }) {
         // It outlives its parent, so it must not keep the parent's locks and pipes open.
         crate::util::descriptors::close_inherited();
     }
@@ -160,6 +162,9 @@ impl Command {
             }
             Self::Status => return status::execute(global).await,
             Self::Serve(args) => serve::execute(args, global).await,
+            Self::CaptureStandby { rules } => {
+                Ok(crate::capture::outlive(serde_json::from_str(&rules)?)?)
+            }
             Self::OnDemand => serve::on_demand().await,
             Self::Env(args) => env::execute(args, global).await,
             Self::Log(args) => log::execute(args, global).await,

@@ -10,7 +10,7 @@ use hyper::body::Incoming;
 use hyper::header::{ACCEPT, CONNECTION, HOST, PROXY_AUTHORIZATION, UPGRADE};
 use hyper::http::request::Builder;
 use hyper::upgrade::Upgraded;
-use hyper::{HeaderMap, Request, Response, StatusCode};
+use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -18,11 +18,8 @@ use tokio::net::TcpStream;
 
 use super::GlobalArgs;
 use crate::config::{ProxyKind, ProxyUrl, Purposes};
-use crate::http::headers;
-use crate::journal::Summary;
 use crate::proxy::{
-    CA_PATH, COUNTS_PATH, FINGERPRINT_MARK, JOURNAL_PROBLEM_HEADER, RUN_HEADER, RUN_PATH,
-    RUN_PROTOCOL, RemoteRunOptions, STARTED_HEADER,
+    CA_PATH, FINGERPRINT_MARK, RUN_HEADER, RUN_PATH, RUN_PROTOCOL, RemoteRunOptions, RunStatus,
 };
 use crate::tls::{ClientFiles, fingerprint};
 
@@ -36,13 +33,6 @@ pub const GATE_VARIABLE: &str = "CRAWLGATE_GATE";
 pub struct Remote {
     pub url: ProxyUrl,
     pub fingerprint: String,
-}
-
-pub struct Counts {
-    /// The crawler's totals since the gate started.
-    pub summary: Summary,
-    pub started: Option<String>,
-    pub journal_problem: Option<String>,
 }
 
 impl Remote {
@@ -76,7 +66,11 @@ impl Remote {
 
     /// Fetches the CA, and writes the clients' files if it is the one that the URL names.
     pub async fn client_files(&self) -> Result<ClientFiles> {
-        let (_, pem) = self.get(CA_PATH, false).await?;
+        let fetch = async {
+            let response = self.send(Request::get(CA_PATH)).await?;
+            read(expect_status(response, StatusCode::OK).await?.into_body()).await
+        };
+        let pem = self.with_timeout(fetch).await?;
         let ca = CertificateDer::from_pem_slice(&pem)
             .with_context(|| format!("{} did not send a CA", self.url))?;
         let found = fingerprint(&ca);
@@ -92,14 +86,12 @@ impl Remote {
     }
 
     /// Fails if the credentials are wrong.
-    pub async fn counts(&self) -> Result<Counts> {
-        let (headers, body) = self.get(COUNTS_PATH, true).await?;
-        let text = |name| headers::text(&headers, name).map(String::from);
-        Ok(Counts {
-            summary: serde_json::from_slice(&body)?,
-            started: text(STARTED_HEADER),
-            journal_problem: text(JOURNAL_PROBLEM_HEADER),
+    pub async fn status(&self, options: &RemoteRunOptions) -> Result<RunStatus> {
+        self.with_timeout(async {
+            let response = self.call_run(Request::get(RUN_PATH), options, StatusCode::OK).await?;
+            Ok(serde_json::from_slice(&read(response.into_body()).await?)?)
         })
+        .await
     }
 
     /// What this machine's settings declare for the URL's crawler.
@@ -111,42 +103,40 @@ impl Remote {
     /// Opens a connection on which the gate applies `options` to every proxy request.
     pub async fn connect_with(&self, options: &RemoteRunOptions) -> Result<TokioIo<Upgraded>> {
         self.with_timeout(async {
-            let request = Request::get(RUN_PATH)
-                .header(CONNECTION, "upgrade")
-                .header(UPGRADE, RUN_PROTOCOL)
-                .header(RUN_HEADER, serde_json::to_string(options)?);
-            let response = self.send(request, true).await?;
-            ensure!(
-                response.status() != StatusCode::BAD_REQUEST,
-                "it is too old to take this run's purposes ({}). Upgrade it, or declare them in its settings and not here",
-                options.purposes
-            );
-            let response = expect_status(response, StatusCode::SWITCHING_PROTOCOLS).await?;
+            let request =
+                Request::get(RUN_PATH).header(CONNECTION, "upgrade").header(UPGRADE, RUN_PROTOCOL);
+            let response = self.call_run(request, options, StatusCode::SWITCHING_PROTOCOLS).await?;
             Ok(TokioIo::new(hyper::upgrade::on(response).await?))
         })
         .await
     }
 
-    async fn get(&self, path: &str, as_crawler: bool) -> Result<(HeaderMap, Bytes)> {
-        self.with_timeout(async {
-            let response = self.send(Request::get(path), as_crawler).await?;
-            let (head, body) = expect_status(response, StatusCode::OK).await?.into_parts();
-            Ok((head.headers, read(body).await?))
-        })
-        .await
+    async fn call_run(
+        &self,
+        mut request: Builder,
+        options: &RemoteRunOptions,
+        wanted: StatusCode,
+    ) -> Result<Response<Incoming>> {
+        if let Some(authorization) = self.url.authorization() {
+            request = request.header(PROXY_AUTHORIZATION, authorization);
+        }
+        let response =
+            self.send(request.header(RUN_HEADER, serde_json::to_string(options)?)).await?;
+        ensure!(
+            response.status() != StatusCode::BAD_REQUEST,
+            "it is too old for this version of crawlgate: upgrade it"
+        );
+        expect_status(response, wanted).await
     }
 
-    async fn send(&self, request: Builder, as_crawler: bool) -> Result<Response<Incoming>> {
+    async fn send(&self, request: Builder) -> Result<Response<Incoming>> {
         let stream = TcpStream::connect((self.url.host.unbracketed(), self.url.port)).await?;
         stream.set_nodelay(true)?;
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection.with_upgrades());
-        let mut request =
+        let request =
             request.header(HOST, self.url.host.as_str()).header(ACCEPT, "application/json");
-        if let Some(authorization) = self.url.authorization().filter(|_| as_crawler) {
-            request = request.header(PROXY_AUTHORIZATION, authorization);
-        }
         Ok(sender.send_request(request.body(Empty::<Bytes>::new())?).await?)
     }
 

@@ -14,13 +14,22 @@ const OWN_PROXY: &str = "CRAWLGATE_PROXY";
 const JAVA_MARKER: &str = "-Dcrawlgate=1";
 const PROXY_VARIABLES: [&str; 7] =
     ["http_proxy", "https_proxy", "all_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", OWN_PROXY];
-const CA_VARIABLES: [&str; 5] = [
+const CA_VARIABLES: [&str; 11] = [
+    "CRAWLGATE_CA_BUNDLE",
     "SSL_CERT_FILE",
     "REQUESTS_CA_BUNDLE",
     "CURL_CA_BUNDLE",
     "NODE_EXTRA_CA_CERTS",
     "GIT_SSL_CAINFO",
+    "PERL_LWP_SSL_CA_FILE",
+    "AWS_CA_BUNDLE",
+    "HTTPLIB2_CA_CERTS",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    "DENO_CERT",
 ];
+pub const LOCALHOST: &str = "localhost,127.0.0.1,::1";
+
+pub type Variables = Vec<(&'static str, String)>;
 
 /// A variable's value, under its lower-case or upper-case name.
 pub fn inherited(name: &str) -> Option<String> {
@@ -53,31 +62,63 @@ pub fn local_url(listener: SocketAddr) -> ProxyUrl {
     ProxyUrl { kind: ProxyKind::Http, host: address.into(), port, credentials: None }
 }
 
-pub fn for_gate(proxy: &ProxyUrl, files: &ClientFiles) -> Result<Vec<(&'static str, String)>> {
+/// With `direct_localhost`, local helpers such as chromedriver are reached without the gate.
+pub fn for_gate(
+    proxy: &ProxyUrl,
+    files: &ClientFiles,
+    direct_localhost: bool,
+) -> Result<Variables> {
     let path = |path: &Path| path.to_string_lossy().into_owned();
     let mut variables = Vec::new();
     let mut set = |names: &[&'static str], value: String| {
         variables.extend(names.iter().map(|&name| (name, value.clone())))
     };
     set(&PROXY_VARIABLES, proxy.with_credentials());
-    // A host listed here would silently bypass the gate.
-    set(&["no_proxy", "NO_PROXY"], String::new());
+    // Any other host listed here would silently bypass the gate.
+    set(&["no_proxy", "NO_PROXY"], if direct_localhost { LOCALHOST } else { "" }.into());
     set(&CA_VARIABLES, path(&files.bundle));
-    set(&["WGETRC"], path(&files.wgetrc));
-    set(&["NODE_USE_ENV_PROXY"], "1".into());
+    set(&["SYSTEM_WGETRC"], path(&files.wgetrc));
+    set(&["NODE_USE_ENV_PROXY", "PERL_LWP_ENV_PROXY"], "1".into());
     set(&["CRAWLGATE_CA_SPKI"], files.public_key_hash()?);
-    set(&["JAVA_TOOL_OPTIONS"], java_options(proxy, &path(&files.java_store)));
+    set(&["JAVA_TOOL_OPTIONS"], java_options(proxy, &path(&files.java_store), direct_localhost));
     Ok(variables)
 }
 
-fn java_options(proxy: &ProxyUrl, trust_store: &str) -> String {
+/// What loads crawlgate's own code or settings into a client. It is for one command, and not for a whole shell.
+pub fn hooks(files: &ClientFiles, is_captured: bool) -> Result<Variables> {
+    let own = |name| std::env::var(name).ok().filter(|it: &String| !it.is_empty());
+    let folder = |file: &Path| file.parent().unwrap_or(file).display().to_string();
+    let before = |name, value: String, separator| {
+        (name, [Some(value), own(name)].into_iter().flatten().collect::<Vec<_>>().join(separator))
+    };
+    // Node reads its options with double quotes and backslashes, as JSON has them.
+    let node_hook = serde_json::to_string(&files.node_hook)?;
+    let chromium_flag =
+        format!("--ignore-certificate-errors-spki-list={}", files.public_key_hash()?);
+    Ok(vec![
+        before("PYTHONPATH", folder(&files.python_hook), ":"),
+        before("NODE_OPTIONS", format!("--require {node_hook}"), " "),
+        before("CHROME_EXTRA_FLAGS", chromium_flag, " "),
+        // An empty entry stands for PHP's own folder.
+        (
+            "PHP_INI_SCAN_DIR",
+            format!("{}:{}", own("PHP_INI_SCAN_DIR").unwrap_or_default(), folder(&files.php_ini)),
+        ),
+    ]
+    .into_iter()
+    .chain(is_captured.then(|| ("CRAWLGATE_CAPTURED", "1".into())))
+    .collect())
+}
+
+fn java_options(proxy: &ProxyUrl, trust_store: &str, direct_localhost: bool) -> String {
     let before = std::env::var("JAVA_TOOL_OPTIONS").unwrap_or_default();
     let before = before.split(JAVA_MARKER).next().unwrap_or_default().trim();
     let host = proxy.host.unbracketed();
     let port = proxy.port;
+    let direct = if direct_localhost { "localhost|127.0.0.1|[::1]" } else { "" };
     let options = format!(
         "{before} {JAVA_MARKER} -Dhttp.proxyHost={host} -Dhttp.proxyPort={port} -Dhttps.proxyHost={host} -Dhttps.proxyPort={port} \
-         -Dhttp.nonProxyHosts= -Djdk.http.auth.tunneling.disabledSchemes= -Djavax.net.ssl.trustStore=\"{trust_store}\" \
+         -Dhttp.nonProxyHosts={direct} -Djdk.http.auth.tunneling.disabledSchemes= -Djavax.net.ssl.trustStore=\"{trust_store}\" \
          -Djavax.net.ssl.trustStoreType=JKS -Djavax.net.ssl.trustStorePassword=changeit"
     );
     options.trim().into()

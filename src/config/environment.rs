@@ -31,6 +31,7 @@ const SETTABLE: &[(&str, Setter)] = settable![
     journal.max_age, journal.max_size, journal.stdout,
     admin.enabled, admin.listen, admin.hosts, admin.token, admin.token_file,
     cluster.url, cluster.url_file, cluster.sentinel_password, cluster.trust, cluster.name, cluster.prefix,
+    run.capture, run.capture_ports,
 ];
 
 /// The table that has this key.

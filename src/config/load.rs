@@ -8,7 +8,7 @@ use etcetera::BaseStrategy;
 use serde::{Deserialize, Serialize};
 
 use super::validate::{self, Location, Problem};
-use super::{Cluster, Crawler, Listen, Purposes, Settings, environment};
+use super::{Cluster, Crawler, Listen, Purposes, Run, Settings, environment};
 use crate::util::text::{nearest, printable};
 
 /// Where a setting is wrong, and the likely fix. It never quotes the line, which may hold a secret.
@@ -88,6 +88,11 @@ impl Source {
         let named = settings.crawlers().filter(|it| Some(it.name.as_str()) == crawler);
         let own = named.flat_map(|it| it.purposes.iter().flatten());
         Ok(own.chain(&settings.identity.purposes).copied().collect())
+    }
+
+    /// The `[run]` table. This reads no secrets.
+    pub fn run(&self) -> Result<Run, ConfigError> {
+        Ok(self.layered(&self.text()?)?.run)
     }
 
     fn text(&self) -> Result<String, ConfigError> {

@@ -19,7 +19,8 @@ pub use purposes::{Purpose, Purposes};
 pub use schema::*;
 pub use sites::{Permission, Review, Site};
 pub use values::{
-    ConfigDuration, FieldName, HostName, Listen, Range, Secret, UserAgent, is_name_byte,
+    ConfigDuration, FieldName, HostName, HostPattern, Listen, Range, Secret, UserAgent,
+    is_name_byte,
 };
 
 #[cfg(test)]

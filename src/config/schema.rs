@@ -47,6 +47,7 @@ table!(Settings {
     journal: Journal = Journal::default(),
     admin: Admin = Admin::default(),
     cluster: Cluster = Cluster::default(),
+    run: Run = Run::default(),
     #[serde(rename = "crawler", skip_serializing_if = "Vec::is_empty")]
     crawlers: Vec<Spanned<Crawler>> = Vec::new(),
     #[serde(rename = "site", skip_serializing_if = "Vec::is_empty")]
@@ -66,6 +67,11 @@ table!(Settings {
 table!(Identity {
     user_agent: Option<UserAgent> = None,
     purposes: Vec<Purpose> = Vec::new(),
+});
+
+table!(Run {
+    capture: bool = true,
+    capture_ports: Vec<u16> = vec![80, 443, 8080, 8443],
 });
 
 table!(Clients {
@@ -183,7 +189,7 @@ pub enum WhenUnreachable {
     LastCopy,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Subresources {
     #[default]

@@ -224,6 +224,12 @@ impl FromStr for HostName {
 #[derive(Debug, Clone)]
 pub struct HostPattern(pub String);
 
+impl HostPattern {
+    pub fn matches(&self, host: &str) -> bool {
+        self.0.strip_prefix('*').map_or(self.0 == host, |suffix| host.ends_with(suffix))
+    }
+}
+
 impl FromStr for HostPattern {
     type Err = String;
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use hyper::HeaderMap;
-use hyper::header::REFERER;
+use hyper::header::{ACCEPT, REFERER, UPGRADE_INSECURE_REQUESTS};
 use parking_lot::Mutex;
 
 use crate::http::headers;
@@ -17,6 +17,8 @@ const PAGES: &[&str] = &["document", "iframe", "frame"];
 /// Not `empty`: a script's own fetches are crawling like any other.
 const ASSETS: &[&str] =
     &["image", "script", "style", "font", "audio", "video", "track", "manifest", "worker"];
+/// Of scripts and fonts, whose `Accept` says nothing.
+const ASSET_EXTENSIONS: &[&str] = &["js", "mjs", "woff", "woff2", "ttf", "otf"];
 
 /// The open allowances, keyed by crawler and the page's host.
 #[derive(Default)]
@@ -27,14 +29,31 @@ struct Allowance {
     ends: Instant,
 }
 
-fn is_for(headers: &HeaderMap, destinations: &[&str]) -> bool {
-    headers::text(headers, "sec-fetch-dest").is_some_and(|it| destinations.contains(&it))
+/// Browsers send no `Sec-Fetch-Dest` over http, so there other headers must tell.
+fn is_page(headers: &HeaderMap) -> bool {
+    match headers::text(headers, "sec-fetch-dest") {
+        Some(destination) => PAGES.contains(&destination),
+        None => headers.contains_key(UPGRADE_INSECURE_REQUESTS),
+    }
+}
+
+/// Whether a browser wants this as part of a page.
+pub fn is_asset(target: &Target, headers: &HeaderMap) -> bool {
+    if let Some(destination) = headers::text(headers, "sec-fetch-dest") {
+        return ASSETS.contains(&destination);
+    }
+    let accept = headers::text(headers, ACCEPT).unwrap_or_default();
+    let extension = || target.path_and_query().path().rsplit('.').next().unwrap_or_default();
+    headers.contains_key(REFERER)
+        && (accept.starts_with("image/")
+            || accept.starts_with("text/css")
+            || ASSET_EXTENSIONS.contains(&extension()))
 }
 
 impl Bursts {
     /// Notes a request that has had its slot.
     pub fn sent(&self, crawler: &Arc<str>, target: &Target, headers: &HeaderMap, now: Instant) {
-        if is_for(headers, PAGES) {
+        if is_page(headers) {
             let mut open = self.0.lock();
             if open.len() == open.capacity() {
                 open.retain(|_, allowance| allowance.ends > now);
@@ -52,7 +71,7 @@ impl Bursts {
         headers: &HeaderMap,
         now: Instant,
     ) -> bool {
-        if !is_for(headers, ASSETS) {
+        if !is_asset(target, headers) {
             return false;
         }
         let referrer = headers::text(headers, REFERER).and_then(|url| Target::parse(url).ok());

@@ -22,6 +22,13 @@ use crate::util::text::{format_duration, printable};
 
 const MAX_SIGNALS: usize = 20;
 
+/// Both count from the request's arrival.
+#[derive(Clone, Copy, Default)]
+pub struct Forecast {
+    pub likely: Duration,
+    pub at_most: Duration,
+}
+
 /// Where a request comes from: a scraper's connection, or the gate itself.
 pub trait Client: Send + Sync + Sized + 'static {
     type Identity: Borrow<Caller> + Send + Sync;
@@ -48,7 +55,13 @@ pub trait Client: Send + Sync + Sized + 'static {
         Arc::downgrade(self) as SessionOwner
     }
 
-    fn set_waiting(&self, _is_waiting: bool) {}
+    /// The request has begun or ended a wait.
+    fn on_wait(_context: &RequestContext<Self>) {}
+
+    /// Says how long the request will probably be held.
+    fn on_forecast(&self, _forecast: Forecast) {}
+
+    fn on_sent(&self) {}
 
     fn on_record(_context: &RequestContext<Self>, _record: &Record) {}
 }
@@ -154,7 +167,7 @@ impl<C: Client> RequestContext<C> {
         if is_waiting != self.waiting_since.is_some() {
             self.waited = self.waited();
             self.waiting_since = is_waiting.then(now);
-            self.client.set_waiting(is_waiting);
+            C::on_wait(self);
         }
         match state {
             State::Judging => {
@@ -174,6 +187,7 @@ impl<C: Client> RequestContext<C> {
     pub fn on_sent(&mut self) {
         self.sent_at = Some(Timestamp::now());
         self.attempts += 1;
+        self.client.on_sent();
         if let Some(permit) = &mut self.permit {
             permit.stamp();
         }
@@ -287,11 +301,11 @@ impl<C: Client> RequestContext<C> {
 
 impl<C: Client> Drop for RequestContext<C> {
     fn drop(&mut self) {
-        if self.waiting_since.is_some() {
-            self.client.set_waiting(false);
-        }
         if !self.is_recorded {
             self.record();
+        }
+        if self.waiting_since.take().is_some() {
+            C::on_wait(self);
         }
     }
 }

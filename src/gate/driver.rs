@@ -15,7 +15,7 @@ use tracing::{Level, debug};
 
 use super::admission::{self, Admission, Fitness, State};
 use super::send::SendError;
-use super::{Client, Gate, RequestContext, Waits};
+use super::{Client, Forecast, Gate, RequestContext, Waits};
 use crate::cache::{CacheTransaction, LockStatus, Outcome, Stored};
 use crate::http::refusal::{Reason, Refusal};
 use crate::pacing::{CommitOutcome, HostState, Pace, Permit, Progress, Quota, now};
@@ -213,7 +213,11 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
             (permit, Some(pace)) => {
                 let joined =
                     self.gate.pacer.permit(key, host.as_str(), request.caller.queue_name(), pace);
-                *permit = Some(joined.ok_or_else(|| explain::queue_full(host))?);
+                let joined = permit.insert(joined.ok_or_else(|| explain::queue_full(host))?);
+                if !joined.poll_granted() {
+                    let wait = joined.retry_after(request.caller.max_wait);
+                    self.forecast(wait);
+                }
             }
         }
         let is_granted = self.admission.permit.as_mut().is_none_or(Permit::poll_granted);
@@ -235,6 +239,12 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
         Ok(Event::Allowed { is_granted, connection })
     }
 
+    fn forecast(&self, wait: Duration) {
+        let at_most = self.admission.deadline - self.context.began;
+        let likely = (now() - self.context.began).saturating_add(wait).min(at_most);
+        self.client.on_forecast(Forecast { likely, at_most });
+    }
+
     /// A refusal that time will lift is waited out. Any other is final.
     fn defer(&mut self, request: &PolicyRequest, refusal: Refusal) -> Result<Event, Refusal> {
         let will_pass = refusal.status == StatusCode::TOO_MANY_REQUESTS
@@ -245,6 +255,7 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
         self.cache.release();
         let retry_after = refusal.retry_after.unwrap_or_default();
         self.context.held_by = Some(refusal.into());
+        self.forecast(retry_after);
         Ok(Event::Deferred { retry_after, may_give_up: request.caller.is_internal })
     }
 

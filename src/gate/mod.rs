@@ -26,8 +26,9 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+pub use burst::is_asset;
 pub use check::BriefVerdict;
-pub use context::{Client, RequestContext};
+pub use context::{Client, Forecast, RequestContext};
 pub use judge::Waits;
 pub use robots::OriginState;
 pub use send::Body;
@@ -54,7 +55,6 @@ const MAX_CONNECTIONS: usize = 100_000;
 pub struct Gate {
     /// Empty unless it is one of a fleet.
     pub name: String,
-    pub started_at: Timestamp,
     pub current_policy: ArcSwap<Policy>,
     pub pacer: Pacer,
     pub robots: Arc<RobotsCache>,
@@ -88,7 +88,6 @@ impl Gate {
         let cache_of = |document| RobotsCache::new(document, store.clone(), pacer.fleet.clone());
         Self {
             name: pacer.fleet.as_ref().map(|it| it.name.clone()).unwrap_or_default(),
-            started_at: Timestamp::now(),
             current_policy: ArcSwap::from_pointee(policy),
             robots: cache_of(Document::RobotsTxt).into(),
             tdm_reps: cache_of(Document::TdmRep).into(),

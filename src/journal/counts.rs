@@ -40,15 +40,6 @@ impl Counts {
 }
 
 impl Summary {
-    pub fn since(mut self, earlier: &Self) -> Self {
-        self.0.retain_mut(|(decision, reason, count)| {
-            let before = earlier.0.iter().find(|it| (it.0, it.1) == (*decision, *reason));
-            *count = count.saturating_sub(before.map_or(0, |it| it.2));
-            *count > 0
-        });
-        self
-    }
-
     pub fn total(&self, decision: Decision) -> u64 {
         self.0.iter().filter(|it| it.0 == decision).map(|it| it.2).sum()
     }

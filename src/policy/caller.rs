@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{CheckResult, Policy, agent_name, agent_names};
-use crate::config::{Crawler, Mode, Purpose, Purposes, Range, Subresources};
+use crate::config::{Crawler, HostPattern, Mode, ProxyUrl, Purpose, Purposes, Range, Subresources};
 use crate::http::headers::basic_credentials;
 use crate::http::refusal::{Reason, Refusal};
 use crate::target::Scheme;
-use crate::upstream::Proxies;
+use crate::upstream::{self, Proxies};
 use crate::util::text::nearest;
 
 /// A client can make up any name, and the journal should not have to hold all of it.
@@ -31,6 +31,8 @@ pub struct ClientInfo<'a> {
     pub user_agent: Option<&'a HeaderValue>,
     /// Added to the purposes in the settings.
     pub purposes: Purposes,
+    /// The proxy that a captured connection was meant for.
+    pub proxy: Option<ProxyUrl>,
 }
 
 /// What the owner of the state directory has asked for one run or check.
@@ -40,6 +42,8 @@ pub struct RunOptions {
     pub allow_private: bool,
     pub replay: Option<Duration>,
     pub purposes: Vec<Purpose>,
+    pub pass_through: Vec<HostPattern>,
+    pub subresources: Option<Subresources>,
     /// It is one of the gate's own commands, which needs no password and is held to the rules in any mode.
     pub is_internal: bool,
     /// It only reads what a site says of itself, so no purposes apply and nothing is replayed.
@@ -81,6 +85,10 @@ pub struct Caller {
     pub(super) cache_digest: u64,
     pub(super) allow_private: bool,
     pub(super) proxies: Option<[Arc<Proxies>; 2]>,
+    /// The proxy that the scraper's own code names. It comes before any in the settings.
+    pub(super) client_proxy: Option<Arc<Proxies>>,
+    /// The hosts that its run passes through.
+    pub(super) pass_through: Vec<HostPattern>,
 }
 
 impl Caller {
@@ -141,6 +149,16 @@ impl Policy {
         };
         let label = run_name
             .or(credentials.as_ref().map(|it| it.user.as_str()).filter(|it| !it.is_empty()));
+        // Unlike one in the settings, this proxy is a client's choice, so the guard has a say.
+        let allowed = self.network.allowed_private(options.is_some_and(|it| it.allow_private));
+        if let Some(url) = &client.proxy
+            && let Some(kind) = url.host.address().and_then(|it| upstream::objection(it, allowed))
+        {
+            return Err(Refusal::new(
+                Reason::PrivateAddress,
+                format!("the proxy {url} is at {kind} address"),
+            ));
+        }
         Ok(self.caller(crawler, label, client, options))
     }
 
@@ -151,6 +169,7 @@ impl Policy {
             authorization: None,
             user_agent: None,
             purposes: Purposes::default(),
+            proxy: None,
         };
         self.identify(&client, Some(options))
     }
@@ -202,6 +221,8 @@ impl Policy {
             .filter(|it| !it.is_zero() && !metadata_only);
         let owner = min_ttl.map_or(0, |_| xxh3_64(name.as_bytes()));
         let user_agent_bytes = user_agent.as_ref().map_or(&b""[..], HeaderValue::as_bytes);
+        let subresources =
+            options.and_then(|it| it.subresources).or(crawler.map(|it| it.subresources));
         let mode = crawler.and_then(|it| it.mode).unwrap_or(settings.mode);
         Caller {
             policy: self.clone(),
@@ -209,6 +230,8 @@ impl Policy {
             min_ttl,
             is_internal,
             is_gate: false,
+            client_proxy: client.proxy.as_ref().map(|url| self.network.client_proxy(url)),
+            pass_through: options.map(|it| it.pass_through.clone()).unwrap_or_default(),
             cache_digest: xxh3_64_with_seed(user_agent_bytes, owner),
             is_configured: crawler.is_some(),
             agent: agent.map(short),
@@ -216,7 +239,7 @@ impl Policy {
             mode: if is_internal { Mode::Enforce } else { mode },
             purposes: Purposes::declared(purposes.filter(|_| !metadata_only)),
             max_wait: crawler.and_then(|it| it.max_wait).unwrap_or(settings.pacing.max_wait).0,
-            may_burst: crawler.is_some_and(|it| it.subresources == Subresources::Burst),
+            may_burst: subresources == Some(Subresources::Burst),
             is_reviewing: options.is_some_and(|options| options.is_reviewing),
             allow_private: options.is_some_and(|options| options.allow_private),
             proxies: own_proxies
@@ -256,7 +279,7 @@ impl Policy {
         if is_listed == Some(false) && !is_own_port {
             return Err(not_allowed());
         }
-        let is_welcome = is_listed.is_some() || address.is_loopback();
+        let is_welcome = is_listed.is_some() || address.is_loopback() || is_own_port;
         match self.select(address, credentials)? {
             Some(crawler) if is_welcome || crawler.password.is_some() => Ok(Some(crawler)),
             None if self.settings.has_passwords() => Err(auth_required(match credentials {

@@ -19,17 +19,26 @@ impl<'a> PolicyRequest<'a> {
         let policy = &caller.policy;
         let site = policy.settings.site(target.origin.host().as_str());
         let site_proxies = site.and_then(|site| policy.network.proxies(site.upstream.as_ref()?));
+        let proxies = caller
+            .client_proxy
+            .as_ref()
+            .or(site_proxies)
+            .or(caller.proxies(target.origin.scheme()));
         let route = Route {
             network: policy.network.clone(),
-            proxies: site_proxies.or(caller.proxies(target.origin.scheme())).cloned(),
+            proxies: proxies.cloned(),
             allow_private: caller.allow_private,
             http2,
         };
         Self { caller, target, site, route }
     }
 
+    /// A run cannot pass through a host that the settings deny.
     pub fn passes_through(&self) -> bool {
+        let host = self.target.origin.host().as_str();
         self.site.is_some_and(|site| site.pass_through)
+            || self.caller.pass_through.iter().any(|it| it.matches(host))
+                && self.site.is_none_or(|site| site.deny.is_none())
     }
 
     pub fn pace_key(&self) -> &'a str {

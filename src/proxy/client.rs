@@ -1,6 +1,6 @@
 //! One client connection, and what its requests have in common.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once};
 use std::time::Duration;
@@ -12,16 +12,20 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
-use super::identity::{Identity, RemoteRunOptions};
+use super::heartbeat::Heartbeat;
+use super::hints::Hints;
+use super::identity::Identity;
+use super::run::{OpenRequest, Run};
 use super::socket::SocketFlags;
 use super::{Listener, reporting};
 use crate::cache::SessionOwner;
-use crate::gate::{Client, Gate, RequestContext, Waits, Worker};
-use crate::http::headers::seconds_in;
+use crate::config::{ProxyUrl, Purposes};
+use crate::gate::{self, Client, Forecast, Gate, RequestContext, Waits, Worker};
+use crate::http::headers::{self, basic_credentials, seconds_in};
 use crate::http::refusal::{Reason, Refusal};
 use crate::journal::Record;
 use crate::policy::{ClientInfo, PolicyRequest, Verdict};
-use crate::target::{BadTarget, Host, Origin, Target};
+use crate::target::{BadTarget, Host, Origin, Scheme, Target};
 
 const PREFER: HeaderName = HeaderName::from_static("prefer");
 const MAX_URL_BYTES: usize = 32 << 10;
@@ -35,13 +39,27 @@ pub struct ClientConnection {
     address: IpAddr,
     pub address_text: String,
     pub tunnel: Option<Tunnel>,
-    pub options: RemoteRunOptions,
+    pub captured: Option<Captured>,
+    pub run: Option<Arc<Run>>,
+    /// What a teammate's run has added.
+    pub purposes: Purposes,
+    /// The credentials of a teammate's run, for clients that send none.
+    pub run_authorization: Option<HeaderValue>,
+    pub heartbeat: Arc<Heartbeat>,
     pub flags: Arc<SocketFlags>,
     /// Child of the listener's shutdown token, to avoid a shared lock.
     pub closing: CancellationToken,
     /// `None` past the limit on connections. Its first request is then refused.
     pub connection_permit: Option<Arc<OwnedSemaphorePermit>>,
     last: Mutex<Option<Arc<Identity>>>,
+}
+
+/// Where a captured connection was going.
+#[derive(Clone)]
+pub enum Captured {
+    Site(SocketAddr),
+    /// Its requests must leave through this proxy, and their `Proxy-Authorization` is meant for it.
+    Proxy(ProxyUrl),
 }
 
 pub struct Tunnel {
@@ -59,6 +77,7 @@ impl ClientConnection {
     ) -> Self {
         let closing = listener.closing.child_token();
         Self {
+            run: listener.run.clone(),
             listener,
             worker,
             address,
@@ -66,21 +85,31 @@ impl ClientConnection {
             connection_permit,
             flags: Arc::default(),
             tunnel: None,
-            options: RemoteRunOptions::default(),
+            captured: None,
+            purposes: Purposes::default(),
+            run_authorization: None,
+            heartbeat: Arc::default(),
             closing,
             last: Mutex::default(),
         }
     }
 
-    pub fn inside(&self, tunnel: Tunnel) -> Self {
-        Self { tunnel: Some(tunnel), ..self.with_options(self.options.clone()) }
+    /// The same connection, for the requests that come after a CONNECT or an upgrade.
+    pub fn upgraded(&self, tunnel: Option<Tunnel>) -> Self {
+        let permit = self.connection_permit.clone();
+        Self {
+            tunnel,
+            captured: self.captured.clone(),
+            run: self.run.clone(),
+            purposes: self.purposes,
+            run_authorization: self.run_authorization.clone(),
+            flags: self.flags.clone(),
+            ..Self::new(self.listener.clone(), self.worker.clone(), self.address, permit)
+        }
     }
 
-    /// The same connection, after an upgrade.
-    pub fn with_options(&self, options: RemoteRunOptions) -> Self {
-        let permit = self.connection_permit.clone();
-        let fresh = Self::new(self.listener.clone(), self.worker.clone(), self.address, permit);
-        Self { options, flags: self.flags.clone(), ..fresh }
+    pub fn hints(&self) -> &Hints {
+        self.run.as_ref().map_or(&self.listener.hints, |run| &run.hints)
     }
 
     pub fn gate(&self) -> &Gate {
@@ -90,6 +119,18 @@ impl ClientConnection {
     /// For the record of a request that names no URL. Empty outside a tunnel.
     pub fn tunnel_url(&self) -> String {
         self.tunnel.as_ref().map(|it| it.origin.to_string()).unwrap_or_default()
+    }
+
+    /// The Host header of a run's request whose target has no host, or has `localhost` in its place.
+    /// Node's own proxy support sends both, for Crawlee among others.
+    pub fn host_from_node<'a>(&self, head: &'a Parts) -> Option<&'a str> {
+        let is_incomplete = head.uri.authority().is_none_or(|it| it == "localhost")
+            && head.uri.scheme_str() != Some("https");
+        if self.run.is_none() || self.captured.is_some() || !is_incomplete {
+            return None;
+        }
+        // A run within this one names the port itself.
+        headers::text(&head.headers, HOST).filter(|&host| host != "127.0.0.1")
     }
 
     pub fn target(&self, head: &Parts) -> Result<Target, Refusal> {
@@ -113,7 +154,20 @@ impl ClientConnection {
                 named.try_for_each(|authority| check_authority(&tunnel.origin, authority))?;
                 Ok(Target::new(tunnel.origin.clone(), head.uri.path_and_query())?)
             }
+            None if let Some(host) = self.host_from_node(head) => {
+                Ok(Target::new(Origin::parse(Scheme::Http, host)?, head.uri.path_and_query())?)
+            }
             None if head.uri.authority().is_some() => Ok(Target::from_uri(&head.uri)?),
+            None if let Some(Captured::Site(destination)) = self.captured => {
+                let named = hosts()
+                    .next()
+                    .map(|it| Host::with_port(&String::from_utf8_lossy(it.as_bytes())));
+                let host = named.transpose()?.map_or(destination.ip().into(), |(host, _)| host);
+                Ok(Target::new(
+                    Origin::new(Scheme::Http, host, destination.port()),
+                    head.uri.path_and_query(),
+                )?)
+            }
             None => Err(bad_request("this is a proxy, and the request names no site")
                 .advise("Point a scraper at it with:\n  eval \"$(crawlgate env)\"")),
         }
@@ -145,14 +199,8 @@ impl Client for ClientConnection {
         }
         let on_connect = self.tunnel.as_ref().and_then(|it| it.authorization.as_ref());
         let authorization = on_connect.or_else(|| headers.get(PROXY_AUTHORIZATION));
-        let info = ClientInfo {
-            address: self.address,
-            authorization,
-            user_agent: headers.get(USER_AGENT),
-            purposes: self.options.purposes,
-        };
-        let claimed =
-            [info.authorization, info.user_agent].map(|value| value.map(HeaderValue::as_bytes));
+        let user_agent = headers.get(USER_AGENT);
+        let claimed = [authorization, user_agent].map(|value| value.map(HeaderValue::as_bytes));
         let policy = self.gate().current_policy.load();
         let mut last = self.last.lock();
         if let Some(last) = &*last
@@ -161,6 +209,26 @@ impl Client for ClientConnection {
         {
             return Ok(last.clone());
         }
+        let (authorization, proxy) = match &self.captured {
+            Some(Captured::Proxy(url)) => {
+                let sent = authorization.and_then(basic_credentials);
+                let sent =
+                    sent.map(|(user, password)| (user, String::from_utf8_lossy(&password).into()));
+                (
+                    None,
+                    Some(ProxyUrl { credentials: sent.or(url.credentials.clone()), ..url.clone() }),
+                )
+            }
+            _ => (authorization, None),
+        };
+        let authorization = authorization.or(self.run_authorization.as_ref());
+        let info = ClientInfo {
+            address: self.address,
+            authorization,
+            user_agent,
+            purposes: self.purposes,
+            proxy,
+        };
         let caller = policy.identify(&info, self.listener.run_options.as_ref())?;
         let counts = self.gate().counts.of(&caller.crawler, caller.is_configured);
         let claimed = claimed.map(|it| it.map(Box::from));
@@ -178,19 +246,41 @@ impl Client for ClientConnection {
 
     /// A run keeps its cookies until it ends. Of other clients, only the connection is known.
     fn session_owner(self: &Arc<Self>) -> SessionOwner {
-        match self.listener.run_options {
-            Some(_) => Arc::downgrade(&self.listener) as SessionOwner,
+        match &self.run {
+            Some(run) => Arc::downgrade(run) as SessionOwner,
             None => Arc::downgrade(self) as SessionOwner,
         }
     }
 
-    fn set_waiting(&self, is_waiting: bool) {
-        self.flags.is_waiting.store(is_waiting, Relaxed);
+    fn on_wait(context: &ClientRequest) {
+        let is_waiting = context.waiting_since.is_some();
+        context.client.flags.is_waiting.store(is_waiting, Relaxed);
+        if let Some(run) = &context.client.run {
+            run.set_waiting(context.key(), is_waiting);
+        }
+    }
+
+    fn on_forecast(&self, forecast: Forecast) {
+        self.heartbeat.expect(forecast);
+    }
+
+    fn on_sent(&self) {
+        self.heartbeat.end();
     }
 
     fn on_record(context: &ClientRequest, record: &Record) {
-        reporting::count(&context.client.listener, context, record);
-        reporting::log(&context.client.listener, context, record);
+        let client = &context.client;
+        reporting::count(client.gate(), context, record);
+        // Being asked for a proxy's password is a step on the way, and no outcome.
+        let is_challenge = record.reason == Some(Reason::AuthRequired)
+            && matches!(client.captured, Some(Captured::Proxy(_)));
+        let is_dropped_asset = client
+            .run
+            .as_ref()
+            .is_some_and(|run| run.close(context.key(), Some(record).filter(|_| !is_challenge)));
+        if !is_dropped_asset {
+            reporting::log(client.hints(), context, record);
+        }
     }
 }
 
@@ -198,6 +288,9 @@ impl ClientRequest {
     pub fn begin(client: Arc<ClientConnection>, head: &Parts) -> Box<Self> {
         let mut context = Self::new(client, Some(head.method.clone()), head.version);
         context.max_wait = seconds_in(&head.headers, PREFER, "wait").unwrap_or(Duration::MAX);
+        if head.version == Version::HTTP_11 {
+            context.client.heartbeat.start(context.began);
+        }
         context
     }
 
@@ -205,7 +298,48 @@ impl ClientRequest {
     pub fn open(&mut self, head: &Parts) -> Result<Target, Refusal> {
         let target = self.client.target(head);
         self.set_url(target.as_ref().map_or_else(|_| self.client.tunnel_url(), Target::masked));
-        self.identify(&head.headers).and(target)
+        let may_burst = self.identify(&head.headers)?.caller.may_burst;
+        let target = target?;
+        if let Some(run) = &self.client.run {
+            let (host, is_asset) =
+                (target.origin.host().clone(), gate::is_asset(&target, &head.headers));
+            run.open(
+                self.key(),
+                OpenRequest { host, began: self.began, is_waiting: false, is_asset, may_burst },
+            );
+        }
+        Ok(target)
+    }
+
+    /// A context is boxed, so its address names it for as long as it lives.
+    fn key(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    /// Passes a 407 on, because browsers and Java give a proxy its password only when they are asked for it.
+    pub async fn ask_for_proxy_password(
+        &self,
+        head: &Parts,
+        target: &Target,
+    ) -> Result<(), Refusal> {
+        let (Some(Captured::Proxy(url)), Some(caller)) = (&self.client.captured, self.caller())
+        else {
+            return Ok(());
+        };
+        if self.client.tunnel.is_some() || head.headers.contains_key(PROXY_AUTHORIZATION) {
+            return Ok(());
+        }
+        let request = PolicyRequest::new(caller, target, false);
+        // Boxed, so that other requests do not carry the state of a dial.
+        if request.site_objection().is_none()
+            && Box::pin(request.route.proxy_wants_credentials(&target.origin)).await
+        {
+            return Err(Refusal::new(
+                Reason::AuthRequired,
+                format!("the proxy {url} wants a name and a password"),
+            ));
+        }
+        Ok(())
     }
 
     /// Records bytes that could not be read as a request.
@@ -230,6 +364,14 @@ fn check_authority(tunnel: &Origin, named: &[u8]) -> Result<(), Refusal> {
     let cause = format!("the request is for {host}{port}, in a tunnel to {}", tunnel.authority());
     let refusal = bad_request(cause).advise("Open a tunnel for each host.");
     Err(refusal.with_status(StatusCode::MISDIRECTED_REQUEST))
+}
+
+/// Whether the start of a request line is that of a request to a proxy: any target but a path or `*`.
+pub fn is_for_proxy(start: &[u8]) -> bool {
+    start
+        .split(|&byte| byte == b' ')
+        .nth(1)
+        .is_some_and(|target| !matches!(target, [] | [b'/' | b'*', ..]))
 }
 
 pub fn bad_request(cause: impl Into<String>) -> Refusal {

@@ -15,6 +15,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::client::{ClientConnection, ClientRequest, bad_request};
+use super::heartbeat::{self, WithHeartbeat};
 use super::pipeline;
 use super::write_timeouts::StreamWriteTimeouts;
 
@@ -40,7 +41,7 @@ pub async fn serve_http1(client: ClientConnection, io: impl Io) {
         .timer(TokioTimer::new())
         .keep_alive(has_permit)
         .header_read_timeout(if has_permit { IDLE_TIME } else { IDLE_TIME_WHEN_FULL })
-        .serve_connection(TokioIo::new(io), service)
+        .serve_connection(TokioIo::new(WithHeartbeat::new(io, client.heartbeat.clone())), service)
         .with_upgrades();
     let ended = until_closed(&client, pin!(connection), |it| it.graceful_shutdown()).await;
     // hyper has answered by itself, before any request reached the pipeline.
@@ -66,7 +67,8 @@ pub async fn serve_http2(client: ClientConnection, io: impl Io) {
     });
     let connection = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
-        .keep_alive_interval(IDLE_TIME)
+        // PINGs also keep a waiting client from timing out.
+        .keep_alive_interval(heartbeat::SHORT_GAP)
         .keep_alive_timeout(IDLE_TIME)
         .max_concurrent_streams(MAX_STREAMS)
         // Generous, as a head that hyper refuses leaves no record.

@@ -30,11 +30,6 @@ impl Borrow<Caller> for Identity {
 pub struct RemoteRunOptions {
     /// Added to the purposes in the gate's settings.
     pub purposes: Purposes,
-}
-
-impl RemoteRunOptions {
-    /// Merges the options of a run that was started inside another run.
-    pub(super) fn and(&self, more: Self) -> Self {
-        Self { purposes: self.purposes.iter().chain(more.purposes.iter()).collect() }
-    }
+    /// Random, and known only to the run, so that it alone can read its status.
+    pub token: u128,
 }

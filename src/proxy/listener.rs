@@ -1,50 +1,46 @@
 //! A port that takes proxy requests: the gate's main one, or one `run`'s own.
 
-use std::collections::HashSet;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
 use super::client::ClientConnection;
-use super::connection;
+use super::hints::Hints;
+use super::run::{Run, RunStatus};
 use super::socket::Socket;
+use super::{captured, connection};
 use crate::gate::{Gate, Worker, Workers};
-use crate::journal::Counts;
 use crate::policy::RunOptions;
-use crate::util::text::printable;
 
 const BACKLOG: u32 = 4096;
 /// After a failed accept, such as when file descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-const MAX_HINTS: usize = 10_000;
-const MAX_HINTS_KEPT: usize = 10;
+const MAX_REMOTE_RUNS: u64 = 10_000;
+/// A run asks for its status every second, unless it is suspended.
+const REMOTE_RUN_IDLE_TIME: Duration = Duration::from_hours(24);
 
 pub struct Listener {
     pub address: SocketAddr,
     pub(super) gate: Arc<Gate>,
     /// Set on a run's own port.
     pub run_options: Option<RunOptions>,
-    /// Kept only on a run's port.
-    pub counts: Counts,
-    hints: Mutex<Hints>,
+    pub(super) run: Option<Arc<Run>>,
+    /// Teammates' runs, by the token that each has chosen.
+    pub(super) remote_runs: LazyLock<Cache<u128, Arc<Run>>>,
+    pub(super) hints: Hints,
     pub(super) closing: CancellationToken,
     /// Mirrors `closing`, and can be read without a lock.
     is_closing: AtomicBool,
     pub(super) tasks: TaskTracker,
-}
-
-#[derive(Default)]
-struct Hints {
-    topics: HashSet<String>,
-    first: Vec<String>,
 }
 
 impl Listener {
@@ -64,9 +60,13 @@ impl Listener {
         let listener = Arc::new(Self {
             address: socket.local_addr()?,
             gate: gate.clone(),
+            run: run_options.is_some().then(|| Run::start().into()),
             run_options,
-            counts: Counts::default(),
-            hints: Mutex::default(),
+            remote_runs: LazyLock::new(|| {
+                let builder = Cache::builder().eviction_policy(EvictionPolicy::lru());
+                builder.max_capacity(MAX_REMOTE_RUNS).time_to_idle(REMOTE_RUN_IDLE_TIME).build()
+            }),
+            hints: Hints::default(),
             closing: CancellationToken::new(),
             is_closing: AtomicBool::new(false),
             tasks: TaskTracker::new(),
@@ -88,21 +88,21 @@ impl Listener {
         self.is_closing.load(Ordering::Acquire)
     }
 
-    /// Logs advice, once for each topic.
-    pub(super) fn hint(&self, topic: String, advice: impl FnOnce() -> String) {
-        let mut hints = self.hints.lock();
-        if hints.topics.len() < MAX_HINTS && hints.topics.insert(topic) {
-            let advice = printable(&advice()).into_owned();
-            tracing::warn!("{advice}");
-            if hints.first.len() < MAX_HINTS_KEPT {
-                hints.first.push(advice);
-            }
+    /// Of the run whose port this is.
+    pub async fn run_status(&self) -> RunStatus {
+        match &self.run {
+            Some(run) => self.status_of(run).await,
+            None => RunStatus::default(),
         }
     }
 
-    /// The first advice given, for a run that does not see the gate's log.
-    pub fn hints(&self) -> Vec<String> {
-        self.hints.lock().first.clone()
+    pub(super) async fn status_of(&self, run: &Run) -> RunStatus {
+        let status = run.status(std::time::Instant::now());
+        let allow_private = self.run_options.as_ref().is_some_and(|it| it.allow_private);
+        let allowed_private = self.gate.policy().network.allowed_private(allow_private).to_vec();
+        // This flushes, so `log` straight after a run shows all of it.
+        let journal_problem = self.gate.journal.clone().problem().await;
+        RunStatus { allowed_private, journal_problem, ..status }
     }
 
     async fn accept(self: Arc<Self>, socket: TcpListener, workers: Vec<Arc<Worker>>) {
@@ -113,7 +113,7 @@ impl Listener {
                     .and_then(|(stream, peer)| self.hand_over(stream, peer, worker, number == 0));
                 if let Err(error) = handed {
                     let advice = || format!("cannot accept a connection: {error}");
-                    self.hint(format!("accept {error}"), advice);
+                    self.hints.give(format!("accept {error}"), advice);
                     tokio::time::sleep(ACCEPT_PAUSE).await;
                 }
             }
@@ -140,8 +140,15 @@ impl Listener {
         let socket = Socket::new(stream, write_timeout, client.flags.clone());
         let span = tracing::debug_span!("connection", client = %peer);
         tracing::debug!(parent: &span, port = self.address.port(), "accepted");
-        self.tasks
-            .spawn_on(connection::serve_http1(client, socket).instrument(span), &worker.runtime);
+        match self.run {
+            Some(_) => self
+                .tasks
+                .spawn_on(captured::serve(client, socket).instrument(span), &worker.runtime),
+            None => self.tasks.spawn_on(
+                connection::serve_http1(client, socket).instrument(span),
+                &worker.runtime,
+            ),
+        };
         Ok(())
     }
 }

@@ -22,18 +22,16 @@ pub const CA_PATH: &str = "/ca.pem";
 /// What comes between a gate's URL and the fingerprint of its CA.
 pub const FINGERPRINT_MARK: &str = "#sha256=";
 /// The totals of the crawler that asks.
-pub const COUNTS_PATH: &str = "/counts";
-/// When the totals began.
-pub const STARTED_HEADER: &str = "crawlgate-started";
-/// Comes with the totals if some of their records are not in the journal.
-pub const JOURNAL_PROBLEM_HEADER: &str = "crawlgate-journal-problem";
+const COUNTS_PATH: &str = "/counts";
 
 /// What a teammate's `run --gate` asks of the gate itself.
 pub fn about_the_gate(
     client: &ClientConnection,
     head: &Parts,
 ) -> Option<BoxFuture<'static, Response<ResponseBody>>> {
-    if client.tunnel.is_some() || head.uri.authority().is_some() || head.method != Method::GET {
+    let is_for_site =
+        client.tunnel.is_some() || client.captured.is_some() || head.uri.authority().is_some();
+    if is_for_site || client.host_from_node(head).is_some() || head.method != Method::GET {
         return None;
     }
     match head.uri.path() {
@@ -43,21 +41,10 @@ pub fn about_the_gate(
             Some(Box::pin(ready(ResponseBody::page(StatusCode::OK, kind, pem))))
         }
         COUNTS_PATH => {
-            let identity = client.identify(&head.headers).ok()?;
-            let summary = serde_json::to_string(&identity.counts.summary()).ok()?;
-            let journal = client.gate().journal.clone();
-            let started = client.gate().started_at.as_microsecond();
-            Some(Box::pin(async move {
-                let kind = HeaderValue::from_static("application/json");
-                let mut page = ResponseBody::page(StatusCode::OK, kind, summary);
-                page.headers_mut().insert(STARTED_HEADER, started.into());
-                if let Some(problem) = journal.problem().await.and_then(|it| it.parse().ok()) {
-                    page.headers_mut().insert(JOURNAL_PROBLEM_HEADER, problem);
-                }
-                page
-            }))
+            let summary = client.identify(&head.headers).ok()?.counts.summary();
+            Some(Box::pin(ready(ResponseBody::json(&summary))))
         }
-        RUN_PATH => Some(Box::pin(ready(upgrade::accept(client, head)?))),
+        RUN_PATH => upgrade::answer(client, head),
         _ => None,
     }
 }

@@ -1,7 +1,10 @@
 //! The proxy: what faces the clients. `pipeline` is the way of a request, and the place to start reading.
 
+mod captured;
 mod client;
 mod connection;
+mod heartbeat;
+mod hints;
 mod identity;
 mod listener;
 mod local_responses;
@@ -10,14 +13,16 @@ mod relay;
 mod reporting;
 mod response;
 mod response_signals;
+mod run;
 mod socket;
+mod socks;
 mod tunnel;
 mod upgrade;
 mod write_timeouts;
 
+pub use captured::preamble;
 pub use identity::RemoteRunOptions;
 pub use listener::Listener;
-pub use local_responses::{
-    CA_PATH, COUNTS_PATH, FINGERPRINT_MARK, JOURNAL_PROBLEM_HEADER, STARTED_HEADER,
-};
+pub use local_responses::{CA_PATH, FINGERPRINT_MARK};
+pub use run::{HandshakeFailure, RunStatus};
 pub use upgrade::{RUN_HEADER, RUN_PATH, RUN_PROTOCOL};

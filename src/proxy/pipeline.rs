@@ -52,6 +52,7 @@ async fn forward(
     target: &Target,
     upload: Upload,
 ) -> Result<Response<ResponseBody>, Refusal> {
+    context.ask_for_proxy_password(head, target).await?;
     if let Some(page) = local_responses::as_last_hop(head) {
         return Ok(page);
     }

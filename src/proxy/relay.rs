@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
-use hyper::{Response, StatusCode};
+use hyper::{HeaderMap, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio_util::io::InspectReader;
 
 use super::client::ClientRequest;
+use super::connection::Io;
 use super::response::ResponseBody;
 use crate::config::Mode;
 use crate::gate::Client;
@@ -21,22 +22,33 @@ use crate::upstream::Stream;
 /// The gate cannot see where messages end, so a stop closes the connection once it has been idle this long.
 const CLOSING_TIME: Duration = Duration::from_secs(2);
 
+/// Whether a connection may stay open under new settings.
+type Stays = fn(&PolicyRequest) -> bool;
+
+pub async fn dial(
+    context: &mut ClientRequest,
+    request: &PolicyRequest<'_>,
+) -> Result<Stream, Refusal> {
+    context.verdict.exceptions.push(Exception::PassThrough);
+    if context.client.worker.buffer.is_full() {
+        return Err(explain::cannot_record("the journal"));
+    }
+    let site = request.route.tunnel(&request.target.origin).await?;
+    context.on_sent();
+    context.status = Some(StatusCode::OK);
+    Ok(site)
+}
+
 pub async fn pass_through(
     mut context: Box<ClientRequest>,
     request: &PolicyRequest<'_>,
     mut head: Parts,
 ) -> Response<ResponseBody> {
-    context.verdict.exceptions.push(Exception::PassThrough);
-    let dialled = match context.client.worker.buffer.is_full() {
-        true => Err(explain::cannot_record("the journal")),
-        false => request.route.tunnel(&request.target.origin).await.map_err(Refusal::from),
-    };
-    match dialled {
+    match dial(&mut context, request).await {
         Ok(site) => {
-            context.on_sent();
-            context.status = Some(StatusCode::OK);
-            let stays = |request: &PolicyRequest| request.passes_through();
-            spawn(context, &mut head, request.target.clone(), async { Some(site) }, stays);
+            spawn(context, &mut head, request.target.clone(), async { Some(site) }, |it| {
+                it.passes_through()
+            });
             Response::new(ResponseBody::default())
         }
         Err(refusal) => context.refuse(refusal, &head.headers),
@@ -65,50 +77,59 @@ pub fn upgrade(
     response
 }
 
-/// Relays until either side is done, or new settings no longer let the connection `stay`.
 fn spawn(
-    mut context: Box<ClientRequest>,
+    context: Box<ClientRequest>,
     head: &mut Parts,
     target: Target,
     site: impl Future<Output = Option<Stream>> + Send + 'static,
-    stays: fn(&PolicyRequest) -> bool,
+    stays: Stays,
 ) {
     let upgrade = head.extensions.remove::<OnUpgrade>();
     let headers = std::mem::take(&mut head.headers);
-    let client = context.client.clone();
-    client.listener.tasks.clone().spawn(async move {
+    context.client.listener.tasks.clone().spawn(async move {
         let (Some(upgrade), Some(site)) = (upgrade, site.await) else { return };
         let Ok(upgraded) = upgrade.await else { return };
-        let [down, up] = [0, 0].map(AtomicU64::new);
-        let is_revoked = async {
-            while let Ok(identity) = client.identify(&headers)
-                && stays(&PolicyRequest::new(&identity.caller, &target, false))
-            {
-                identity.caller.policy.superseded.cancelled().await;
-            }
-        };
-        let is_stopping = async {
-            client.closing.cancelled().await;
-            let moved = || down.load(Relaxed) + up.load(Relaxed);
-            loop {
-                let before = moved();
-                tokio::time::sleep(CLOSING_TIME).await;
-                if moved() == before {
-                    break;
-                }
-            }
-        };
-        let mut site = InspectReader::new(site, |read| {
-            context.bytes = down.fetch_add(read.len() as u64, Relaxed) + read.len() as u64
-        });
-        let mut upgraded = InspectReader::new(TokioIo::new(upgraded), |read| {
-            _ = up.fetch_add(read.len() as u64, Relaxed)
-        });
-        let has_ended = tokio::select! {
-            _ = tokio::io::copy_bidirectional(&mut upgraded, &mut site) => true,
-            () = is_revoked => false,
-            () = is_stopping => false,
-        };
-        context.outcome = has_ended.then_some(Ok(()));
+        copy(context, &headers, &target, TokioIo::new(upgraded), site, stays).await;
     });
+}
+
+/// Relays until either side is done, or new settings no longer let the connection stay.
+pub async fn copy(
+    mut context: Box<ClientRequest>,
+    headers: &HeaderMap,
+    target: &Target,
+    io: impl Io,
+    site: Stream,
+    stays: Stays,
+) {
+    let client = context.client.clone();
+    let [down, up] = [0, 0].map(AtomicU64::new);
+    let is_revoked = async {
+        while let Ok(identity) = client.identify(headers)
+            && stays(&PolicyRequest::new(&identity.caller, target, false))
+        {
+            identity.caller.policy.superseded.cancelled().await;
+        }
+    };
+    let is_stopping = async {
+        client.closing.cancelled().await;
+        let moved = || down.load(Relaxed) + up.load(Relaxed);
+        loop {
+            let before = moved();
+            tokio::time::sleep(CLOSING_TIME).await;
+            if moved() == before {
+                break;
+            }
+        }
+    };
+    let mut site = InspectReader::new(site, |read| {
+        context.bytes = down.fetch_add(read.len() as u64, Relaxed) + read.len() as u64
+    });
+    let mut upgraded = InspectReader::new(io, |read| _ = up.fetch_add(read.len() as u64, Relaxed));
+    let has_ended = tokio::select! {
+        _ = tokio::io::copy_bidirectional(&mut upgraded, &mut site) => true,
+        () = is_revoked => false,
+        () = is_stopping => false,
+    };
+    context.outcome = has_ended.then_some(Ok(()));
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::Listener;
+use super::hints::Hints;
 use super::identity::Identity;
-use crate::gate::{Client, RequestContext};
+use crate::gate::{Client, Gate, RequestContext};
 use crate::http::refusal::Reason;
 use crate::journal::Record;
 use crate::policy::{Caller, is_anonymous};
@@ -14,17 +14,13 @@ use crate::util::text::{format_duration, printable};
 const MIN_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub fn count<C: Client<Identity = Identity>>(
-    listener: &Listener,
+    gate: &Gate,
     context: &RequestContext<C>,
     record: &Record,
 ) {
-    let gate = &listener.gate;
     match &context.identity {
         Some(identity) => identity.counts.add(record.decision, record.reason),
         None => gate.counts.of("", true).add(record.decision, record.reason),
-    }
-    if listener.run_options.is_some() {
-        listener.counts.add(record.decision, record.reason);
     }
     if record.waited_ms.is_some() {
         gate.metrics.wait.observe(context.waited().as_secs_f64());
@@ -38,21 +34,23 @@ pub fn count<C: Client<Identity = Identity>>(
 }
 
 pub fn log<C: Client<Identity = Identity>>(
-    listener: &Listener,
+    hints: &Hints,
     context: &RequestContext<C>,
     record: &Record,
 ) {
     let was_paced = record.delay_ms.is_some() && record.sent_at.is_some();
     if was_paced && let Some(identity) = &context.identity {
-        identity.user_agent_checked.call_once(|| advise_on_user_agent(listener, &identity.caller));
+        identity.user_agent_checked.call_once(|| advise_on_user_agent(hints, &identity.caller));
     }
     let has_timed_out = || {
-        context.waiting_since.is_some() && context.waited() >= MIN_TIMEOUT && !listener.is_closing()
+        context.waiting_since.is_some()
+            && context.waited() >= MIN_TIMEOUT
+            && !context.client.closing().is_cancelled()
     };
     match record.reason {
-        Some(Reason::Abandoned) if has_timed_out() => explain_hang_up(listener, context, record),
+        Some(Reason::Abandoned) if has_timed_out() => explain_hang_up(hints, context, record),
         None | Some(Reason::Abandoned) => {}
-        Some(_) if !listener.gate.refusal_log.has_room() => {}
+        Some(_) if !context.client.worker().gate.refusal_log.has_room() => {}
         Some(reason) => tracing::info!(
             "{} {} {} {}: {}",
             record.decision.name(),
@@ -64,9 +62,9 @@ pub fn log<C: Client<Identity = Identity>>(
     }
 }
 
-fn advise_on_user_agent(listener: &Listener, Caller { crawler, agent, .. }: &Caller) {
+fn advise_on_user_agent(hints: &Hints, Caller { crawler, agent, .. }: &Caller) {
     if is_anonymous(agent.as_deref()) {
-        listener.hint(format!("anonymous {crawler}"), || {
+        hints.give(format!("anonymous {crawler}"), || {
             format!(
                 "{} sends a User-Agent that does not say who is crawling. Set one like \
                  \"AcmeBot/1.0 (+https://acme.example/bot)\" in the scraper, or as identity.user_agent in the settings",
@@ -76,20 +74,20 @@ fn advise_on_user_agent(listener: &Listener, Caller { crawler, agent, .. }: &Cal
     }
 }
 
-fn explain_hang_up(listener: &Listener, context: &RequestContext<impl Client>, record: &Record) {
+fn explain_hang_up(hints: &Hints, context: &RequestContext<impl Client>, record: &Record) {
     let Some(caller) = context.caller() else { return };
     let host = record.host();
-    let pause = listener.gate.pause_left(host);
+    let pause = context.client.worker().gate.pause_left(host);
     let pause = pause.map(|left| format!("it is paused for another {}", format_duration(left)));
     let obstacle = context.held_by.as_ref().map(|it| &it.cause).or(pause.as_ref());
-    listener.hint(format!("impatient {host} {}", obstacle.is_some()), || {
+    hints.give(format!("impatient {host} {}", obstacle.is_some()), || {
         let waited = format_duration(context.waited());
         let gave_up = format!("a client gave up on {host} after waiting {waited}");
         match obstacle {
             Some(obstacle) => format!("{gave_up}: {obstacle}"),
             None => format!(
                 "{gave_up}. The host's delay is {}, and a request can be held for {}: \
-                 set the client's timeout above that, or send fewer requests at once",
+                 set the client's timeout above that",
                 format_duration(Duration::from_millis(record.delay_ms.unwrap_or_default())),
                 format_duration(caller.max_wait),
             ),

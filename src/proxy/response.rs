@@ -64,7 +64,20 @@ impl ClientRequest {
         response
     }
 
-    pub fn refuse(mut self: Box<Self>, refusal: Refusal, request: &HeaderMap) -> Page {
+    pub fn refuse(mut self: Box<Self>, mut refusal: Refusal, request: &HeaderMap) -> Page {
+        use Reason::{
+            RobotsDisallow, RobotsUnreachable, SiteUnreviewed, UsageReserved, WaitExceeded,
+        };
+        let is_local_run =
+            self.client.listener.run_options.as_ref().is_some_and(|it| !it.is_internal);
+        if is_local_run
+            && matches!(
+                refusal.reason,
+                RobotsDisallow | RobotsUnreachable | SiteUnreviewed | UsageReserved | WaitExceeded
+            )
+        {
+            refusal.advice += "\nIf this host is your team's own service, and not a site that you crawl: crawlgate run --pass-through HOST";
+        }
         self.status = Some(refusal.status);
         self.outcome = Some(Err(refusal));
         self.is_recorded = true;
@@ -114,6 +127,11 @@ impl ResponseBody {
             Either::Left(download) => Some(download),
             Either::Right(_) => None,
         }
+    }
+
+    pub fn json(value: &impl Serialize) -> Page {
+        let text = serde_json::to_string(value).expect("plain data");
+        Self::page(StatusCode::OK, HeaderValue::from_static("application/json"), text)
     }
 
     pub fn plain(status: StatusCode, text: impl Into<Bytes>) -> Page {

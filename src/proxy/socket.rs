@@ -8,11 +8,14 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::Sleep;
 
 type Polled<T> = Poll<io::Result<T>>;
+
+/// Enough for most ClientHellos and requests.
+const PEEK_BYTES: usize = 4096;
 
 /// What a connection's requests tell its socket.
 #[derive(Default)]
@@ -25,6 +28,8 @@ pub struct SocketFlags {
 
 pub struct Socket {
     stream: TcpStream,
+    /// What `peek` has taken from the stream, which is read first.
+    unread: Vec<u8>,
     write_timeout: Duration,
     flags: Arc<SocketFlags>,
     /// While writes make no progress.
@@ -33,7 +38,18 @@ pub struct Socket {
 
 impl Socket {
     pub fn new(stream: TcpStream, write_timeout: Duration, flags: Arc<SocketFlags>) -> Self {
-        Self { stream, write_timeout, flags, stalled: None }
+        Self { stream, unread: Vec::new(), write_timeout, flags, stalled: None }
+    }
+
+    /// At least `count` of the next bytes, which stay unread.
+    pub async fn peek(&mut self, count: usize) -> io::Result<&[u8]> {
+        while self.unread.len() < count {
+            self.unread.reserve(PEEK_BYTES);
+            if self.stream.read_buf(&mut self.unread).await? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        Ok(&self.unread)
     }
 
     fn watch(&mut self, cx: &mut Context<'_>, written: Polled<usize>) -> Polled<usize> {
@@ -58,7 +74,13 @@ impl Drop for Socket {
 
 impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buf: &mut ReadBuf) -> Polled<()> {
-        Pin::new(&mut self.stream).poll_read(cx, buf)
+        if self.unread.is_empty() {
+            return Pin::new(&mut self.stream).poll_read(cx, buf);
+        }
+        let count = self.unread.len().min(buf.remaining());
+        buf.put_slice(&self.unread[..count]);
+        self.unread = self.unread[count..].to_vec();
+        Poll::Ready(Ok(()))
     }
 }
 

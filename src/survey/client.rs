@@ -13,10 +13,11 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 
 use crate::app::Channel;
-use crate::app::protocol::{PortClosed, Request};
+use crate::app::protocol::Request;
 use crate::gate::{BriefVerdict, SiteSummary};
 use crate::http::headers;
 use crate::policy::RunOptions;
+use crate::proxy::RunStatus;
 use crate::target::Target;
 
 const MAX_REDIRECTS: usize = 10;
@@ -115,7 +116,7 @@ impl GateClient {
 
     /// Returns when the journal has every fetch.
     pub async fn finish(mut self) -> Result<()> {
-        let closed: PortClosed = self.gate.call(&Request::ClosePort).await?;
+        let closed: RunStatus = self.gate.call(&Request::ClosePort).await?;
         closed.journal_problem.map_or(Ok(()), |problem| bail!(problem))
     }
 }

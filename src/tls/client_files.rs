@@ -18,13 +18,24 @@ pub struct ClientFiles {
     pub bundle: PathBuf,
     pub java_store: PathBuf,
     pub wgetrc: PathBuf,
+    /// Alone in its folder, as is the next.
+    pub php_ini: PathBuf,
+    pub python_hook: PathBuf,
+    pub node_hook: PathBuf,
 }
 
 impl ClientFiles {
     pub fn in_folder(folder: &Path) -> Self {
-        let [ca, bundle, java_store, wgetrc] = ["ca.pem", "bundle.pem", "bundle.jks", "wgetrc"]
-            .map(|name| folder.join("clients").join(name));
-        Self { ca, bundle, java_store, wgetrc }
+        let path = |name| folder.join("clients").join(name);
+        Self {
+            ca: path("ca.pem"),
+            bundle: path("bundle.pem"),
+            java_store: path("bundle.jks"),
+            wgetrc: path("wgetrc"),
+            php_ini: path("php/crawlgate.ini"),
+            python_hook: path("python/sitecustomize.py"),
+            node_hook: path("chromium.cjs"),
+        }
     }
 
     pub fn write(&self, ca: &[CertificateDer<'static>], extra_roots: &[PathBuf]) -> Result<()> {
@@ -33,11 +44,19 @@ impl ClientFiles {
             all.extend(read_certificates(path)?);
         }
         all.extend(SYSTEM.iter().filter(|root| !ca.contains(root)).cloned());
-        let wgetrc = format!("ca_certificate = {}\n", self.bundle.display());
+        let bundle = self.bundle.display();
+        // wget reads this in place of the system's file, and then reads the user's own.
+        let system = std::fs::read("/etc/wgetrc").unwrap_or_default();
+        let wgetrc = [system, format!("\nca_certificate = {bundle}\n").into()].concat();
+        let php_ini =
+            "curl.cainfo = ${CRAWLGATE_CA_BUNDLE}\nopenssl.cafile = ${CRAWLGATE_CA_BUNDLE}\n";
         for (path, content) in [
             (&self.bundle, Self::pem(&all).into_bytes()),
             (&self.java_store, java_key_store(&all)),
-            (&self.wgetrc, wgetrc.into_bytes()),
+            (&self.wgetrc, wgetrc),
+            (&self.php_ini, php_ini.into()),
+            (&self.python_hook, include_bytes!("../../templates/clients/sitecustomize.py").into()),
+            (&self.node_hook, include_bytes!("../../templates/clients/chromium.cjs").into()),
             (&self.ca, Self::pem(ca).into_bytes()),
         ] {
             let made = path.parent().map_or(Ok(()), std::fs::create_dir_all);

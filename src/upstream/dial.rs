@@ -71,7 +71,7 @@ impl Route {
             return Ok(Opened { stream: Box::new(stream), peer, ends_at_proxy: false });
         };
         let mut result = self.open_through(first, origin, tunnel).await;
-        let is_down = |error: &UpstreamError| error.kind == ErrorKind::ProxyDown;
+        let is_down = UpstreamError::is_proxy_down;
         if result.as_ref().is_err_and(is_down) {
             for proxy in proxies.others(first).into_iter().take(MAX_PROXIES_TRIED - 1) {
                 result = self.open_through(proxy, origin, tunnel).await;

@@ -19,6 +19,8 @@ pub enum ErrorKind {
     ProxyDown,
     /// An upstream proxy answered in the site's place.
     ProxyRefused,
+    /// An upstream proxy answered 407. Another of its pool is worth trying.
+    ProxyAuth,
     /// A reused connection broke before any answer, most likely because it was being closed.
     Stale,
     /// The client's own body broke off.
@@ -42,6 +44,10 @@ impl UpstreamError {
         Self::new(ErrorKind::Other, message)
     }
 
+    pub fn is_proxy_down(&self) -> bool {
+        matches!(self.kind, ErrorKind::ProxyDown | ErrorKind::ProxyAuth)
+    }
+
     pub fn is_guard(&self) -> bool {
         matches!(self.kind, ErrorKind::Private | ErrorKind::Loop)
     }
@@ -59,7 +65,7 @@ impl UpstreamError {
             ErrorKind::Timeout => {
                 "The limits are network.connect_timeout and network.read_timeout."
             }
-            ErrorKind::ProxyDown | ErrorKind::ProxyRefused => {
+            ErrorKind::ProxyDown | ErrorKind::ProxyRefused | ErrorKind::ProxyAuth => {
                 "This comes from the upstream proxy, not from the site."
             }
             ErrorKind::Loop | ErrorKind::Stale | ErrorKind::Client | ErrorKind::Other => "",

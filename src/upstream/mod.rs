@@ -23,7 +23,7 @@ pub use connection::{Peer, UpstreamConnection};
 pub use decode::{decode_start, decoder, gunzipped, read_decoded};
 pub use download::{Download, PolledFrame};
 pub use error::{ErrorKind, UpstreamError};
-pub use guard::OwnAddresses;
+pub use guard::{OwnAddresses, objection};
 pub use pool::Pool;
 pub use proxies::Proxies;
 pub use route::{Network, Route, RouteKey};

@@ -38,6 +38,7 @@ pub struct Proxies {
     pub(super) digest: u64,
     members: Vec<Arc<Proxy>>,
     next: AtomicUsize,
+    pub(super) wants_credentials: tokio::sync::OnceCell<bool>,
 }
 
 pub struct Proxy {
@@ -59,7 +60,13 @@ impl Proxies {
         // Vendors choose the country by the user name or the password.
         let all: Vec<_> = urls.iter().map(ProxyUrl::with_credentials).collect();
         let digest = xxhash_rust::xxh3::xxh3_64(all.join(" ").as_bytes());
-        Self { id: unique_id(), digest, members, next: AtomicUsize::new(0) }
+        Self {
+            id: unique_id(),
+            digest,
+            members,
+            next: AtomicUsize::new(0),
+            wants_credentials: Default::default(),
+        }
     }
 
     /// The next member that is not down, or just the next if all are.
@@ -102,7 +109,9 @@ impl Proxy {
 
     fn refused_with(&self, status: StatusCode) -> UpstreamError {
         if status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
-            self.down("it answered 407, so it does not accept the credentials")
+            let mut error = self.down("it answered 407, so it does not accept the credentials");
+            error.kind = ErrorKind::ProxyAuth;
+            error
         } else {
             self.refused(status)
         }

@@ -1,7 +1,7 @@
 //! The network as configured, and the route that one request takes through it.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -12,9 +12,11 @@ use super::error::Result;
 use super::keep_alive::IdleTimeouts;
 use super::proxies::unique_id;
 use super::{ErrorKind, OwnAddresses, Proxies, UpstreamError, guard};
-use crate::config::Settings;
+use crate::config::{ProxyUrl, Range, Settings};
 use crate::target::{Host, Origin};
 use crate::tls::OriginTls;
+
+const MAX_CLIENT_PROXIES: u64 = 10_000;
 
 pub struct Network {
     id: u32,
@@ -24,6 +26,8 @@ pub struct Network {
     pub(super) idle_timeouts: IdleTimeouts,
     dns: OnceLock<Dns>,
     proxies: HashMap<String, Arc<Proxies>>,
+    /// By URL with credentials, so that connections to each are reused.
+    client_proxies: moka::sync::Cache<String, Arc<Proxies>>,
 }
 
 impl Network {
@@ -35,9 +39,27 @@ impl Network {
             own,
             idle_timeouts: IdleTimeouts::default(),
             dns: OnceLock::new(),
+            client_proxies: moka::sync::Cache::new(MAX_CLIENT_PROXIES),
             proxies: pools.map(|it| (it.name.clone(), Arc::new(Proxies::new(&it.urls)))).collect(),
             settings,
         })
+    }
+
+    /// For a proxy that a scraper's own code names.
+    pub fn client_proxy(&self, url: &ProxyUrl) -> Arc<Proxies> {
+        let new = || Proxies::new(std::slice::from_ref(url)).into();
+        self.client_proxies.get_with(url.with_credentials(), new)
+    }
+
+    /// The private addresses that may be dialled. `allow_private` is a run's flag.
+    pub fn allowed_private(&self, allow_private: bool) -> &[Range] {
+        static ALL: LazyLock<[Range; 2]> =
+            LazyLock::new(|| ["0.0.0.0/0", "::/0"].map(|it| it.parse().expect("a valid range")));
+        if allow_private || self.settings.allow_all_private {
+            &*ALL
+        } else {
+            &self.settings.network.allow_private
+        }
     }
 
     pub(super) fn read_timeout(&self) -> Duration {
@@ -91,9 +113,15 @@ impl Route {
     }
 
     fn objection(&self, address: IpAddr) -> Option<&'static str> {
-        let settings = &self.network.settings;
-        let allow_all = self.allow_private || settings.allow_all_private;
-        if allow_all { None } else { guard::objection(address, &settings.network.allow_private) }
+        guard::objection(address, self.network.allowed_private(self.allow_private))
+    }
+
+    /// Whether its proxy answers 407. The first call finds out, by asking for a tunnel to `origin`.
+    pub async fn proxy_wants_credentials(&self, origin: &Origin) -> bool {
+        let Some(proxies) = &self.proxies else { return false };
+        let probe =
+            async || self.tunnel(origin).await.is_err_and(|it| it.kind == ErrorKind::ProxyAuth);
+        *proxies.wants_credentials.get_or_init(probe).await
     }
 
     pub fn may_reach(&self, address: IpAddr) -> bool {

@@ -71,11 +71,21 @@ fn pages_keep_their_pace_between_bursts() {
 
 #[test]
 #[ignore = "needs real clients: tests/clients/run"]
-fn on_http_nothing_marks_an_asset_so_each_is_paced() {
-    let delay = Duration::from_millis(100);
-    let (home, site) = (bursting(), gallery("http", delay));
-    assert_eq!(titles(&home, &[site.url("/a")]), [ASSETS.to_string()]);
-    assert_gaps(&sent_to(&home, &site), delay);
+fn a_flag_lets_assets_burst_on_http_too() {
+    let (home, site) = (Home::new(ONLY_THE_TEST_SITE), gallery("http", Duration::from_secs(3600)));
+    let ran = Ran::of(run_script(&home, &["--subresources", "burst"], SCRIPT).arg(site.url("/a")));
+    assert_eq!(ran.success().out.trim(), ASSETS.to_string());
+}
+
+#[test]
+#[ignore = "needs real clients: tests/clients/run"]
+fn assets_that_queue_are_named_once_and_are_no_failures() {
+    let (home, site) = (Home::new(ONLY_THE_TEST_SITE), gallery("https", Duration::from_secs(3600)));
+    // Playwright gives up on the page after 30 s.
+    let said = Ran::of(run_script(&home, &[], SCRIPT).arg(site.url("/a"))).err;
+    assert_eq!(said.matches("--subresources burst").count(), 1, "{said}");
+    assert!(said.find("--subresources") < said.find("Timeout"), "{said}");
+    assert!(said.contains("a browser left") && !said.contains("abandoned"), "{said}");
 }
 
 /// Accepts a WebSocket, and sends its first short message back (RFC 6455).

@@ -5,8 +5,10 @@ mod support;
 
 mod admin;
 mod browser;
+mod capture;
 mod clock;
 mod recipes;
 mod scrapy;
 mod tools;
 mod upstreams;
+mod waiting;

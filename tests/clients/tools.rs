@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::{env, fs};
 
 use serde_json::Value;
@@ -16,11 +17,54 @@ site = [
     { hosts = ['other.test'], pass_through = true },
 ]";
 
+/// A host of the test's own, which `isolate` has given a name. As on the web, it has ports 80 and 443,
+/// and the gate may dial it but not localhost.
+pub struct Web {
+    pub name: String,
+    pub address: String,
+}
+
+impl Web {
+    pub fn new() -> Self {
+        static NEXT: AtomicU8 = AtomicU8::new(1);
+        let number = NEXT.fetch_add(1, Relaxed);
+        Self { name: format!("{number}.new.test"), address: format!("127.0.1.{number}") }
+    }
+
+    /// Any other host is denied.
+    pub fn settings(&self) -> String {
+        let Self { name, address } = self;
+        format!(
+            "network = {{ allow_private = ['127.0.1.0/24'], resolve = {{ '{name}' = '{address}' }} }}
+            site = [{{ hosts = ['*'], deny = 'not part of the test' }}, {{ hosts = ['{name}'] }}]\n"
+        )
+    }
+
+    pub fn site(
+        &self,
+        scheme: &'static str,
+        answer: impl Fn(&Seen) -> Vec<u8> + Send + Sync + 'static,
+    ) -> Site {
+        let port = if scheme == "https" { 443 } else { 80 };
+        let mut site = Site::answering_at(&format!("{}:{port}", self.address), scheme, answer);
+        site.name = self.name.clone();
+        site
+    }
+
+    /// Answers anything but robots.txt with `page` and its path.
+    pub fn with_robots(&self, scheme: &'static str, robots: &'static str) -> Site {
+        self.site(scheme, move |seen| match seen.path() {
+            "/robots.txt" => ok(robots),
+            path => html(format!("page {path}")),
+        })
+    }
+}
+
 /// Ends a client that hangs.
-const TIME_LIMIT: [&str; 3] = ["timeout", "--kill-after=10", "300"];
+const TIME_LIMIT: [&str; 3] = ["timeout", "--kill-after=10", "100"];
 
 /// A path in the folder that `run` fills.
-fn installed(path: &str) -> PathBuf {
+pub fn installed(path: &str) -> PathBuf {
     let caches = env::var_os("XDG_CACHE_HOME")
         .filter(|it| !it.is_empty())
         .map_or_else(|| env::home_dir().unwrap().join(".cache"), PathBuf::from);
@@ -34,7 +78,7 @@ pub fn source(path: &str) -> PathBuf {
 }
 
 /// `crawlgate run`, up to the command.
-fn run(home: &Home, flags: &[&str]) -> Command {
+pub fn run(home: &Home, flags: &[&str]) -> Command {
     let mut command = home.command(&[&["run"], flags, &["--"], &TIME_LIMIT].concat());
     command.env("PYTHONDONTWRITEBYTECODE", "1").env("PYTHONUTF8", "1");
     command
@@ -47,22 +91,21 @@ pub fn run_scrapy(home: &Home, flags: &[&str]) -> Command {
     command
 }
 
-/// `crawlgate run FLAGS` of a script, such as `node/axios.js`.
+/// `crawlgate run FLAGS` of a script, such as `node/axios.js`. It may end in ` on node20` or ` on shell`,
+/// which is Chromium's headless shell.
 pub fn run_script(home: &Home, flags: &[&str], script: &str) -> Command {
+    let (script, variant) = script.split_once(" on ").unwrap_or((script, ""));
     let (mut command, path) = (run(home, flags), source(script));
+    let browser =
+        if variant == "shell" { "chromium/chromium-headless-shell" } else { "chromium/chromium" };
+    command.env("BROWSER", Path::new("/usr/lib").join(browser));
+    let node = installed(if variant == "node20" { "node20/bin/node" } else { "conda/bin/node" });
     match script.split_once('/').unwrap() {
         ("shell", _) => command.arg("sh").arg(path),
         ("python", _) => command.arg(installed("python/bin/python")).arg(path),
-        ("java", _) => command.arg("java").arg(path),
-        ("go", _) => command
-            .arg(installed("conda/bin/go"))
-            .arg("run")
-            .arg(path)
-            .env("GOCACHE", installed("go"))
-            .envs([("GOTOOLCHAIN", "local"), ("GOPROXY", "off"), ("CGO_ENABLED", "0")]),
-        ("node", name) => {
-            command.arg(installed("conda/bin/node")).arg(node_project(home).join(name))
-        }
+        (program @ ("java" | "php" | "perl"), _) => command.arg(program).arg(path),
+        ("go", _) => command.arg(installed("go-fetch")),
+        ("node", name) => command.arg(node).arg(node_project(home).join(name)),
         _ => panic!("nothing runs {script}"),
     };
     command

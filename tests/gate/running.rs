@@ -219,3 +219,52 @@ fn a_teammate_joins_with_one_line_and_only_with_the_right_ca_and_password() {
         assert!(ran.code == Some(2) && ran.err.contains(why), "{ran:?}");
     }
 }
+
+#[test]
+fn a_run_passes_a_host_through_unless_the_settings_deny_it() {
+    let home = Home::new("site = [{ hosts = ['other.test'], deny = 'asked to stop' }]");
+    let (run, site) = (
+        Run::start(&home, &["--pass-through", "*.test"]),
+        Site::with_robots("http", "User-agent: *\nDisallow: /"),
+    );
+    let outcomes =
+        ["site.test", "other.test"].map(|host| run.client.get(&site.url_at(host, "/a")).outcome());
+    assert_eq!(outcomes, ["200", "403 site_denied"]);
+    run.finish().success();
+}
+
+#[test]
+fn localhost_goes_direct_unless_the_gate_may_crawl_it() {
+    let home = Home::new("network.allow_private = []");
+    let no_proxy =
+        |flags: &[&str]| home.run(&[&["run"], flags, &["sh", "-c", "echo $no_proxy"]].concat()).out;
+    assert_eq!(
+        [no_proxy(&[]), no_proxy(&["--allow-private"])],
+        ["localhost,127.0.0.1,::1\n", "\n"]
+    );
+}
+
+#[test]
+fn a_stall_is_named_while_it_happens() {
+    let home = Home::new("");
+    let (slow, quick) = (Site::with_robots("http", HOURLY), Site::with_robots("http", ""));
+    let mut run = Run::start(&home, &[]);
+    run.client.get(&quick.url_at("other.test", "/"));
+    run.client.get(&slow.url("/"));
+    let held = [(); 4].map(|()| run.client.start("GET", &slow.url("/a")).unwrap());
+    run.wait_to_hear("4 of the scraper's 4 requests at once are waiting for site.test (4)");
+    drop(held);
+    run.finish().success();
+    assert_eq!(slow.pages().len(), 1);
+}
+
+#[test]
+fn a_clients_own_proxy_is_held_to_the_address_guard() {
+    let home = Home::new("network.allow_private = []");
+    let run = Run::start(&home, &[]);
+    let mut wire = run.client.connect();
+    // The preamble of a captured connection that was going to 127.0.0.1:8080.
+    wire.send([&[0xC6][..], &[0; 10], &[255, 255, 127, 0, 0, 1], &8080u16.to_be_bytes()].concat());
+    assert_eq!(wire.ask("GET http://site.test/ HTTP/1.1\r\n\r\n").outcome(), "403 private_address");
+    run.finish().success();
+}

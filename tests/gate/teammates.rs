@@ -29,12 +29,12 @@ fn purposes_from_any_source_bind_that_run_and_no_other_client() {
             assert_eq!(nameless.clone().as_crawler("prices:x").get(&page).outcome(), REFUSED);
             assert_eq!(gate.client().as_crawler("prices:x").get(&page).status(), 200);
         }
-        assert!(run.finish().success().err.contains("2 usage_reserved"));
+        assert!(run.finish().success().err.contains("4 usage_reserved"));
     }
 }
 
 #[test]
-fn purposes_add_to_the_gates_own_and_stand_in_for_no_password() {
+fn purposes_add_to_the_gates_own_and_the_run_gives_the_password_of_a_client_that_has_none() {
     let gate =
         Gate::start("crawler = [{ name = 'prices', password = 'pw', purposes = ['ai-train'] }]");
     let (teammate, url) = (Home::new(""), gate.join_url(&["--crawler", "prices"]));
@@ -45,7 +45,11 @@ fn purposes_add_to_the_gates_own_and_stand_in_for_no_password() {
             [(NO_TRAINING, 403), ("User-agent: *\nContent-Signal: search=no", 403), ("", 200)]
         {
             let site = Site::with_robots(scheme, robots);
-            assert_eq!(nameless.get(&site.url("/")).status(), 407);
+            assert_eq!(nameless.get(&site.url("/")).status(), status);
+            assert_eq!(
+                nameless.clone().as_crawler("prices:wrong").get(&site.url("/")).status(),
+                407
+            );
             assert_eq!(
                 nameless.clone().as_crawler("prices:pw").get(&site.url("/")).status(),
                 status
@@ -89,14 +93,12 @@ fn a_gate_that_cannot_take_purposes_is_not_used_without_them() {
     let ca = std::fs::read(gate.home.path("state/ca.pem")).unwrap();
     let old_gate = Site::answering("http", move |seen| match seen.path() {
         "/ca.pem" => ok(&ca),
-        "/counts" => ok("[]"),
         _ => respond("400 Bad Request", ""),
     });
     let url = gate.join_url(&[]).replace(&gate.address.to_string(), &old_gate.address.to_string());
     let run = |settings| Home::new(settings).run(&["run", "--gate", &url, "echo", "ran"]);
     let ran = run("identity.purposes = ['tdm']");
     assert!(ran.code == Some(2) && ran.err.contains("too old") && ran.out.is_empty(), "{ran:?}");
-    run("").success();
 
     let unknown = "GET /run HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: crawlgate\r\nCrawlgate-Run: {\"later\":1}\r\n\r\n";
     assert!(gate.client().connect().ask(unknown).text().contains("unknown field `later`"));

@@ -92,6 +92,8 @@ pub fn ok(body: impl AsRef<[u8]>) -> Vec<u8> {
 
 pub struct Site {
     pub address: SocketAddr,
+    /// The host in its URLs.
+    pub name: String,
     scheme: &'static str,
     log: Arc<Mutex<Vec<Seen>>>,
     is_stopped: Arc<AtomicBool>,
@@ -122,8 +124,16 @@ impl Site {
         scheme: &'static str,
         answer: impl Fn(&Seen) -> Vec<u8> + Send + Sync + 'static,
     ) -> Self {
+        Self::answering_at("127.0.0.1:0", scheme, answer)
+    }
+
+    pub fn answering_at(
+        address: &str,
+        scheme: &'static str,
+        answer: impl Fn(&Seen) -> Vec<u8> + Send + Sync + 'static,
+    ) -> Self {
         let tls = (scheme == "https").then(|| TestCa::shared().server());
-        Self::start("127.0.0.1:0", tls, move |seen, wire| {
+        Self::start(address, tls, move |seen, wire| {
             let answer = answer(seen);
             wire.send(&answer);
             let head = String::from_utf8_lossy(&answer[..answer.len().min(500)]);
@@ -143,6 +153,7 @@ impl Site {
         let scheme = if tls.is_some() { "https" } else { "http" };
         let site = Self {
             address: listener.local_addr().unwrap(),
+            name: "site.test".into(),
             scheme,
             log: Arc::default(),
             is_stopped: Arc::default(),
@@ -177,11 +188,14 @@ impl Site {
     }
 
     pub fn url(&self, path: &str) -> String {
-        self.url_at("site.test", path)
+        self.url_at(&self.name, path)
     }
 
     pub fn url_at(&self, host: &str, path: &str) -> String {
-        format!("{}://{host}:{}{path}", self.scheme, self.address.port())
+        match self.address.port() {
+            80 | 443 => format!("{}://{host}{path}", self.scheme),
+            port => format!("{}://{host}:{port}{path}", self.scheme),
+        }
     }
 
     pub fn log(&self) -> Vec<Seen> {

@@ -1,4 +1,4 @@
-// Fetch prints the body of each URL.
+// Fetch prints the body of each URL. Its transport, like any that is made by hand, uses no proxy.
 package main
 
 import (
@@ -9,8 +9,9 @@ import (
 )
 
 func main() {
+	client := http.Client{Transport: &http.Transport{ForceAttemptHTTP2: true}}
 	for _, url := range os.Args[1:] {
-		response, err := http.Get(url)
+		response, err := client.Get(url)
 		if err != nil {
 			log.Fatal(err)
 		}

@@ -1,11 +1,8 @@
-import { HttpCrawler, ProxyConfiguration } from "@crawlee/http";
+import { HttpCrawler } from "@crawlee/http";
 
+// The options let the test see a refusal, and a certificate that is not trusted.
 const crawler = new HttpCrawler({
-  // Without this, Crawlee goes direct.
-  proxyConfiguration: new ProxyConfiguration({ proxyUrls: [process.env.CRAWLGATE_PROXY] }),
   ignoreSslErrors: false,
-  navigationTimeoutSecs: 150,
-  // By default a 403 is taken for a block, and is retried in a new session.
   sessionPoolOptions: { blockedStatusCodes: [] },
   additionalMimeTypes: ["text/plain"],
   requestHandler: ({ body }) => console.log(body.toString()),

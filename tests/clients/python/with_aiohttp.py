@@ -5,8 +5,7 @@ import aiohttp
 
 
 async def main():
-    # Without trust_env, aiohttp goes direct.
-    async with aiohttp.ClientSession(trust_env=True) as session:
+    async with aiohttp.ClientSession() as session:
         for url in sys.argv[1:]:
             async with session.get(url) as response:
                 print(await response.text())

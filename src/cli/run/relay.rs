@@ -1,8 +1,9 @@
 //! A local port that forwards to the team's gate, and sends a run's options on each connection.
 //!
-//! A proxy URL could carry them only in its credentials, which some clients never send.
+//! A proxy URL could carry them only in its credentials, which some clients never send. Captured
+//! connections come here too.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
@@ -10,9 +11,8 @@ use anyhow::{Context, Result};
 use tokio::io::copy_bidirectional_with_sizes;
 use tokio::net::{TcpSocket, TcpStream};
 
-use super::remote::Remote;
-use super::{output, variables};
-use crate::config::ProxyUrl;
+use crate::cli::output;
+use crate::cli::remote::Remote;
 use crate::proxy::RemoteRunOptions;
 
 const MAX_BACKLOG: u32 = 4096;
@@ -26,10 +26,8 @@ struct Relay {
     warned: Once,
 }
 
-/// Returns the same gate at the port's address. The port stays open until the process ends.
-pub async fn start(gate: &Remote, options: RemoteRunOptions) -> Result<Remote> {
-    // Fail before the command starts if the gate rejects the options.
-    gate.connect_with(&options).await?;
+/// The port stays open until the process ends.
+pub fn start(gate: &Remote, options: RemoteRunOptions) -> Result<SocketAddr> {
     let listen = || {
         let socket = TcpSocket::new_v4()?;
         // Accepted sockets inherit this.
@@ -38,8 +36,7 @@ pub async fn start(gate: &Remote, options: RemoteRunOptions) -> Result<Remote> {
         socket.listen(MAX_BACKLOG)
     };
     let listener = listen().context("cannot open a port")?;
-    let credentials = gate.url.credentials.clone();
-    let url = ProxyUrl { credentials, ..variables::local_url(listener.local_addr()?) };
+    let address = listener.local_addr()?;
     let relay = Arc::new(Relay { gate: gate.clone(), options, warned: Once::new() });
     tokio::spawn(async move {
         loop {
@@ -52,7 +49,7 @@ pub async fn start(gate: &Remote, options: RemoteRunOptions) -> Result<Remote> {
             }
         }
     });
-    Ok(Remote { url, ..gate.clone() })
+    Ok(address)
 }
 
 impl Relay {
