@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use hyper::body::Incoming;
+use hyper::header::{CONNECTION, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode};
 use tracing::Instrument;
@@ -11,6 +12,7 @@ use tracing::Instrument;
 use super::client::{ClientConnection, ClientRequest};
 use super::response::ResponseBody;
 use super::{local_responses, relay, response_signals, tunnel};
+use crate::gate::is_asset;
 use crate::http::refusal::Refusal;
 use crate::target::Target;
 use crate::upstream::Upload;
@@ -63,5 +65,12 @@ async fn forward(
     }
     let mut response = context.send(head, target, upload).await?.map(ResponseBody::from);
     response_signals::check(context, target, &mut response).await?;
+    // Its browser may have closed meanwhile. Crawlee then keeps the socket, and cannot exit until the gate closes it.
+    if context.client.tunnel.is_none()
+        && !context.waited().is_zero()
+        && is_asset(target, &head.headers)
+    {
+        response.headers_mut().entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
+    }
     Ok(response)
 }

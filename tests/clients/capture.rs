@@ -198,3 +198,24 @@ fn a_proxy_in_the_scrapers_code_is_used_after_each_request_has_been_judged() {
         }
     }
 }
+
+#[test]
+#[ignore = "needs real clients: tests/clients/run"]
+fn progress_shows_on_a_terminal_only_while_the_command_is_silent() {
+    for (chatter, is_shown) in [(":", true), ("echo working", false)] {
+        let web = Web::new();
+        let (home, site) = (Home::new(&web.settings()), web.with_robots("http", ROBOTS));
+        home.write(
+            "command.sh",
+            format!(
+                "curl -so /dev/null {}; for _ in $(seq 40); do {chatter}; sleep 0.1; done",
+                site.url("/a")
+            ),
+        );
+        let screen = Ran::of(&mut home.shell(r#"script -qc "$0 run sh command.sh" /dev/null"#))
+            .success()
+            .out;
+        assert_eq!(screen.contains("0 waiting, 1 request allowed"), is_shown, "{screen:?}");
+        assert_eq!(screen.contains("\x1b[r"), is_shown, "the terminal gets its last row back");
+    }
+}
