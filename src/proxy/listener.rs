@@ -24,6 +24,7 @@ use crate::policy::RunOptions;
 const BACKLOG: u32 = 4096;
 /// After a failed accept, such as when file descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+const HANG_UP_TIME: Duration = Duration::from_millis(200);
 const MAX_REMOTE_RUNS: u64 = 10_000;
 /// A run asks for its status every second, unless it is suspended.
 const REMOTE_RUN_IDLE_TIME: Duration = Duration::from_hours(24);
@@ -78,6 +79,10 @@ impl Listener {
 
     /// Stops accepting, turns waiters away, and gives transfers up to `drain_timeout` to end.
     pub async fn close(&self, drain_timeout: Duration) {
+        // The clients of a run that has just ended are hanging up, and should be recorded as that.
+        if self.run.as_ref().is_some_and(|run| run.is_busy()) {
+            tokio::time::sleep(HANG_UP_TIME).await;
+        }
         self.is_closing.store(true, Ordering::Release);
         self.closing.cancel();
         self.tasks.close();

@@ -94,6 +94,10 @@ impl Run {
         activity.peak = activity.peak.max(activity.requests.len());
     }
 
+    pub(super) fn is_busy(&self) -> bool {
+        self.activity.lock().waiting().next().is_some()
+    }
+
     pub(super) fn set_waiting(&self, key: usize, is_waiting: bool) {
         if let Some(request) = self.activity.lock().requests.get_mut(&key) {
             request.is_waiting = is_waiting;
