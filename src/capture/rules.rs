@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::config::Range;
 use crate::upstream::objection;
 
+/// Of SOCKS, Squid, Privoxy and Tor. Such a proxy leads to the web even from a private address.
+const PROXY_PORTS: [u16; 5] = [1080, 3128, 8118, 9050, 9150];
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Rules {
     pub ports: Vec<u16>,
@@ -42,19 +45,24 @@ pub struct Findings {
 }
 
 impl Rules {
+    fn would_dial(&self, destination: SocketAddr) -> bool {
+        objection(destination.ip(), &self.allowed_private).is_none()
+    }
+
     /// Whether it is worth finding out what kind of socket this is.
     pub fn concerns(&self, destination: SocketAddr) -> bool {
-        objection(destination.ip(), &self.allowed_private).is_none()
+        (self.would_dial(destination) || PROXY_PORTS.contains(&destination.port()))
             && !self.gates.contains(&destination)
     }
 
     /// For a destination that `concerns` the gate.
-    pub fn action(&self, transport: Transport, port: u16) -> Action {
-        match (transport, self.ports.contains(&port)) {
+    pub fn action(&self, transport: Transport, destination: SocketAddr) -> Action {
+        let is_captured = self.ports.contains(&destination.port()) && self.would_dial(destination);
+        match (transport, is_captured) {
             (Transport::Tcp, true) => Action::Redirect,
             (Transport::Tcp, false) => Action::Report,
             // QUIC. Nobody serves it on 80, where programs connect by UDP to learn their own address.
-            (Transport::Udp, true) if port != 80 => Action::Refuse,
+            (Transport::Udp, true) if destination.port() != 80 => Action::Refuse,
             (Transport::Udp, _) => Action::Ignore,
         }
     }
@@ -78,6 +86,7 @@ mod tests {
             (Tcp, "[2606:4700::1]:80", Redirect),
             (Tcp, "10.9.0.1:8080", Redirect),
             (Tcp, "1.1.1.1:5432", Report),
+            (Tcp, "127.0.0.1:9050", Report),
             (Tcp, "10.0.0.1:443", Ignore),
             (Tcp, "127.0.0.1:8080", Ignore),
             (Tcp, "169.254.169.254:80", Ignore),
@@ -87,8 +96,7 @@ mod tests {
             (Udp, "8.8.8.8:80", Ignore),
         ] {
             let to: SocketAddr = destination.parse().unwrap();
-            let action =
-                if rules.concerns(to) { rules.action(transport, to.port()) } else { Ignore };
+            let action = if rules.concerns(to) { rules.action(transport, to) } else { Ignore };
             assert_eq!(action, expected, "{transport:?} {destination}");
         }
     }

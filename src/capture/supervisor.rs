@@ -106,7 +106,7 @@ impl Supervisor {
         if transport == Transport::Tcp && send_flags.is_some() && !is_fast_open {
             return None;
         }
-        match self.rules.action(transport, destination.port()) {
+        match self.rules.action(transport, destination) {
             Action::Ignore => None,
             Action::Report => {
                 if state.findings.direct.len() < MAX_PLACES {

@@ -74,6 +74,16 @@ async fn detect(socket: &mut Socket) -> io::Result<Protocol> {
         }
         socks::VERSION => {
             let socks::Request { host, port, credentials } = socks::accept(socket).await?;
+            // A client that has resolved the name itself gives it only to the site.
+            let host = match host.address() {
+                Some(_) if socket.peek(1).await?[0] == TLS_HANDSHAKE => {
+                    server_name(socket).await?.unwrap_or(host)
+                }
+                Some(_) if request_start(socket).await?.is_some() => {
+                    host_header(socket).await?.unwrap_or(host)
+                }
+                _ => host,
+            };
             Protocol::Tunnel(proxy(ProxyKind::Socks5h, credentials), host, port)
         }
         b'A'..=b'Z' => match request_start(socket).await? {
@@ -96,6 +106,21 @@ async fn request_start(socket: &mut Socket) -> io::Result<Option<Vec<u8>>> {
             b'A'..=b'Z' | b'-' => {}
             _ => break,
         }
+    }
+    Ok(None)
+}
+
+/// The Host of an HTTP/1 request, which stays unread.
+async fn host_header(socket: &mut Socket) -> io::Result<Option<Host>> {
+    let mut seen = 0;
+    while seen < MAX_HELLO_BYTES {
+        let start = socket.peek(seen + 1).await?;
+        if let Some(end) = memchr::memmem::find(start, b"\r\n\r\n") {
+            let head = String::from_utf8_lossy(&start[..end]).to_lowercase();
+            let value = head.lines().find_map(|line| line.strip_prefix("host:"));
+            return Ok(value.and_then(|it| Some(Host::with_port(it.trim()).ok()?.0)));
+        }
+        seen = start.len();
     }
     Ok(None)
 }

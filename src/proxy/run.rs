@@ -36,6 +36,7 @@ struct Activity {
     /// The most that have been open at once, which is the scraper's concurrency.
     peak: usize,
     hosts: HashSet<Host>,
+    has_browser: bool,
     dropped_assets: u64,
     failed_handshakes: BTreeMap<HandshakeFailure, (u64, String)>,
 }
@@ -90,6 +91,7 @@ impl Run {
         if activity.hosts.len() < MAX_HOSTS && !activity.hosts.contains(&request.host) {
             activity.hosts.insert(request.host.clone());
         }
+        activity.has_browser |= request.is_asset;
         activity.requests.insert(key, request);
         activity.peak = activity.peak.max(activity.requests.len());
     }
@@ -119,7 +121,12 @@ impl Run {
     }
 
     pub(super) fn count_handshake(&self, failure: HandshakeFailure, host: &Host) {
-        let failures = &mut self.activity.lock().failed_handshakes;
+        let activity = &mut *self.activity.lock();
+        // A browser that has loaded a page trusts the gate, and drops handshakes that it no longer needs.
+        if failure == HandshakeFailure::Closed && activity.has_browser {
+            return;
+        }
+        let failures = &mut activity.failed_handshakes;
         if failures.len() < MAX_HOSTS || failures.contains_key(&failure) {
             failures.entry(failure).or_insert_with(|| (0, host.to_string())).0 += 1;
         }

@@ -139,6 +139,10 @@ async fn serve_tls(client: ClientConnection, host: &Host, io: impl Io) {
     };
     let handshake = async {
         let mut tls = acceptor.accept(io).await?;
+        // Clients that speak HTTP/2 send an alert, and a browser opens connections that it never uses.
+        if tls.get_ref().1.alpn_protocol() == Some(b"h2") {
+            return Ok(tls);
+        }
         match timeout(VERIFY_TIME, tls.fill_buf()).await {
             Ok(Ok([])) => Err(io::ErrorKind::UnexpectedEof.into()),
             Ok(Err(error)) => Err(error),

@@ -160,6 +160,7 @@ fn a_proxy_in_the_scrapers_code_is_used_after_each_request_has_been_judged() {
     for (scheme, script) in [
         ("http", "python/own_proxy.py"),
         ("socks5h", "python/own_proxy.py"),
+        ("socks5", "python/own_proxy.py"),
         ("http", "node/playwright-proxy.js"),
     ] {
         let (web, exit) = (Web::new(), Web::new());

@@ -268,3 +268,16 @@ fn a_clients_own_proxy_is_held_to_the_address_guard() {
     assert_eq!(wire.ask("GET http://site.test/ HTTP/1.1\r\n\r\n").outcome(), "403 private_address");
     run.finish().success();
 }
+
+#[test]
+fn nohup_and_a_shells_loop_work_as_they_do_without_run() {
+    use std::os::unix::process::ExitStatusExt;
+    let home = Home::new("");
+    let line = r#"nohup "$0" run sh -c 'kill -HUP $PPID $$; echo survived'"#;
+    assert_eq!(Ran::of(&mut home.shell(line)).success().out, "survived\n");
+    // Under a parent that ignores SIGINT, the command cannot die of it.
+    let interrupted = |mut command: Command| {
+        command.args(["sh", "-c", "kill -INT $$"]).status().unwrap().signal()
+    };
+    assert_eq!(interrupted(home.command(&["run"])), interrupted(Command::new("env")));
+}

@@ -30,8 +30,12 @@ pub async fn run(
     variables: Variables,
     capture: Option<&Capture>,
 ) -> io::Result<ExitStatus> {
-    let signals = SIGNALS.map(|it| signal(SignalKind::from_raw(it.as_raw())));
-    let mut signals = signals.into_iter().collect::<io::Result<Vec<_>>>()?;
+    // Catching a signal that `nohup` has had ignored would make the command die of it.
+    let ignored = ignored_signals();
+    let is_ignored = |it: Signal| it != Signal::CHILD && ignored & 1 << (it.as_raw() - 1) != 0;
+    let caught: Vec<_> = SIGNALS.into_iter().filter(|&it| !is_ignored(it)).collect();
+    let signals = caught.iter().map(|it| signal(SignalKind::from_raw(it.as_raw())));
+    let mut signals = signals.collect::<io::Result<Vec<_>>>()?;
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).envs(variables);
     let child = Pid::from_child(&match capture {
@@ -41,7 +45,7 @@ pub async fn run(
     // The relay needs many sockets. Raised after the spawn, so that the command keeps its own limit.
     crate::util::descriptors::raise_limit();
     loop {
-        match SIGNALS[select_all(signals.iter_mut().map(|it| Box::pin(it.recv()))).await.1] {
+        match caught[select_all(signals.iter_mut().map(|it| Box::pin(it.recv()))).await.1] {
             // Under capture, the command's orphans are this process's children too.
             Signal::CHILD => {
                 while let Some((ended, status)) = wait(WaitOptions::NOHANG)? {
@@ -55,6 +59,13 @@ pub async fn run(
             received => _ = kill_process(child, received),
         }
     }
+}
+
+/// A bit for each signal. Only Linux says.
+fn ignored_signals() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    mask.and_then(|it| u64::from_str_radix(it.trim(), 16).ok()).unwrap_or(0)
 }
 
 pub fn is_in_foreground() -> bool {

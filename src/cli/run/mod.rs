@@ -9,6 +9,7 @@ mod summary;
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::net::Ipv4Addr;
+use std::os::unix::process::ExitStatusExt;
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
@@ -77,6 +78,7 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
         ended = child::run(&args.command, variables.concat(), capture.as_ref()) => ended,
         never = watcher.watch(&session, channel.as_mut()) => match never {},
     };
+    let was_interrupted = ended.as_ref().is_ok_and(|it| it.signal() == Some(Signal::INT.as_raw()));
     let findings = capture.map(Capture::finish);
     let status = match watcher.has_gate_stopped {
         true => Err(anyhow!("the gate stopped before the command ended")),
@@ -86,7 +88,10 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
     let log_suffix = if is_remote { ", on the gate's machine" } else { &global.flags() };
     let accounted = status.and_then(|status| {
         if ended.is_ok() {
-            watcher.print_hints(&status.hints);
+            // Its clients have hung up because of that, and not for a timeout.
+            if !was_interrupted {
+                watcher.print_hints(&status.hints);
+            }
             let run = Circumstances {
                 findings: findings.as_ref(),
                 direct_localhost,
@@ -100,6 +105,10 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
     let code = child::exit_code(&args.command[0], ended);
     if let Err(error) = &accounted {
         warn(format!("{error:#}"));
+    }
+    if was_interrupted {
+        // A shell ends its loop only if the command has died of the signal.
+        signal_hook::low_level::emulate_default_handler(Signal::INT.as_raw())?;
     }
     Ok(ExitCode::from(if code == 0 && accounted.is_err() { FAILED } else { code }))
 }

@@ -107,7 +107,7 @@ fn bypasses(findings: &Findings) -> impl Iterator<Item = String> {
             .map(|same| format!("{} more on port {}", same.len(), same[0])),
     );
     let direct = (!places.is_empty()).then(|| {
-        format!("reached directly, not through the gate: {}. If one is a site or a proxy, add its port to run.capture_ports", places.join(", "))
+        format!("reached directly, not through the gate: {}. If one is a site or a proxy, add its port to run.capture_ports, and for a private address, --allow-private", places.join(", "))
     });
     let unreadable = findings.unreadable.iter().map(|program| {
         format!(
@@ -120,7 +120,7 @@ fn bypasses(findings: &Findings) -> impl Iterator<Item = String> {
 fn nothing_came(run: &Circumstances) -> String {
     let mut line = String::from("nothing came through the gate");
     if run.findings.is_none() {
-        line += ". Connections were not captured, so a client that ignores the proxy variables went direct, as aiohttp and Node 20 do";
+        line += ". Connections were not captured, so a client that ignores the proxy variables, as aiohttp and Node 20 do, was not seen by this run";
     }
     if run.direct_localhost && !run.is_remote {
         line += ". localhost goes direct, unless you add --allow-private";
