@@ -104,7 +104,8 @@ impl Source {
         let mut settings: Settings = toml::from_str(text).map_err(|error| {
             let offset = error.span().unwrap_or_default().start;
             let is_about = |key| offset_of(text, key) == Some(offset);
-            let message = with_likely_fix(error.message(), is_about);
+            let message = odd_space(text, offset)
+                .unwrap_or_else(|| with_likely_fix(error.message(), is_about));
             self.locate(text, Problem(Location::Offset(offset), message))
         })?;
         let folder = self.file.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
@@ -263,6 +264,14 @@ fn offset_of(text: &str, dotted_key: &str) -> Option<usize> {
     let mut keys = dotted_key.split('.');
     let first = document.get_ref().get(keys.next()?)?;
     Some(keys.try_fold(first, |value, key| value.get_ref().get(key))?.span().start)
+}
+
+/// Text pasted from a page often has no-break spaces, which look right and are not TOML.
+fn odd_space(text: &str, offset: usize) -> Option<String> {
+    let line = text.lines().nth(text.get(..offset)?.matches('\n').count())?;
+    let before_text = line.split(['"', '\'', '#']).next()?;
+    let space = before_text.chars().find(|it| it.is_whitespace() && !it.is_ascii())?;
+    Some(format!("U+{:04X} is not a plain space: type the line's spaces again", u32::from(space)))
 }
 
 /// Adds a likely fix to a message from serde or toml. `is_about` says whether it concerns a given key.

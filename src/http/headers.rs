@@ -10,6 +10,8 @@ use hyper::header::{
 };
 
 const MAX_RETRY_AFTER: Duration = Duration::from_hours(24);
+/// No site asks for a wait of 31 years, so a larger number is a Unix time.
+const EARLIEST_UNIX_TIME: Duration = Duration::from_secs(1_000_000_000);
 
 pub fn text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
     headers.get(name)?.to_str().ok().map(str::trim)
@@ -114,12 +116,15 @@ pub fn date(headers: &HeaderMap, name: impl AsHeaderName) -> Option<SystemTime> 
     httpdate::parse_http_date(text(headers, name)?).ok()
 }
 
-/// A response's `Retry-After`. A date is read against its `Date`, as the site's clock may be off.
+/// A response's `Retry-After`. A time is read against its `Date`, as the site's clock may be off.
 pub fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     let until =
         |at: SystemTime| at.duration_since(date(headers, DATE).unwrap_or(now)).unwrap_or_default();
-    let asked =
-        seconds(text(headers, RETRY_AFTER)?).or_else(|| date(headers, RETRY_AFTER).map(until))?;
+    let asked = match seconds(text(headers, RETRY_AFTER)?) {
+        Some(number) if number > EARLIEST_UNIX_TIME => until(SystemTime::UNIX_EPOCH + number),
+        Some(wait) => wait,
+        None => until(date(headers, RETRY_AFTER)?),
+    };
     Some(asked.min(MAX_RETRY_AFTER))
 }
 
@@ -137,18 +142,21 @@ mod tests {
     }
 
     #[test]
-    fn retry_after_is_seconds_or_a_date_on_the_sites_clock() {
+    fn retry_after_is_seconds_or_a_time_on_the_sites_clock() {
         for (value, expected) in [
             ("120", Some(120)),
             ("99999999999999999999999", Some(86_400)),
-            ("Sun, 06 Nov 1994 08:50:07 GMT", Some(30)),
+            ("Fri, 01 Jan 2027 00:00:30 GMT", Some(30)),
             ("Sun, 06 Nov 1994 08:00:00 GMT", Some(0)),
+            ("1798761640", Some(40)),
+            ("1798761599", Some(0)),
+            ("1000000000", Some(86_400)),
             ("-5", None),
             ("soon", None),
         ] {
             let mut headers = HeaderMap::new();
             headers.insert("retry-after", value.parse().unwrap());
-            headers.insert("date", "Sun, 06 Nov 1994 08:49:37 GMT".parse().unwrap());
+            headers.insert("date", "Fri, 01 Jan 2027 00:00:00 GMT".parse().unwrap());
             let found = retry_after(&headers, SystemTime::now());
             assert_eq!(found, expected.map(Duration::from_secs), "{value}");
         }
