@@ -10,6 +10,7 @@ use super::driver::{Admitted, Driver};
 use super::{Client, RequestContext, headers};
 use crate::cache::{CacheTransaction, Filling, Outcome, ResponseAction, Stored};
 use crate::http::refusal::Refusal;
+use crate::pacing::Permit;
 use crate::policy::Caller;
 use crate::target::Target;
 use crate::upstream::{Download, ErrorKind, Upload, UpstreamError};
@@ -57,8 +58,10 @@ impl<C: Client> RequestContext<C> {
             cache.on_request(request.headers_mut(), connection.peer.address);
             self.peer = connection.peer.clone();
 
-            let answer =
-                connection.exchange(&worker.pool, target, request, || self.on_sent()).await;
+            let is_timed = self.permit.as_ref().is_some_and(Permit::keeps_a_gap);
+            let answer = connection
+                .exchange(&worker.pool, target, request, is_timed, || self.on_sent())
+                .await;
             let may_retry = can_repeat && self.attempts < MAX_ATTEMPTS;
             let response = match answer {
                 // The site closed an idle connection just as it was used. The repeat needs a new slot.

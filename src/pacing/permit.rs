@@ -49,6 +49,11 @@ impl Permit {
         self.site.pace()
     }
 
+    /// Whether a gap is measured from the moment that it is written.
+    pub fn keeps_a_gap(&self) -> bool {
+        self.domain.is_some() || !self.pace().longest().is_zero()
+    }
+
     pub fn is_at(&self, key: &str) -> bool {
         self.site.is_at(key)
     }

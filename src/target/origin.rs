@@ -148,7 +148,7 @@ struct Parts {
 
 impl Origin {
     pub fn new(scheme: Scheme, host: Host, port: u16) -> Self {
-        let mut text = format!("{}{host}", scheme.prefix());
+        let mut text = [scheme.prefix(), host.as_str()].concat();
         if port != scheme.default_port() {
             _ = write!(text, ":{port}");
         }

@@ -31,11 +31,14 @@ const KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
 impl UpstreamConnection {
     /// Sends a request, calls `written`, and waits for the head of the answer.
     /// The connection goes back to `pool` when the body has been read.
+    ///
+    /// Unless it `is_timed`, an HTTP/2 request may wait a moment to share its write with others.
     pub async fn exchange(
         mut self: Box<Self>,
         pool: &Arc<Pool>,
         target: &Target,
         mut request: Request<Upload>,
+        is_timed: bool,
         written: impl FnOnce(),
     ) -> Result<Response<Download>> {
         self.address_to(target, &mut request);
@@ -47,7 +50,9 @@ impl UpstreamConnection {
             Protocol::Http1(sender, _) => Either::Left(sender.send_request(request)),
             Protocol::Http2(connection) => {
                 let response = connection.sender.send_request(request);
-                connection.flush();
+                if is_timed {
+                    connection.flush();
+                }
                 Either::Right(response)
             }
         }));

@@ -18,11 +18,16 @@ const MAX_ORIGINS: u64 = 100_000;
 const REMEMBER_FOR: Duration = Duration::from_hours(1);
 
 /// The timeouts that have been observed. All workers share them.
-pub struct IdleTimeouts(Cache<Origin, Duration>);
+pub struct IdleTimeouts(Cache<Origin, Duration, foldhash::fast::RandomState>);
 
 impl Default for IdleTimeouts {
     fn default() -> Self {
-        Self(Cache::builder().max_capacity(MAX_ORIGINS).time_to_live(REMEMBER_FOR).build())
+        Self(
+            Cache::builder()
+                .max_capacity(MAX_ORIGINS)
+                .time_to_live(REMEMBER_FOR)
+                .build_with_hasher(Default::default()),
+        )
     }
 }
 

@@ -7,7 +7,9 @@ use std::time::Duration;
 pub fn printable(text: &str) -> Cow<'_, str> {
     let is_unsafe =
         |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if !text.contains(is_unsafe) {
+    // With no early exit, the compiler checks many bytes at once.
+    let is_plain_ascii = text.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~'));
+    if is_plain_ascii || !text.contains(is_unsafe) {
         return text.into();
     }
     let mut escaped = String::with_capacity(text.len());
@@ -23,7 +25,7 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 
 /// One word for a POSIX shell, whatever it holds.
 pub fn shell_word(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
+    ["'", &text.replace('\'', r"'\''"), "'"].concat()
 }
 
 /// A duration to the precision a person wants: `250 ms`, `1.5 s`, `3 h`.

@@ -214,7 +214,7 @@ impl RobotsTxt {
 
     fn cite(&self, rule: &Rule) -> Citation {
         let key = if rule.allow { "Allow: " } else { "Disallow: " };
-        Citation { rule: format!("{key}{}", self.quote(&rule.value)), line: rule.line }
+        Citation { rule: [key, &self.quote(&rule.value)].concat(), line: rule.line }
     }
 
     pub(crate) fn has_statements(&self) -> bool {
