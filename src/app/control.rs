@@ -77,6 +77,7 @@ pub async fn serve(app: Arc<App>, stream: UnixStream) {
 impl Session {
     async fn answer(&mut self, request: Request, channel: &mut Channel) -> io::Result<()> {
         let app = &self.app;
+        let is_connected = app.gate.pacer.cut_off().is_none();
         match request {
             Request::Status => channel.reply(status(app).map(Ok)).await,
             Request::GiveWay => channel.reply(ready(app.stop_if_idle_for(Duration::ZERO))).await,
@@ -92,6 +93,15 @@ impl Session {
             Request::SiteSummary { options, origin, is_audit } => {
                 channel.reply(self.summary(options, &origin, is_audit)).await
             }
+            Request::Deny { domain, why, length } => {
+                let denied = app.gate.deny(domain, why, length).map(|it| (it, is_connected));
+                channel.reply(ready(denied)).await
+            }
+            Request::Lift { domain } => {
+                let lifted = app.gate.lift(&domain).map(|it| (it, is_connected));
+                channel.reply(ready(lifted)).await
+            }
+            Request::Denials => channel.reply(ready(Ok(app.gate.denials()))).await,
             Request::CacheStatus => channel.reply(cache_status(&app.gate)).await,
             Request::Purge { what } => channel.reply(purge(&app.gate, what)).await,
             Request::Resume { host } => {

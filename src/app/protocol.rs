@@ -5,6 +5,7 @@
 //! to show that it is alive.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +13,7 @@ use crate::config::Source;
 use crate::policy::RunOptions;
 
 /// Raised with any change here, since a gate can outlive the binary that started it.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
@@ -38,6 +39,12 @@ pub enum Request {
     SiteSummary { options: RunOptions, origin: String, is_audit: bool },
     /// Answered with how much of a pause was left, if any.
     Resume { host: String },
+    /// Answered with the `Denial`, and whether the fleet, if any, can be told now.
+    Deny { domain: String, why: String, length: Option<Duration> },
+    /// Answered with a wider `Denial` that still holds, if any, and the same.
+    Lift { domain: String },
+    /// Answered with each `Denial` in force.
+    Denials,
     /// Answered with `CacheStatus`.
     CacheStatus,
     /// A URL, a host, or `None` for everything. Answered with the number of responses deleted.

@@ -92,7 +92,7 @@ impl App {
             tracing::warn!("the new {key} takes effect only after a restart");
         }
         let settings = Arc::new(settings);
-        let network = Arc::new(Network::new(settings.clone(), old.network.own.clone())?);
+        let network = Arc::new(Network::new(settings.clone(), Some(&old.network))?);
         ClientFiles::in_folder(self.state.path())
             .write(&self.gate.certificates.authority.chain, &settings.tls.extra_roots)?;
         self.gate.pacer.regroup(&settings);

@@ -19,7 +19,7 @@ use crate::admin::Admin;
 use crate::cache::Cache;
 use crate::config::{self, Listen, Settings, Source};
 use crate::fleet::Fleet;
-use crate::gate::{Gate, Workers};
+use crate::gate::{Gate, Workers, stored_denials};
 use crate::journal::Journal;
 use crate::pacing::Pacer;
 use crate::policy::Policy;
@@ -78,7 +78,8 @@ impl App {
         crate::util::descriptors::raise_limit();
         let state = StateDir::new(&settings.state_dir);
         let settings = Arc::new(settings);
-        let network = Arc::new(Network::new(settings.clone(), Arc::default())?);
+        let network = Arc::new(Network::new(settings.clone(), None)?);
+        network.denials.merge(&stored_denials(&state.denials())?, jiff::Timestamp::now());
         let authority = Authority::open(&settings.tls, state.path())?;
         ClientFiles::in_folder(state.path()).write(&authority.chain, &settings.tls.extra_roots)?;
         let to_stdout = settings.journal.stdout && role == Role::Serving;
@@ -97,7 +98,15 @@ impl App {
             .await
             .with_context(|| format!("cannot use {}", state.cache().display()))?;
         let certificates = CertCache::new(authority)?;
-        let gate = Arc::new(Gate::new(policy, pacer, certificates, journal, store, cache));
+        let gate = Arc::new(Gate::new(
+            policy,
+            pacer,
+            certificates,
+            journal,
+            store,
+            cache,
+            state.denials(),
+        ));
         if let Some(fleet) = fleet {
             let gate = gate.clone();
             tokio::spawn(async move {
@@ -110,6 +119,8 @@ impl App {
             while !fleet.is_up() && Instant::now() < deadline {
                 tokio::time::sleep(Duration::from_millis(5)).await;
             }
+            // The fleet's denials have come with that, and must be in force before any request.
+            tokio::task::yield_now().await;
         }
         let workers = Workers::start(&gate)?;
         let control = socket::listen(&state)?;

@@ -223,7 +223,7 @@ async fn a_hit_in_memory_puts_off_eviction_from_disk_with_one_write() {
     put_page(&cache, "http://cold.test/");
     cache.in_memory(Url::hash_of(&hot)).unwrap()[0].touched_at.store(0, Relaxed);
 
-    let network = Network::new(settings, Arc::default()).unwrap().into();
+    let network = Network::new(settings, None).unwrap().into();
     let scope = CacheScope {
         identity: 0,
         route: &Route { network, proxies: None, allow_private: false, http2: false },

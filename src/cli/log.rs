@@ -177,5 +177,8 @@ fn write_row(out: &mut impl Write, record: &Record, zone: &TimeZone) -> io::Resu
     if let Some(what) = record.reason.map(Reason::name).or(exception).or(repeated) {
         write!(out, "  {} {}", paint(colour, printable(what)), printable(&record.why()))?;
     }
+    if !record.blocked.is_empty() {
+        write!(out, "  {} {}", paint(Colour::Yellow, "blocked"), printable(&record.blocked))?;
+    }
     writeln!(out)
 }

@@ -6,6 +6,7 @@ mod cache;
 mod check;
 mod completions;
 mod config;
+mod deny;
 mod env;
 mod identity_args;
 mod local;
@@ -66,6 +67,8 @@ enum Command {
     Report(report::Args),
     /// End a host's pause, and fetch its robots.txt afresh. A 404 then ends its rules at once
     Resume(resume::Args),
+    /// Stop all traffic to a domain at once, end that, or list the domains that are stopped
+    Deny(deny::Args),
     /// Show the response cache's size and hit rate, or purge it
     Cache(cache::Args),
     /// Show or export the CA that clients must trust for https
@@ -170,6 +173,7 @@ impl Command {
             Self::Log(args) => log::execute(args, global).await,
             Self::Report(args) => report::execute(args, global).await,
             Self::Resume(args) => resume::execute(args, global).await,
+            Self::Deny(args) => deny::execute(args, global).await,
             Self::Cache(args) => cache::execute(args, global).await,
             Self::Ca(args) => ca::execute(args, global).await,
             Self::Completions(args) => completions::execute(args),

@@ -24,6 +24,7 @@ const SETTABLE: &[(&str, Setter)] = settable![
     listen, state_dir, mode, require_review, identity.user_agent, identity.purposes, clients.allow,
     robots.ttl, robots.timeout, robots.retry, robots.hold, robots.when_unreachable,
     pacing.default_delay, pacing.max_in_flight, pacing.max_wait, pacing.backoff,
+    pacing.domain_delay, pacing.latency_factor,
     network.allow_private, network.connect_timeout, network.read_timeout, network.via,
     network.nameservers, network.resolve, tls.extra_roots, tls.ca_cert, tls.ca_key,
     signals.training_crawlers, signals.input_crawlers,

@@ -87,6 +87,11 @@ impl fmt::Display for Hours {
     }
 }
 
+pub fn end_of_day(zone: &TimeZone, now: Timestamp) -> Timestamp {
+    let tomorrow = zone.to_datetime(now).date().tomorrow();
+    tomorrow.and_then(|day| zone.to_timestamp(day.into())).unwrap_or(Timestamp::MAX)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,6 +2,7 @@
 
 mod cluster_url;
 mod environment;
+mod host_index;
 mod hours;
 mod load;
 mod proxy_url;
@@ -12,7 +13,7 @@ mod validate;
 mod values;
 
 pub use cluster_url::ClusterUrl;
-pub use hours::Hours;
+pub use hours::{Hours, end_of_day};
 pub use load::{ConfigError, Source};
 pub use proxy_url::{ProxyKind, ProxyUrl};
 pub use purposes::{Purpose, Purposes};

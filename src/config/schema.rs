@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
-use super::sites::{Site, SiteIndex};
+use super::host_index::HostIndex;
+use super::sites::Site;
 use super::values::{Address, AgentName, ConfigDuration, FieldName, Range, Secret, Size};
-use super::values::{HostName, Listen, UserAgent};
+use super::values::{HostName, HostPattern, Listen, UserAgent};
 use super::{ClusterUrl, ProxyUrl, Purpose};
 
 /// Declares a table of settings, each with its default.
@@ -55,7 +57,9 @@ table!(Settings {
     #[serde(rename = "upstream", skip_serializing_if = "Vec::is_empty")]
     upstreams: Vec<Spanned<Upstream>> = Vec::new(),
     #[serde(skip)]
-    site_index: SiteIndex = SiteIndex::default(),
+    site_index: HostIndex = HostIndex::default(),
+    #[serde(skip)]
+    has_shared_pace: bool = false,
     /// `--allow-private`.
     #[serde(skip)]
     allow_all_private: bool = false,
@@ -114,7 +118,15 @@ table!(Pacing {
     max_in_flight: NonZeroU32 = NonZeroU32::new(2).expect("not zero"),
     max_wait: ConfigDuration = ConfigDuration::seconds(120),
     backoff: ConfigDuration = ConfigDuration::seconds(10),
+    domain_delay: Option<ConfigDuration> = None,
+    latency_factor: f64 = 2.0,
 });
+
+impl Pacing {
+    pub fn domain_delay(&self) -> Duration {
+        self.domain_delay.map_or(self.default_delay.0 / 4, |it| it.0)
+    }
+}
 
 table!(Network {
     allow_private: Vec<Range> = Vec::new(),
@@ -217,6 +229,18 @@ pub struct Crawler {
     pub upstream: Option<String>,
     #[serde(default)]
     pub subresources: Subresources,
+    pub weight: Option<NonZeroU32>,
+    pub daily_limit: Option<NonZeroU32>,
+    pub hosts: Option<Vec<HostPattern>>,
+    #[serde(skip)]
+    pub(super) host_index: HostIndex,
+}
+
+impl Crawler {
+    /// Whether its `hosts` let it fetch from this one.
+    pub fn may_fetch(&self, host: &str) -> bool {
+        self.hosts.is_none() || self.host_index.covering(host).is_some()
+    }
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -271,15 +295,5 @@ impl Settings {
 
     pub fn has_passwords(&self) -> bool {
         self.crawlers().any(|crawler| crawler.password.is_some())
-    }
-
-    /// The entry whose pattern fits the host most closely.
-    pub fn site(&self, host: &str) -> Option<&Site> {
-        self.site_index.find(host).map(|at| self.sites[at].get_ref())
-    }
-
-    /// The name under which a host is paced: its own, unless it shares a pace.
-    pub fn pace_key<'a>(&'a self, host: &'a str) -> &'a str {
-        self.site(host).and_then(Site::shared_key).unwrap_or(host)
     }
 }

@@ -3,13 +3,14 @@
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
-use foldhash::HashMap;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
-use super::Hours;
-use super::values::{ConfigDuration, Day, HostPattern, PathPattern};
+use super::hours::end_of_day;
+use super::values::{Bandwidth, ConfigDuration, Day, HostPattern, PathPattern};
+use super::{Hours, Settings};
+use crate::target::site_name;
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a [[site]] entry")]
@@ -21,6 +22,7 @@ pub struct Site {
     pub shared_pace: bool,
     pub hours: Option<Hours>,
     pub daily_limit: Option<NonZeroU32>,
+    pub bandwidth: Option<Bandwidth>,
     pub deny: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub pass_through: bool,
@@ -55,11 +57,6 @@ pub struct Permission {
 }
 
 impl Site {
-    /// The name under which its hosts are paced together, if they are.
-    pub fn shared_key(&self) -> Option<&str> {
-        self.shared_key.as_deref()
-    }
-
     /// The zone in which this site's days begin and end.
     fn zone(&self) -> &TimeZone {
         static UTC: TimeZone = TimeZone::UTC;
@@ -67,8 +64,7 @@ impl Site {
     }
 
     pub fn end_of_day(&self, now: Timestamp) -> Timestamp {
-        let tomorrow = self.zone().to_datetime(now).date().tomorrow();
-        tomorrow.and_then(|day| self.zone().to_timestamp(day.into())).unwrap_or(Timestamp::MAX)
+        end_of_day(self.zone(), now)
     }
 
     /// The permission, through the whole of its last day.
@@ -77,29 +73,29 @@ impl Site {
     }
 }
 
-/// Finds an entry with one look-up per label of the host, however many entries there are.
-#[derive(Debug, Default)]
-pub struct SiteIndex {
-    exact: HashMap<String, usize>,
-    /// Keyed by what follows the `*`: `.example.com`, or nothing for `*` alone.
-    by_suffix: HashMap<String, usize>,
-}
-
-impl SiteIndex {
-    /// Returns the entry that already had this pattern, if one did.
-    pub(super) fn insert(&mut self, pattern: &HostPattern, entry: usize) -> Option<usize> {
-        match pattern.0.strip_prefix('*') {
-            Some(suffix) => self.by_suffix.insert(suffix.into(), entry),
-            None => self.exact.insert(pattern.0.clone(), entry),
-        }
+impl Settings {
+    /// The entry that decides for a host: the one that fits it, or its twin, most closely.
+    pub fn site(&self, host: &str) -> Option<&Site> {
+        self.site_index.covering(host).map(|at| self.sites[at].get_ref())
     }
 
-    pub(super) fn find(&self, host: &str) -> Option<usize> {
-        let exact = self.exact.get(host);
-        if exact.is_some() || self.by_suffix.is_empty() {
-            return exact.copied();
+    /// The entry for the host's own name, for what a twin does not share.
+    pub fn site_as_written(&self, host: &str) -> Option<&Site> {
+        self.site_index.matching(host).map(|at| self.sites[at].get_ref())
+    }
+
+    /// The entry whose pace the host shares. Twins always get the same one.
+    pub fn shared_site(&self, host: &str) -> Option<&Site> {
+        if !self.has_shared_pace {
+            return None;
         }
-        let suffixes = host.match_indices('.').map(|(at, _)| &host[at..]);
-        suffixes.chain([""]).find_map(|suffix| self.by_suffix.get(suffix)).copied()
+        let shared = |host: &str| self.site(host).filter(|site| site.shared_pace);
+        let name = site_name(host);
+        shared(name).or_else(|| shared(&format!("www.{name}")))
+    }
+
+    /// The name under which a host is paced: that of its site, unless it shares a pace.
+    pub fn pace_key<'a>(&'a self, host: &'a str) -> &'a str {
+        self.shared_site(host).and_then(|it| it.shared_key.as_deref()).unwrap_or(site_name(host))
     }
 }

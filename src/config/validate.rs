@@ -40,11 +40,19 @@ pub fn check_and_index(settings: &mut Settings) -> Result<(), Problem> {
         let crawler = entry.get_ref();
         check_name(&crawler.name, &mut names).map_err(Problem::of(entry))?;
         check_upstream(settings, &crawler.upstream).map_err(Problem::of(entry))?;
+        let message = "`hosts` needs at least one host: leave it out to allow every host";
+        ensure(crawler.hosts.as_ref().is_none_or(|it| !it.is_empty()), message)
+            .map_err(Problem::of(entry))?;
     }
     for entry in &settings.sites {
         let site = entry.get_ref();
         check_site(site).map_err(Problem::of(entry))?;
         check_upstream(settings, &site.upstream).map_err(Problem::of(entry))?;
+    }
+    for crawler in settings.crawlers.iter_mut().map(Spanned::get_mut) {
+        for pattern in crawler.hosts.iter().flatten() {
+            crawler.host_index.insert(pattern, 0, true);
+        }
     }
     index_sites(settings)
 }
@@ -70,6 +78,9 @@ fn check_limits(settings: &Settings) -> Result<(), Problem> {
     }
     if robots.ttl.0 > Duration::from_hours(24) {
         return wrong("robots.ttl", "can be \"24h\" at most, as RFC 9309 asks");
+    }
+    if !(0.0..=100.0).contains(&settings.pacing.latency_factor) {
+        return wrong("pacing.latency_factor", "must be a number from 0 to 100");
     }
     if settings.journal.max_size.0 < 64 << 10 {
         return wrong("journal.max_size", "must be at least \"64KiB\"");
@@ -147,6 +158,7 @@ fn check_site(site: &Site) -> Result<(), String> {
         ("shared_pace", site.shared_pace),
         ("hours", site.hours.is_some()),
         ("daily_limit", site.daily_limit.is_some()),
+        ("bandwidth", site.bandwidth.is_some()),
         ("permission", site.permission.is_some()),
     ];
     match rules.iter().find(|(_, set)| *set && site.pass_through) {
@@ -160,13 +172,14 @@ fn index_sites(settings: &mut Settings) -> Result<(), Problem> {
         let problem = Problem::of(entry);
         let site = entry.get_mut();
         for pattern in &site.hosts {
-            let earlier = settings.site_index.insert(pattern, at);
+            let earlier = settings.site_index.insert(pattern, at, !site.pass_through);
             if earlier.is_some_and(|other| other != at) {
                 let message = format!("`{pattern}` is in an earlier [[site]] too: merge the two");
                 return Err(problem(message));
             }
         }
         if site.shared_pace {
+            settings.has_shared_pace = true;
             let first = site.hosts.iter().map(|pattern| &pattern.0).min();
             site.shared_key = first.map(|first| format!("{first} (shared)"));
         }

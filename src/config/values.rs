@@ -66,7 +66,7 @@ impl<'de, T: FromStr<Err: fmt::Display>> Visitor<'de> for Parsed<T> {
 }
 
 serde_as_text!(ConfigDuration, Listen, Range, Address, HostName, HostPattern, PathPattern);
-serde_as_text!(Size, Day, UserAgent, AgentName, FieldName, Secret);
+serde_as_text!(Size, Bandwidth, Day, UserAgent, AgentName, FieldName, Secret);
 
 /// Prints a wrapper as its first field.
 macro_rules! display_as_inner {
@@ -142,6 +142,35 @@ impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let steps = (self.0.trailing_zeros() / 10).min(4);
         write!(f, "{}{}", self.0 >> (10 * steps), ["B", "KiB", "MiB", "GiB", "TiB"][steps as usize])
+    }
+}
+
+/// What may be read in each second.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Bandwidth(pub Size);
+
+impl FromStr for Bandwidth {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let amount =
+            text.trim().strip_suffix(['s', 'S']).and_then(|it| it.trim_end().strip_suffix('/'));
+        // As a size, "Mb" is megabytes, and as a rate people mean megabits by it.
+        let is_in_bits = |it: &str| {
+            let it = it.trim_end();
+            it.ends_with("bit") || it.ends_with('b') && it.contains(char::is_uppercase)
+        };
+        match amount.filter(|it| !is_in_bits(it)).map(str::parse) {
+            Some(Ok(size @ Size(1024..))) => Ok(Self(size)),
+            Some(Ok(_)) => Err("a bandwidth must be at least \"1KiB/s\"".into()),
+            _ => Err(format!("`{text}` is not a rate in bytes: write it like \"2MiB/s\"")),
+        }
+    }
+}
+
+impl fmt::Display for Bandwidth {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/s", self.0)
     }
 }
 

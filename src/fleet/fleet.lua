@@ -129,8 +129,31 @@ function operations.join(server, new_token, may_found, has_leapt, has_evicted)
   return { redis.call("HGET", state_key, "token"), suspects_eviction and "1" or "0" }
 end
 
--- Returns the living gates, whether an old one runs, and each piece of news since `cursor`.
-function operations.beat(cursor, evicts_only_volatile)
+-- Of two denials of one domain, the later is kept. An `expires` of 0 is never.
+function operations.deny(domain, changed_at, expires, text)
+  local denials = read("denials") or {}
+  if not denials[domain] or denials[domain].changed_at < tonumber(changed_at) then
+    denials[domain] = { changed_at = tonumber(changed_at), expires = tonumber(expires), text = text }
+    for name, denial in pairs(denials) do
+      denials[name] = (denial.expires == 0 or denial.expires > now) and denial or nil
+    end
+    write("denials", denials)
+    redis.call("HSET", state_key, "denials version", whole(now) .. " " .. domain)
+  end
+  return {}
+end
+
+-- Their version, and unless the gate knows that one, all of them as a JSON array.
+local function denials_since(known_version)
+  local version, texts = redis.call("HGET", state_key, "denials version") or "", {}
+  for _, denial in pairs(version ~= known_version and read("denials") or {}) do
+    texts[#texts + 1] = denial.text
+  end
+  return version, "[" .. table.concat(texts, ",") .. "]"
+end
+
+-- Returns the living gates, whether an old one runs, the denials, and each piece of news since `cursor`.
+function operations.beat(cursor, evicts_only_volatile, denials_version)
   local gates, names = living_gates(), {}
   gates[gate] = now + ALIVE
   -- This write shows whether the server is full. One that is must still be tidied.
@@ -149,9 +172,10 @@ function operations.beat(cursor, evicts_only_volatile)
   for name in pairs(gates) do
     names[#names + 1] = name
   end
-  local reply = redis.call("ZRANGEBYSCORE", news_key, "(" .. cursor, "+inf")
-  table.insert(reply, 1, yield_to_old_gates() and "1" or "0")
-  table.insert(reply, 1, table.concat(names, " "))
+  local reply = { table.concat(names, " "), yield_to_old_gates() and "1" or "0", denials_since(denials_version) }
+  for _, news in ipairs(redis.call("ZRANGEBYSCORE", news_key, "(" .. cursor, "+inf")) do
+    reply[#reply + 1] = news
+  end
   return reply
 end
 
@@ -167,6 +191,7 @@ local function keep(record, time)
 end
 
 local function stamp(record, gaps, time)
+  record.after_robots_txt = nil
   for number, delay in pairs(gaps) do
     record.stamps[number] = math.max(record.stamps[number] or 0, time)
     keep(record, time + delay + HOUR)
@@ -224,14 +249,18 @@ end
 
 -- What the records say together.
 local function combine(records)
-  local host = { stamps = {}, open = {}, line = {}, in_flight = 0, pause = 0 }
+  local host = { stamps = {}, open = {}, line = {}, in_flight = 0, pause = 0, turn = 0, feedback = "", feedback_at = 0 }
   local is_counted = {}
   local function note(number, time)
     host.stamps[number] = math.max(host.stamps[number] or 0, time)
   end
   for _, record in pairs(records) do
     settle(record)
-    host.pause = math.max(host.pause, record.pause or 0)
+    host.pause, host.turn = math.max(host.pause, record.pause or 0), math.max(host.turn, record.turn or 0)
+    host.after_robots_txt = record.after_robots_txt
+    if record.feedback and record.feedback_at > host.feedback_at then
+      host.feedback, host.feedback_at = record.feedback, record.feedback_at
+    end
     for number, time in pairs(record.stamps) do
       note(number, time)
     end
@@ -281,7 +310,8 @@ local function set_count(record, day, count)
 end
 
 -- Returns "go", "wait" or "spent"; how long from now; when to ask again; and today's count.
-function operations.lease(names, number, gap_text, max_in_flight, has_more, limit, own_day, own_count)
+-- With "go" come the site's feedback and its age.
+function operations.lease(names, number, gap_text, max_in_flight, has_more, limit, own_day, own_count, weight, page_of)
   yield_to_old_gates()
   local records, gaps = read_records(names), parse_gaps(gap_text)
   local host, since = combine(records), tonumber(redis.call("HGET", state_key, "since"))
@@ -290,49 +320,59 @@ function operations.lease(names, number, gap_text, max_in_flight, has_more, limi
     return { "spent", "0", "0", whole(count) }
   end
 
-  -- Gates take turns: of those that are due, the one that has waited longest goes.
+  -- Gates take turns by weight, as crawlers do in one gate. Of those that are due, the lowest turn goes.
   local own_place = gate .. " " .. gap_text
   local time, longest, is_unsure = due(host, gaps, since)
-  local waiting_since, ahead, rivals = host.line[own_place] and host.line[own_place].since or now, 0, 0
+  local place = host.line[own_place] or { since = now, turn = host.turn + 1 / weight }
+  local next_place = { since = now, turn = math.max(host.turn, place.turn) + 1 / weight }
+  local ahead, ahead_next, rivals = 0, 0, 0
   for id, other in pairs(host.line) do
     if id ~= own_place and due(host, other.gaps, since) <= time then
-      rivals, ahead = rivals + 1, ahead + (other.since < waiting_since and 1 or 0)
+      local is_ahead = other.turn < place.turn or other.turn == place.turn and other.since < place.since
+      rivals, ahead = rivals + 1, ahead + (is_ahead and 1 or 0)
+      ahead_next = ahead_next + (other.turn <= next_place.turn and 1 or 0)
     end
   end
+  -- At a domain, a host's page shares the slot of its robots.txt.
+  if page_of ~= "0" and host.after_robots_txt == page_of and not is_unsure then
+    time, ahead, rivals = now, 0, 0
+  end
   local free = max_in_flight - host.in_flight
-  local function stand_in_line(record, from, back_at)
-    record.line[own_place] = { since = from, expires = back_at + GRACE, gaps = gaps }
+  local function stand_in_line(record, at, back_at)
+    record.line[own_place] = { since = at.since, turn = at.turn, expires = back_at + GRACE, gaps = gaps }
     keep(record, back_at + HOUR)
   end
 
   if time > now + EARLY or is_unsure or free <= ahead or ahead > 0 and longest > 0 then
     local back_at = math.max(time + ahead * longest - EARLY / 4, now + (free > 0 and EARLY / 4 or EARLY))
     update(records, function(record)
-      stand_in_line(record, waiting_since, back_at)
+      stand_in_line(record, place, back_at)
     end)
     return { "wait", whole(back_at - now), "0", whole(count) }
   end
   local is_shared = has_more == "1" and longest > 0 and rivals > 0
-  local back_at = is_shared and time + (rivals + 1) * longest - EARLY / 4 or now
+  local back_at = is_shared and time + (ahead_next + 1) * longest - EARLY / 4 or now
   count = count + (limit ~= "0" and 1 or 0)
   update(records, function(record)
     record.leases[gate .. " " .. number], record.line[own_place] = { starts = time, gaps = gaps }, nil
+    record.turn = rivals > 0 and math.max(host.turn, place.turn) or host.turn
     keep(record, time + longest + HOUR)
     if limit ~= "0" then
       set_count(record, day, count)
     end
     if is_shared then
-      stand_in_line(record, now, back_at)
+      stand_in_line(record, next_place, back_at)
     end
   end)
-  return { "go", whole(time - now), whole(back_at - now), whole(count) }
+  return { "go", whole(time - now), whole(back_at - now), whole(count), host.feedback, whole(now - host.feedback_at) }
 end
 
-function operations.sent(names, number, gap_text, ago)
+function operations.sent(names, number, gap_text, ago, robots_txt_of, has_ended)
   local id, gaps = gate .. " " .. number, parse_gaps(gap_text)
   update(read_records(names), function(record)
     stamp(record, gaps, now - ago)
-    record.leases[id] = record.leases[id] and {}
+    record.after_robots_txt = robots_txt_of ~= "0" and robots_txt_of or nil
+    record.leases[id] = has_ended ~= "1" and record.leases[id] and {} or nil
   end)
   return {}
 end
@@ -349,7 +389,7 @@ function operations.done(names, number, counted_day)
   return {}
 end
 
-function operations.pause(names, key, left, backoff, url)
+function operations.pause(names, key, left, backoff, url, cause)
   local records, time = read_records(names), now + left
   for _, record in pairs(records) do
     time = math.max(time, record.pause or 0)
@@ -358,8 +398,31 @@ function operations.pause(names, key, left, backoff, url)
     record.pause, record.paused_at = time, now
     keep(record, time + SECOND)
   end)
-  announce(table.concat({ "pause", whole(time), backoff, url, key }, " "))
+  announce(table.concat({ "pause", whole(time), backoff, url, key }, " ") .. "\n" .. cause)
   return {}
+end
+
+function operations.feedback(names, text)
+  update(read_records(names), function(record)
+    record.feedback, record.feedback_at = text, now
+    keep(record, now + DAY)
+  end)
+  return {}
+end
+
+-- Returns how long it is until the time that was booked is over.
+function operations.book(names, time)
+  local records, from = read_records(names), 0
+  for _, record in pairs(records) do
+    from = math.max(from, record.booked_until or 0)
+  end
+  -- Timers fire late, and a transfer may make up for a little of that.
+  from = from + EARLY > now and from or now
+  update(records, function(record)
+    record.booked_until = from + time
+    keep(record, from + time + SECOND)
+  end)
+  return { whole(math.max(from + time - now, 0)) }
 end
 
 function operations.count(names, own_day, own_count)

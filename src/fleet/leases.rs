@@ -19,13 +19,37 @@ pub struct LeaseRequest {
     pub max_in_flight: u32,
     /// Whether others are waiting at this gate, for whom it should keep a place in line.
     pub has_more: bool,
+    /// Of all the crawlers that are waiting at this gate.
+    pub weight: u64,
+    pub pairing: Option<Pairing>,
     /// The daily limit, the end of the day in seconds, and this gate's idea of the count.
     pub quota: Option<(u32, i64, u32)>,
 }
 
+/// At a domain, a host's robots.txt and its next page share one slot, if nothing comes between
+/// them. Each holds a hash of the host.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Pairing {
+    RobotsTxt(u64),
+    Page(u64),
+}
+
+impl Pairing {
+    pub fn robots_txt(self) -> Option<u64> {
+        if let Self::RobotsTxt(host) = self { Some(host) } else { None }
+    }
+}
+
 pub enum Offer {
-    /// The lease, when to request the next one, and the day's count.
-    Go(Lease, Instant, u32),
+    Go {
+        lease: Box<Lease>,
+        /// When to request the next one.
+        ask_again: Instant,
+        /// The day's count.
+        count: u32,
+        /// What was last given to `publish_feedback`, and its age.
+        feedback: (String, Duration),
+    },
     Wait(Instant),
     Spent(u32),
 }
@@ -42,11 +66,13 @@ pub struct Lease {
     pub window: Range<Instant>,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct SharedPause {
     pub left: Duration,
     pub backoff: Duration,
     pub url_hash: u64,
+    /// As JSON.
+    pub cause: String,
 }
 
 fn gap_text(gaps: &[(u64, Duration)]) -> String {
@@ -62,7 +88,7 @@ fn lines(names: &[String]) -> String {
 impl Fleet {
     pub async fn lease(self: &Arc<Self>, request: LeaseRequest) -> Result<Offer, Unavailable> {
         self.check()?;
-        let LeaseRequest { names, gaps, max_in_flight, has_more, quota } = request;
+        let LeaseRequest { names, gaps, max_in_flight, has_more, weight, pairing, quota } = request;
         let (limit, day, count) = quota.unwrap_or_default();
         let sent = Instant::now();
         // Made before the call, so that a request which is dropped meanwhile frees its lease.
@@ -77,7 +103,19 @@ impl Fleet {
         };
         let Lease { names, number, gaps, gate, .. } = &lease;
         let more = u8::from(has_more);
-        let arguments = arguments![names, number, gaps, max_in_flight, more, limit, day, count];
+        let page_of = if let Some(Pairing::Page(host)) = pairing { host } else { 0 };
+        let arguments = arguments![
+            names,
+            number,
+            gaps,
+            max_in_flight,
+            more,
+            limit,
+            day,
+            count,
+            weight,
+            page_of
+        ];
         let reply = self.call("lease", gate.clone(), None, arguments).await?;
         let answered = Instant::now();
         let verdict = text(&reply, 0);
@@ -86,7 +124,9 @@ impl Fleet {
         if verdict == "go" {
             // The server ran between `sent` and `answered`, so this lies within its own window.
             lease.window = answered + ahead..sent + ahead + WINDOW;
-            return Ok(Offer::Go(lease, sent + micros(text(&reply, 2)), count));
+            let ask_again = sent + micros(text(&reply, 2));
+            let feedback = (text(&reply, 4).into(), micros(text(&reply, 5)));
+            return Ok(Offer::Go { lease: lease.into(), ask_again, count, feedback });
         }
         lease.number = 0;
         Ok(if verdict == "spent" { Offer::Spent(count) } else { Offer::Wait(answered + ahead) })
@@ -102,9 +142,25 @@ impl Fleet {
     pub fn publish_pause(&self, key: &str, names: &[String], pause: SharedPause) {
         if self.is_up() {
             let [left, backoff] = [pause.left, pause.backoff].map(|it| it.as_micros());
-            let arguments = arguments![lines(names), key, left, backoff, pause.url_hash];
+            let arguments =
+                arguments![lines(names), key, left, backoff, pause.url_hash, pause.cause];
             self.send("pause", self.gate(), None, arguments);
         }
+    }
+
+    /// The server keeps the text, and gives it to the next gate that gets a lease.
+    pub fn publish_feedback(&self, names: &[String], feedback: &str) {
+        if self.is_up() {
+            self.send("feedback", self.gate(), None, arguments![lines(names), feedback]);
+        }
+    }
+
+    /// Books `time` of a site's bandwidth, and returns how long it is until that time is over.
+    pub async fn book(&self, names: &[String], time: Duration) -> Result<Duration, Unavailable> {
+        let reply = self
+            .call("book", self.gate(), None, arguments![lines(names), time.as_micros()])
+            .await?;
+        Ok(micros(text(&reply, 0)))
     }
 
     /// Never lowers a count.
@@ -120,10 +176,15 @@ impl Fleet {
 }
 
 impl Lease {
-    pub fn confirm(&mut self) {
+    /// `robots_txt_of` is as in `Pairing`. Unless it `stays_in_flight`, the lease ends here.
+    pub fn confirm(&mut self, robots_txt_of: Option<u64>, stays_in_flight: bool) {
         self.counted_day = None;
-        let arguments = arguments![self.names, self.number, self.gaps, 0];
+        let (host, has_ended) = (robots_txt_of.unwrap_or_default(), u8::from(!stays_in_flight));
+        let arguments = arguments![self.names, self.number, self.gaps, 0, host, has_ended];
         self.fleet.send("sent", self.gate.clone(), None, arguments);
+        if !stays_in_flight {
+            self.number = 0;
+        }
     }
 }
 

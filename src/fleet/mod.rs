@@ -13,6 +13,6 @@ mod session;
 mod unavailable;
 
 pub use copies::Claimed;
-pub use leases::{Lease, LeaseRequest, Offer, SharedPause};
+pub use leases::{Lease, LeaseRequest, Offer, Pairing, SharedPause};
 pub use session::{Event, Fleet};
 pub use unavailable::Unavailable;

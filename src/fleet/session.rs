@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use arc_swap::ArcSwap;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use jiff::Timestamp;
 use redis::aio::MultiplexedConnection;
 use redis::{Cmd, cmd};
 use tokio::sync::{mpsc, oneshot};
@@ -36,6 +37,8 @@ pub enum Event {
     Pause(String, SharedPause),
     /// The host, and the key that it is paced under.
     Resume(String, String),
+    /// Every denial that the fleet knows of, as a JSON array.
+    Denials(String),
 }
 
 type Arguments = Vec<Vec<u8>>;
@@ -85,6 +88,8 @@ struct ConnectionTask {
     script: String,
     /// The server's time when events were last read.
     cursor: u64,
+    /// The version of the denials that was last read.
+    denials_version: String,
     /// The last reading of the server's clock on this connection.
     reading: Option<Reading>,
     /// Set from a leap of the server's clock until the next join reports it.
@@ -94,6 +99,12 @@ struct ConnectionTask {
     /// Whether an outage has been logged, and its end has not.
     is_logged_as_down: bool,
 }
+
+/// Arguments of any types that print.
+macro_rules! arguments {
+    ($($argument:expr),*) => { Vec::from([$($argument.to_string().into_bytes()),*]) };
+}
+pub(super) use arguments;
 
 pub(super) fn text(reply: &Reply, at: usize) -> &str {
     reply.get(at).and_then(|bytes| str::from_utf8(bytes).ok()).unwrap_or_default()
@@ -144,6 +155,7 @@ impl Fleet {
             token_file,
             script: String::new(),
             cursor: 0,
+            denials_version: String::new(),
             reading: None,
             has_leapt: false,
             has_left: false,
@@ -198,17 +210,24 @@ impl Fleet {
         reply.ok_or_else(|| self.liveness.load().cause)
     }
 
+    /// The server keeps the latest text for each domain, until that expires.
+    pub fn publish_denial(
+        &self,
+        domain: &str,
+        changed_at: Timestamp,
+        expires: Option<Timestamp>,
+        text: &str,
+    ) {
+        let expires = expires.map_or(0, Timestamp::as_microsecond);
+        let arguments = arguments![domain, changed_at.as_microsecond(), expires, text];
+        self.send("deny", self.gate(), None, arguments);
+    }
+
     /// Frees this gate's slots at once, after every call that is already queued.
     pub async fn leave(&self) {
         _ = self.call("leave", self.gate(), None, Vec::new()).await;
     }
 }
-
-/// Arguments of any types that print.
-macro_rules! arguments {
-    ($($argument:expr),*) => { Vec::from([$($argument.to_string().into_bytes()),*]) };
-}
-pub(super) use arguments;
 
 impl ConnectionTask {
     async fn run(mut self, mut calls: mpsc::UnboundedReceiver<Call>) {
@@ -361,13 +380,18 @@ impl ConnectionTask {
         let began = Instant::now();
         let trusted_until = self.connector.primary_at(server).await? + TRUST;
         ensure!(began < trusted_until, Unavailable::NoSentinel);
-        let arguments = arguments![self.cursor, u8::from(server.evicts_only_volatile())];
+        let evicts_only_volatile = u8::from(server.evicts_only_volatile());
+        let arguments = arguments![self.cursor, evicts_only_volatile, self.denials_version];
         let beat = self.command("beat", gate, None, &arguments);
         let reply = self.accept(perform(beat, server.connection.clone()).await)?;
         let now = self.reading.map_or(0, |it| it.time.as_micros() as u64);
         let is_catching_up = self.cursor == 0;
         self.cursor = now;
-        let events = (2..reply.len()).map(|at| text(&reply, at));
+        if text(&reply, 2) != self.denials_version {
+            self.denials_version = text(&reply, 2).into();
+            _ = self.events.send(Event::Denials(text(&reply, 3).into()));
+        }
+        let events = (4..reply.len()).map(|at| text(&reply, at));
         for event in events.filter_map(|text| Event::parse(text, gate, now, is_catching_up)) {
             _ = self.events.send(event);
         }
@@ -409,11 +433,13 @@ impl Event {
         if kind == "resume" {
             return Some(Self::Resume(if is_old { "" } else { first }.into(), rest.into()));
         }
-        let (url_hash, key) = rest.split_once(' ')?;
+        let (url_hash, rest) = rest.split_once(' ')?;
+        let (key, cause) = rest.split_once('\n')?;
         let pause = SharedPause {
             left: Duration::from_micros(time.saturating_sub(now)),
             backoff: micros(first),
             url_hash: url_hash.parse().ok()?,
+            cause: cause.into(),
         };
         (!is_old || !pause.left.is_zero()).then(|| Self::Pause(key.into(), pause))
     }

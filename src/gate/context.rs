@@ -4,21 +4,21 @@ use std::borrow::{Borrow, Cow};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hyper::{HeaderMap, Method, Response, StatusCode, Version};
+use hyper::{HeaderMap, Method, StatusCode, Version};
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
 use tracing::{Span, debug, debug_span, field};
 
 use super::admission::State;
-use super::{Waits, Worker};
+use super::in_flight::UnreadPage;
+use super::{RecentSites, Waits, Worker};
 use crate::cache::{Outcome, SessionOwner};
 use crate::http::refusal::{Reason, Refusal};
 use crate::journal::{Decision, Id, Record, Time};
 use crate::pacing::{Permit, now};
 use crate::policy::{Caller, PolicyRequest, Verdict};
-use crate::target::Target;
 use crate::upstream::Peer;
-use crate::util::text::{format_duration, printable};
+use crate::util::text::printable;
 
 const MAX_SIGNALS: usize = 20;
 
@@ -53,6 +53,11 @@ pub trait Client: Send + Sync + Sized + 'static {
     /// The owner of the cookies that the cache replays to this client.
     fn session_owner(self: &Arc<Self>) -> SessionOwner {
         Arc::downgrade(self) as SessionOwner
+    }
+
+    /// `None` for a client that is never refused at once, however far off its slot is.
+    fn recent_sites(_identity: &Self::Identity) -> Option<&RecentSites> {
+        None
     }
 
     /// The request has begun or ended a wait.
@@ -92,7 +97,11 @@ pub struct RequestContext<C: Client> {
     sent_at: Option<Timestamp>,
     /// How many times it has been written to the site.
     pub(super) attempts: u32,
+    /// The gap that it was sent with, which the site's answers may have made longer than its pace.
+    gap: Duration,
     pub status: Option<StatusCode>,
+    pub(super) blocked: Option<String>,
+    pub(super) unread_page: Option<Box<UnreadPage>>,
     pub bytes: u64,
     pub cache: Option<Outcome>,
     /// How it ended. `None` means that the client left.
@@ -129,7 +138,10 @@ impl<C: Client> RequestContext<C> {
             peer: Peer::default(),
             sent_at: None,
             attempts: 0,
+            gap: Duration::ZERO,
             status: None,
+            blocked: None,
+            unread_page: None,
             bytes: 0,
             cache: None,
             outcome: None,
@@ -190,33 +202,9 @@ impl<C: Client> RequestContext<C> {
         self.client.on_sent();
         if let Some(permit) = &mut self.permit {
             permit.stamp();
+            self.gap = permit.site().map(|it| it.gap()).unwrap_or_default();
         }
         debug!(address = self.peer.address.map(field::display), attempt = self.attempts, "sent");
-    }
-
-    /// Pauses the host if its answer asks for that.
-    pub(super) fn on_response<B>(&self, caller: &Caller, target: &Target, response: &Response<B>) {
-        let (gate, settings) = (&self.client.worker().gate, &caller.policy.settings);
-        let (status, host) = (response.status(), target.origin.host().as_str());
-        debug!(status = status.as_u16(), "answered");
-        if let Some(sent_at) = self.sent_at.filter(|_| !caller.is_gate) {
-            let latency = sent_at.duration_until(Timestamp::now());
-            gate.metrics.origin_latency.observe(latency.as_secs_f64().max(0.0));
-        }
-        let pause = match &self.permit {
-            Some(permit) => {
-                let url = (target.origin.as_str(), target.path_and_query().as_str());
-                permit.site().answered(status, response.headers(), url, settings.pacing.backoff.0)
-            }
-            None if caller.is_gate && self.peer.own_answer(response).is_none() => {
-                gate.pacer.answered(settings.pace_key(host), host, status, response.headers())
-            }
-            None => None,
-        };
-        if let Some(pause) = pause {
-            let length = format_duration(pause);
-            tracing::warn!("{host} answered {}: paused for {length}", status.as_u16());
-        }
     }
 
     fn decision(&self) -> (Decision, Option<Reason>, &str) {
@@ -270,10 +258,14 @@ impl<C: Client> RequestContext<C> {
             group: verdict.group.as_deref().unwrap_or_default().into(),
             robots_sha256: file.map_or("", |it| &it.answer.sha256).into(),
             status: self.status.map(u16::from),
+            blocked: self.blocked.as_deref().unwrap_or_default().into(),
             waited_ms: was_queued.then(|| millis(waited)),
             sent_at: self.sent_at.map(Time),
             attempts: (self.attempts > 1).then_some(self.attempts),
-            delay_ms: verdict.pace.filter(|_| was_queued).map(|pace| millis(pace.longest())),
+            delay_ms: verdict
+                .pace
+                .filter(|_| was_queued)
+                .map(|pace| millis(pace.longest().max(self.gap))),
             crawl_delay_ms: verdict.site_delay.filter(|_| was_queued).map(millis),
             duration_ms: Some(millis(now() - self.began)),
             bytes: (was_sent || self.bytes > 0 || self.cache.is_some()).then_some(self.bytes),

@@ -15,10 +15,10 @@ use tracing::{Level, debug};
 
 use super::admission::{self, Admission, Fitness, State};
 use super::send::SendError;
-use super::{Client, Forecast, Gate, RequestContext, Waits};
+use super::{Client, Forecast, Gate, RecentSites, RequestContext, Waits, is_asset};
 use crate::cache::{CacheTransaction, LockStatus, Outcome, Stored};
 use crate::http::refusal::{Reason, Refusal};
-use crate::pacing::{CommitOutcome, HostState, Pace, Permit, Progress, Quota, now};
+use crate::pacing::{CommitOutcome, FAR_OFF, HostState, Pace, Permit, Progress, Quotas, now};
 use crate::policy::explain::{self, RETRY_SOON};
 use crate::policy::{Exception, PolicyRequest, Verdict};
 use crate::target::Target;
@@ -50,7 +50,7 @@ pub struct Driver<'a, 'c, C: Client> {
     cache: &'a mut CacheTransaction<'c>,
     may_reuse: bool,
     has_body: bool,
-    quota: Option<Quota>,
+    quotas: Quotas,
     /// The fetch that it is `Following`.
     leader: Option<watch::Receiver<LockStatus>>,
     /// Decided once, as it uses up part of a page's allowance.
@@ -78,7 +78,7 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
             cache,
             may_reuse,
             has_body: false,
-            quota: None,
+            quotas: Quotas::default(),
             leader: None,
             is_burst: None,
         }
@@ -196,31 +196,30 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
         request: &PolicyRequest,
         verdict: Result<(), Refusal>,
     ) -> Result<Event, Refusal> {
-        let quota = verdict.and_then(|()| match self.context.verdict.pace {
-            Some(_) => self.gate.quota(request),
-            None => Ok(None),
+        let quotas = verdict.and_then(|()| match self.context.verdict.pace {
+            Some(_) => self.gate.quotas(request),
+            None => Ok(Quotas::default()),
         });
-        self.quota = match quota {
-            Ok(quota) => quota,
+        self.quotas = match quotas {
+            Ok(quotas) => quotas,
             Err(refusal) => return self.defer(request, refusal),
         };
-        let key = request.pace_key();
-        let host = self.target.origin.host();
-        let pace = self.pace(request);
-        match (&mut self.admission.permit, pace) {
-            (permit, None) => *permit = None,
-            (Some(permit), Some(pace)) if permit.is_at(key) => permit.set_pace(pace),
-            (permit, Some(pace)) => {
-                let joined =
-                    self.gate.pacer.permit(key, host.as_str(), request.caller.queue_name(), pace);
-                let joined = permit.insert(joined.ok_or_else(|| explain::queue_full(host))?);
-                if !joined.poll_granted() {
-                    let wait = joined.retry_after(request.caller.max_wait);
-                    self.forecast(wait);
-                }
+        let is_new = self.admission.permit.is_none();
+        self.update_permit(request)?;
+        let is_granted = self.admission.permit.as_mut().is_none_or(Permit::poll_granted);
+        if let Some(permit) = self.admission.permit.as_ref().filter(|_| !is_granted) {
+            if let Some(site) = permit.site()
+                && let slot_in = site.time_to_slot()
+                && self.has_better_to_do(request, slot_in)
+            {
+                let far_off =
+                    || explain::far_off(self.target.origin.host(), slot_in, site.current_pace());
+                return Err(self.paused(request).unwrap_or_else(far_off).retry_after(slot_in));
+            }
+            if is_new {
+                self.forecast(permit.retry_after(request.caller.max_wait));
             }
         }
-        let is_granted = self.admission.permit.as_mut().is_none_or(Permit::poll_granted);
         self.leader = self.cache.fetch_to_follow(is_granted);
         if self.leader.is_some() {
             return Ok(Event::Collapsed);
@@ -239,6 +238,32 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
         Ok(Event::Allowed { is_granted, connection })
     }
 
+    /// Brings the permit in line with the verdict.
+    fn update_permit(&mut self, request: &PolicyRequest) -> Result<(), Refusal> {
+        let (pacer, caller) = (&self.gate.pacer, request.caller);
+        let (key, host) = (request.pace_key(), self.target.origin.host());
+        let pace = self.pace(request);
+        let domain_gap = self.context.verdict.domain_gap;
+        match (&mut self.admission.permit, pace) {
+            (Some(permit), Some(pace)) if permit.is_at(key) => permit.set_pace(pace),
+            (permit, Some(pace)) => {
+                let joined = pacer.permit(key, host.as_str(), &caller.flow, pace);
+                *permit = Some(joined.ok_or_else(|| explain::queue_full(host))?);
+            }
+            (Some(permit), None) if permit.site().is_none() && domain_gap.is_some() => {}
+            (permit, None) => *permit = domain_gap.map(|_| Permit::default()),
+        }
+        if let Some(permit) = &mut self.admission.permit {
+            let pace = domain_gap.map(|(clock, gap)| Pace::new(u32::MAX).with(clock, gap));
+            permit.set_domain_pace(pacer, self.target, caller.flow_at_domain(), pace);
+        }
+        Ok(())
+    }
+
+    fn paused(&self, request: &PolicyRequest) -> Option<Refusal> {
+        Some(explain::paused(self.target.origin.host(), self.gate.pacer.pause(request.pace_key())?))
+    }
+
     fn forecast(&self, wait: Duration) {
         let at_most = self.admission.deadline - self.context.began;
         let likely = (now() - self.context.began).saturating_add(wait).min(at_most);
@@ -252,23 +277,38 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
         if !will_pass {
             return Err(refusal);
         }
-        self.cache.release();
         let retry_after = refusal.retry_after.unwrap_or_default();
+        if self.has_better_to_do(request, retry_after) {
+            return Err(refusal);
+        }
+        self.cache.release();
         self.context.held_by = Some(refusal.into());
         self.forecast(retry_after);
         Ok(Event::Deferred { retry_after, may_give_up: request.caller.is_internal })
     }
 
+    fn recent_sites(&self) -> Option<&RecentSites> {
+        C::recent_sites(self.context.identity.as_ref()?)
+    }
+
+    /// Whether a wait this long would keep the crawler from other sites that it could be fetching.
+    fn has_better_to_do(&self, request: &PolicyRequest, wait: Duration) -> bool {
+        wait > FAR_OFF
+            && self.gate.crawler_quota(request).is_ok()
+            && self.recent_sites().is_some_and(|it| it.has_other_than(request.pace_key(), now()))
+    }
+
     /// The verdict's pace, without its delays for an asset of a page that has just had its slot.
     fn pace(&mut self, request: &PolicyRequest) -> Option<Pace> {
         let (caller, verdict) = (request.caller, &mut self.context.verdict);
-        let is_asset =
+        let is_in_burst =
             || self.gate.bursts.take(&caller.crawler, self.target, &self.head.headers, now());
         if let Some(pace) = &mut verdict.pace
             && caller.may_burst
-            && *self.is_burst.get_or_insert_with(is_asset)
+            && *self.is_burst.get_or_insert_with(is_in_burst)
         {
             *pace = Pace::new(pace.max_in_flight);
+            verdict.domain_gap = None;
             verdict.exceptions.push(Exception::Burst);
         }
         verdict.pace
@@ -286,13 +326,15 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
         if tracing::enabled!(Level::DEBUG) {
             let HostState { waiting, in_flight, paused_for, .. } =
                 self.gate.pacer.state_of(request.pace_key());
-            debug!(delay = ?permit.pace().longest(), waiting, in_flight, paused_for, "queued for a slot");
+            let delay = permit.domain().or(permit.site()).map(|it| it.current_pace().0.longest());
+            let domain = self.target.origin.host().domain().filter(|_| permit.domain().is_some());
+            debug!(delay = ?delay.unwrap_or_default(), domain, waiting, in_flight, paused_for, "queued for a slot");
         }
         tokio::select! {
             biased;
             progress = permit.progress(dial_ahead) => match progress {
                 Progress::Soon => Event::SlotIsNear,
-                Progress::Granted => Event::Woke,
+                Progress::Granted | Progress::Postponed => Event::Woke,
             },
             () = request.caller.policy.superseded.cancelled() => Event::Woke,
             () = sleep_until(self.admission.deadline.into()) => Event::DeadlinePassed,
@@ -311,11 +353,16 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
 
     async fn commit(&mut self, request: &PolicyRequest<'_>) -> Result<Event, Refusal> {
         let Some(permit) = &mut self.admission.permit else { return Ok(Event::Committed) };
-        match permit.commit(self.quota).await {
+        match permit.commit(&self.gate.pacer, self.quotas).await {
             Ok(CommitOutcome::Go) => {
                 let caller = request.caller;
                 if caller.may_burst {
                     self.gate.bursts.sent(&caller.crawler, self.target, &self.head.headers, now());
+                }
+                if let Some(recent) =
+                    self.recent_sites().filter(|_| !is_asset(self.target, &self.head.headers))
+                {
+                    recent.add(request.pace_key(), now());
                 }
                 Ok(Event::Committed)
             }
@@ -343,15 +390,20 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
         let Some(permit) = &self.admission.permit else {
             return *self.context.held_by.take().expect("a request with no permit was deferred");
         };
-        if let Err(refusal) = self.gate.quota(request) {
+        if let Some(refusal) = permit.site().and_then(|_| self.gate.quotas(request).err()) {
             return refusal;
         }
         let host = self.target.origin.host();
         let waited = self.admission.deadline - self.context.began;
-        let refusal = match self.gate.pacer.pause_left(request.pace_key()) {
-            Some(left) => explain::paused(host, left),
-            None => explain::no_slot(host, waited, permit.pace()),
-        };
+        let refusal =
+            self.paused(request).unwrap_or_else(|| match (permit.domain(), permit.site()) {
+                (None, Some(site)) => explain::no_slot(host, waited, site.current_pace()),
+                _ => explain::no_slot_at_domain(
+                    host,
+                    waited,
+                    self.context.verdict.domain_gap.unwrap_or_default().1,
+                ),
+            });
         refusal.retry_after(permit.retry_after(request.caller.max_wait))
     }
 }

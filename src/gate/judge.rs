@@ -10,10 +10,11 @@ use super::robots::{Document, FetchContext};
 use super::{Gate, Worker};
 use crate::config::{Mode, Purpose};
 use crate::http::refusal::{Reason, Refusal};
-use crate::pacing::Quota;
-use crate::policy::explain::{self, RETRY_SOON};
+use crate::pacing::{Quota, Quotas};
+use crate::policy::explain;
 use crate::policy::{CachedRobots, Caller, Lookup, PolicyRequest, Verdict};
 use crate::signals::TdmRep;
+use crate::target::Host;
 
 /// Even a request that will not wait gives a file this long to arrive.
 const MIN_WAIT: Duration = Duration::from_secs(1);
@@ -78,6 +79,7 @@ impl Worker {
         request: &PolicyRequest<'_>,
         waits: Waits,
     ) -> Result<Option<Lookup>> {
+        request.check_denial()?;
         if !request.needs_robots_txt() {
             return Ok(None);
         }
@@ -109,9 +111,10 @@ impl Worker {
             Some(copy) => Lookup::Copy(copy),
             None => robots.obtain(origin, context().into(), hold, max_wait).await.unwrap_or_else(
                 || {
-                    self.gate.quota(request)?;
-                    let cause = "the site's robots.txt is still being fetched";
-                    Err(Refusal::new(Reason::WaitExceeded, cause).retry_after(RETRY_SOON))
+                    self.gate.quotas(request)?;
+                    let waiting =
+                        || explain::still_fetching(origin.host(), request.domain_gap(None));
+                    Err(self.gate.obstacle(origin.host()).unwrap_or_else(waiting))
                 },
             )?,
         };
@@ -136,7 +139,7 @@ impl Worker {
         if let Some(copy) = self.gate.tdm_reps.fresh(request) {
             return Ok(copy);
         }
-        self.gate.quota(request)?;
+        self.gate.quotas(request)?;
         let (origin, context) = (&request.target.origin, FetchContext::new(self, request).into());
         let (file, max_wait) = (Document::TdmRep.at(origin), waits.slot.max(MIN_WAIT));
         let lookup = self.gate.tdm_reps.obtain(origin, context, waits.retries, max_wait).await;
@@ -154,13 +157,33 @@ impl Worker {
 }
 
 impl Gate {
-    /// The site's daily limit, or a refusal while that limit, its hours or the fleet rule out sending.
-    pub(super) fn quota(&self, request: &PolicyRequest) -> Result<Option<Quota>> {
+    /// A request's daily limits, or a refusal while one of them, its site's hours or the fleet rule out sending.
+    pub(super) fn quotas(&self, request: &PolicyRequest) -> Result<Quotas> {
         if let Some(cause) = self.pacer.cut_off() {
             return Err(explain::cut_off(cause));
         }
+        if request.site.is_none() && request.caller.entry().is_none() {
+            return Ok(Quotas::default());
+        }
+        let (crawler, now) = (self.crawler_quota(request)?, Timestamp::now());
+        let is_used_up = |quota| self.pacer.is_used_up(request.pace_key(), quota, now);
+        Ok(Quotas { site: request.site_quota(is_used_up, now)?, crawler })
+    }
+
+    pub(super) fn crawler_quota(&self, request: &PolicyRequest) -> Result<Option<Quota>> {
         let now = Timestamp::now();
-        request.quota(|quota| self.pacer.is_used_up(request.pace_key(), quota, now), now)
+        request.crawler_quota(
+            |it| self.pacer.crawler_has_used_up(&request.caller.crawler, it, now),
+            now,
+        )
+    }
+
+    /// What rules out even a fetch of a host's robots.txt: a denial or a pause.
+    pub fn obstacle(&self, host: &Host) -> Option<Refusal> {
+        let policy = self.policy();
+        let pause = || self.pacer.pause(policy.settings.pace_key(host.as_str()));
+        let denial = policy.network.denials.check(host).err().map(Refusal::from);
+        denial.or_else(|| Some(explain::paused(host, pause()?)))
     }
 }
 

@@ -3,6 +3,7 @@
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry};
 
 use crate::cache::Outcome;
+use crate::pacing::CauseKind;
 
 const BUCKET_SECONDS: [f64; 12] =
     [0.001, 0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0, 300.0];
@@ -14,6 +15,8 @@ pub struct Metrics {
     /// In the order of `Outcome::ALL`.
     pub cache: [IntCounter; 4],
     pub spared_bytes: IntCounter,
+    /// In the order of `CauseKind::ALL`.
+    pub pauses: [IntCounter; CauseKind::ALL.len()],
 }
 
 impl Default for Metrics {
@@ -35,6 +38,9 @@ impl Metrics {
         let cache = IntCounterVec::new(cache, &["outcome"])?;
         let spared_bytes =
             IntCounter::new("cache_spared_bytes_total", "Bodies served from the cache.")?;
+        let pauses = Opts::new("pauses_total", "Answers that paused their site.");
+        let pauses = IntCounterVec::new(pauses, &["cause"])?;
+        registry.register(Box::new(pauses.clone()))?;
         registry.register(Box::new(cache.clone()))?;
         registry.register(Box::new(spared_bytes.clone()))?;
         Ok(Self {
@@ -45,6 +51,7 @@ impl Metrics {
             )?,
             cache: Outcome::ALL.map(|outcome| cache.with_label_values(&[outcome.name()])),
             spared_bytes,
+            pauses: CauseKind::ALL.map(|kind| pauses.with_label_values(&[kind.name()])),
             registry,
         })
     }

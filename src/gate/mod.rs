@@ -7,16 +7,20 @@ mod admission;
 mod burst;
 mod check;
 mod context;
+mod deny;
 mod driver;
 pub mod headers;
+mod in_flight;
 mod judge;
 mod metrics;
+mod recent_sites;
 mod refusal_log;
 mod robots;
 mod send;
 mod summary;
 mod worker;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,7 +33,9 @@ use tokio::sync::Semaphore;
 pub use burst::is_asset;
 pub use check::BriefVerdict;
 pub use context::{Client, Forecast, RequestContext};
+pub use deny::stored_denials;
 pub use judge::Waits;
+pub use recent_sites::RecentSites;
 pub use robots::OriginState;
 pub use send::Body;
 pub use summary::{PaceSummary, SiteSummary};
@@ -51,6 +57,7 @@ use crate::util::descriptors;
 use crate::util::text::format_duration;
 
 const MAX_CONNECTIONS: usize = 100_000;
+const MAX_CRAWLERS_TRACKED: u64 = 10_000;
 
 pub struct Gate {
     /// Empty unless it is one of a fleet.
@@ -69,6 +76,10 @@ pub struct Gate {
     /// Why the last reload failed, if it did.
     pub settings_error: Mutex<Option<String>>,
     bursts: Bursts,
+    /// By crawler.
+    pub recent_sites: moka::sync::Cache<Arc<str>, Arc<RecentSites>>,
+    /// Locked while it is written.
+    denials_file: Mutex<PathBuf>,
     /// One for each client connection.
     pub connection_permits: Arc<Semaphore>,
     /// For records of what the operator does.
@@ -84,6 +95,7 @@ impl Gate {
         journal: Arc<Journal>,
         store: Store,
         cache: Arc<Cache>,
+        denials_file: PathBuf,
     ) -> Self {
         let cache_of = |document| RobotsCache::new(document, store.clone(), pacer.fleet.clone());
         Self {
@@ -103,6 +115,8 @@ impl Gate {
             settings_error: Mutex::default(),
             connection_permits: Semaphore::new(descriptors::share(10, MAX_CONNECTIONS)).into(),
             bursts: Bursts::default(),
+            recent_sites: moka::sync::Cache::new(MAX_CRAWLERS_TRACKED),
+            denials_file: denials_file.into(),
             traffic_stored: Mutex::default(),
         }
     }
@@ -115,10 +129,6 @@ impl Gate {
         Arc::ptr_eq(policy, &self.current_policy.load())
     }
 
-    pub fn pause_left(&self, host: &str) -> Option<Duration> {
-        self.pacer.pause_left(self.policy().settings.pace_key(host))
-    }
-
     /// Puts a policy in force, also for open tunnels and waiting requests.
     pub fn replace_policy(&self, next: impl Fn(&Policy) -> Policy) {
         self.current_policy.rcu(|old| next(old)).superseded.cancel();
@@ -128,7 +138,7 @@ impl Gate {
     pub async fn resume(&self, host: &Host) -> Result<Option<Duration>> {
         let policy = self.policy();
         let key = policy.settings.pace_key(host.as_str());
-        let left = self.pacer.pause_left(key);
+        let left = self.pacer.pause(key).map(|(left, _)| left);
         if let Some(fleet) = &self.pacer.fleet {
             fleet.resume(host.as_str(), key).await?;
         }
@@ -149,15 +159,28 @@ impl Gate {
             self.tdm_reps.expire(host).await?;
         }
         self.pacer.resume(key);
-        // A new policy with the same settings wakes the requests that are being held.
-        self.replace_policy(|old| Policy::new(old.settings.clone(), old.network.clone()));
+        self.judge_all_again();
         Ok(())
+    }
+
+    /// A new policy with the same settings wakes waiting requests and open tunnels.
+    fn judge_all_again(&self) {
+        self.replace_policy(|old| Policy::new(old.settings.clone(), old.network.clone()));
     }
 
     /// Acts on what other gates have done.
     pub async fn on_fleet_event(&self, event: Event) {
         match event {
-            Event::Joined => self.pacer.publish_all(),
+            Event::Joined => {
+                self.policy().network.denials.all().iter().for_each(|it| self.publish_denial(it));
+                self.pacer.publish_all();
+            }
+            Event::Denials(text) => {
+                let denials = serde_json::from_str::<Vec<_>>(&text).map_err(Into::into);
+                if let Err(error) = denials.and_then(|it| self.merge_denials(&it)) {
+                    tracing::error!("cannot take in the fleet's denials: {error:#}");
+                }
+            }
             Event::Pause(key, pause) => self.pacer.adopt_pause(&key, pause),
             Event::Resume(host, key) => {
                 if let Err(error) = self.resume_here(host.parse().ok().as_ref(), &key).await {

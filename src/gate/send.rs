@@ -41,14 +41,18 @@ impl<C: Client> RequestContext<C> {
         let client = self.client.clone();
         let worker = client.worker();
         let mut cache = CacheTransaction::new(&worker.gate.cache, head, target);
-        let can_repeat = head.method.is_idempotent() && upload.is_end_stream();
+        let has_body = !upload.is_end_stream();
+        let can_repeat = head.method.is_idempotent() && !has_body;
         loop {
             // A request that cannot be sent again never risks an idle connection.
             let may_reuse = can_repeat && self.attempts == 0;
             let admitted = Driver::new(&client, self, head, target, &mut cache, may_reuse)
                 .admit(&mut upload)
-                .await?;
-            let (identity, connection) = match admitted {
+                .await;
+            if matches!(&admitted, Err(SendError::Upstream(it)) if it.kind == ErrorKind::Timeout) {
+                self.on_dial_timeout(target);
+            }
+            let (identity, connection) = match admitted? {
                 Admitted::Cached(hit) => return Ok(hit.map(Body::Cached)),
                 Admitted::Ready(identity, connection) => (identity, connection),
             };
@@ -59,9 +63,9 @@ impl<C: Client> RequestContext<C> {
             self.peer = connection.peer.clone();
 
             let is_timed = self.permit.as_ref().is_some_and(Permit::keeps_a_gap);
-            let answer = connection
-                .exchange(&worker.pool, target, request, is_timed, || self.on_sent())
-                .await;
+            let exchange = connection.send(&worker.pool, target, request, is_timed)?;
+            self.on_sent();
+            let answer = self.await_answer(exchange, caller, target, has_body).await;
             let may_retry = can_repeat && self.attempts < MAX_ATTEMPTS;
             let response = match answer {
                 // The site closed an idle connection just as it was used. The repeat needs a new slot.
@@ -69,7 +73,6 @@ impl<C: Client> RequestContext<C> {
                 answer => answer?,
             };
             self.cache = cache.outcome();
-            self.on_response(caller, target, &response);
             let response = headers::downstream_response(response, head, caller)?;
             cache.invalidate(response.status(), response.headers()).await;
             match cache.on_response(response) {
@@ -78,6 +81,7 @@ impl<C: Client> RequestContext<C> {
                 ResponseAction::Revalidated(response) => {
                     self.cache = Some(Outcome::Revalidated);
                     self.permit = None;
+                    self.unread_page = None;
                     return Ok(response.map(Body::Cached));
                 }
                 ResponseAction::Retry => {}

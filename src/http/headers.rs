@@ -1,6 +1,7 @@
 //! Reading the HTTP fields that several parts of the gate care about.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::*;
@@ -9,9 +10,10 @@ use hyper::header::{
     AsHeaderName, CONNECTION, DATE, HeaderName, HeaderValue, RETRY_AFTER, ValueIter,
 };
 
-const MAX_RETRY_AFTER: Duration = Duration::from_hours(24);
+const MAX_WAIT: Duration = Duration::from_hours(24);
 /// No site asks for a wait of 31 years, so a larger number is a Unix time.
-const EARLIEST_UNIX_TIME: Duration = Duration::from_secs(1_000_000_000);
+const EARLIEST_UNIX_TIME: f64 = 1e9;
+const UNIX_TIMES_IN_MILLIS: Range<f64> = 1e12..1e13;
 
 pub fn text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
     headers.get(name)?.to_str().ok().map(str::trim)
@@ -81,18 +83,29 @@ pub fn retain(headers: &mut HeaderMap, keep: impl Fn(&HeaderName) -> bool) {
     }
 }
 
-/// The seconds in a member such as `max-age=60` or `wait=5`.
-pub fn seconds_in(headers: &HeaderMap, name: impl AsHeaderName, key: &str) -> Option<Duration> {
+/// The value in a member such as `max-age=60` or `wait=5`.
+pub(super) fn value_in<'a>(
+    headers: &'a HeaderMap,
+    name: impl AsHeaderName,
+    key: &str,
+) -> Option<&'a str> {
     let mut pairs =
         list(headers, name).filter_map(|member| member.split(';').next()?.split_once('='));
     let (_, value) = pairs.find(|(found, _)| found.trim().eq_ignore_ascii_case(key))?;
-    seconds(value.trim().trim_matches('"'))
+    Some(value.trim().trim_matches('"'))
 }
 
-fn seconds(text: &str) -> Option<Duration> {
-    let number: f64 =
-        text.parse().ok().filter(|_| text.starts_with(|c: char| c.is_ascii_digit()))?;
-    Some(Duration::from_secs_f64(number.min(u32::MAX.into())))
+pub fn seconds_in(headers: &HeaderMap, name: impl AsHeaderName, key: &str) -> Option<Duration> {
+    number(value_in(headers, name, key)?).map(seconds)
+}
+
+/// A number that is not negative.
+pub(super) fn number(text: &str) -> Option<f64> {
+    text.parse().ok().filter(|_| text.starts_with(|c: char| c.is_ascii_digit()))
+}
+
+fn seconds(number: f64) -> Duration {
+    Duration::from_secs_f64(number.min(u32::MAX.into()))
 }
 
 /// The user name and password in an `Authorization` or `Proxy-Authorization`.
@@ -105,27 +118,44 @@ pub fn basic_credentials(field: &HeaderValue) -> Option<(String, Vec<u8>)> {
     Some((user, parts.next().unwrap_or_default().into()))
 }
 
+/// Whether `Content-Type` holds `word`, which is in lower case. `None` if there is no such field.
+fn type_has(fields: &HeaderMap, word: &str) -> Option<bool> {
+    let kind = text(fields, hyper::header::CONTENT_TYPE)?.split(';').next()?.as_bytes();
+    Some(kind.windows(word.len()).any(|it| it.eq_ignore_ascii_case(word.as_bytes())))
+}
+
 /// A browser would take a body with no type for HTML too.
 pub fn is_html(fields: &HeaderMap) -> bool {
-    text(fields, hyper::header::CONTENT_TYPE).is_none_or(|it| {
-        it.split(';').next().is_some_and(|it| it.to_ascii_lowercase().contains("html"))
-    })
+    type_has(fields, "html").unwrap_or(true)
+}
+
+pub fn is_event_stream(fields: &HeaderMap) -> bool {
+    type_has(fields, "text/event-stream").unwrap_or(false)
 }
 
 pub fn date(headers: &HeaderMap, name: impl AsHeaderName) -> Option<SystemTime> {
     httpdate::parse_http_date(text(headers, name)?).ok()
 }
 
-/// A response's `Retry-After`. A time is read against its `Date`, as the site's clock may be off.
 pub fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
-    let until =
-        |at: SystemTime| at.duration_since(date(headers, DATE).unwrap_or(now)).unwrap_or_default();
-    let asked = match seconds(text(headers, RETRY_AFTER)?) {
-        Some(number) if number > EARLIEST_UNIX_TIME => until(SystemTime::UNIX_EPOCH + number),
-        Some(wait) => wait,
-        None => until(date(headers, RETRY_AFTER)?),
+    wait_until(text(headers, RETRY_AFTER)?, headers, now)
+}
+
+/// The wait for a value that gives seconds, a Unix time or a date. A time is read against the
+/// response's `Date`, as the site's clock may be off.
+pub(super) fn wait_until(value: &str, headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    let time = match number(value) {
+        Some(millis) if UNIX_TIMES_IN_MILLIS.contains(&millis) => {
+            SystemTime::UNIX_EPOCH + seconds(millis / 1000.0)
+        }
+        Some(time) if time > EARLIEST_UNIX_TIME => SystemTime::UNIX_EPOCH + seconds(time),
+        Some(wait) => return Some(seconds(wait).min(MAX_WAIT)),
+        None if let Ok(time) = value.parse::<jiff::Timestamp>() => {
+            SystemTime::UNIX_EPOCH + Duration::try_from(time.as_duration()).unwrap_or_default()
+        }
+        None => httpdate::parse_http_date(value).ok()?,
     };
-    Some(asked.min(MAX_RETRY_AFTER))
+    Some(time.duration_since(date(headers, DATE).unwrap_or(now)).unwrap_or_default().min(MAX_WAIT))
 }
 
 #[cfg(test)]

@@ -62,6 +62,9 @@ pub struct Record<'a> {
     pub robots_sha256: Cow<'a, str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
+    /// What the site's refusal looked like.
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub blocked: Cow<'a, str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waited_ms: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]

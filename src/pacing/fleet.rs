@@ -2,12 +2,14 @@
 //! Redis, and goes back to the front of the queue if it cannot yet.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::pacer::{HostLimiter, State};
+use super::feedback::SavedFeedback;
+use super::limiter::{Limiter, State};
 use super::rate::{DayCount, RateState};
+use super::reservation::Reservation;
 use super::{Pace, Pacer, Quota, now};
 use crate::fleet::{Fleet, Lease, LeaseRequest, Offer, SharedPause, Unavailable};
 
@@ -36,7 +38,7 @@ impl State {
     }
 }
 
-impl HostLimiter {
+impl Limiter {
     /// The names that a request to `member` is booked under in Redis.
     ///
     /// Gates get new settings at different moments, so they may disagree on a host's key. They
@@ -45,7 +47,7 @@ impl HostLimiter {
         let mut names = vec![self.key.to_string()];
         if member != &*self.key {
             let settings = self.settings.load();
-            let site = settings.site(member).filter(|site| site.shared_key() == Some(&self.key));
+            let site = settings.shared_site(member).filter(|_| self.paces(member));
             let patterns = site.iter().flat_map(|site| &site.hosts).take(MAX_PATTERNS);
             names.push(member.into());
             names.extend(patterns.map(|it| it.0.clone()).filter(|it| it != member));
@@ -54,7 +56,7 @@ impl HostLimiter {
     }
 
     /// One host of this limiter. Any will do, since they share their records in Redis.
-    fn any_member<'a>(&'a self, state: &'a State) -> &'a str {
+    pub(super) fn any_member<'a>(&'a self, state: &'a State) -> &'a str {
         state.members.first().map_or(&self.key, String::as_str)
     }
 
@@ -70,54 +72,82 @@ impl HostLimiter {
         }
     }
 
-    /// Asks Redis for a lease. If one is granted, waits for its window to begin.
-    pub(super) async fn lease(
-        &self,
-        fleet: &Arc<Fleet>,
-        member: &str,
-        pace: &Pace,
-        quota: Option<Quota>,
-    ) -> Leasing {
-        let ask = {
-            let state = self.state.lock();
-            let quota = quota.map(|it| {
-                (it.limit, it.day_ends.as_second(), state.rate.count.on(Timestamp::now()))
-            });
-            LeaseRequest {
-                names: self.names(member),
-                gaps: pace.numbered(),
-                max_in_flight: pace.max_in_flight,
-                has_more: !state.queue.is_empty(),
-                quota,
-            }
-        };
-        let defer = |until: Instant| self.state.lock().rate.defer(pace, until);
-        match fleet.lease(ask).await.unwrap_or(Offer::Wait(now() + RETRY_WHEN_AWAY)) {
-            Offer::Go(lease, ask_again, count) => {
-                defer(ask_again);
-                if lease.window.start > now() {
-                    tokio::time::sleep_until(lease.window.start.into()).await;
-                }
-                Leasing::Got(lease.into(), count)
-            }
-            Offer::Wait(until) => {
-                defer(until);
-                Leasing::Later
-            }
-            Offer::Spent(count) => {
-                self.state.lock().adopt_count(quota, count);
-                Leasing::DayUsedUp
-            }
-        }
-    }
-
     pub(super) fn publish_pause_of(&self, member: &str, state: &State) {
         let pause = &state.rate.pause;
         if let Some(fleet) = &self.fleet {
             let left = pause.left(now()).unwrap_or_default();
-            let shared = SharedPause { left, backoff: pause.backoff, url_hash: pause.url_hash };
+            let cause = serde_json::to_string(&pause.cause).expect("plain data");
+            let shared =
+                SharedPause { left, backoff: pause.backoff, url_hash: pause.url_hash, cause };
             fleet.publish_pause(&self.key, &self.names(member), shared);
         }
+    }
+
+    pub(super) fn publish_feedback_of(&self, member: &str, state: &State) {
+        if let Some((fleet, feedback)) = self.fleet.as_ref().zip(state.rate.feedback.as_ref()) {
+            let saved = serde_json::to_string(&feedback.saved(now())).expect("plain data");
+            fleet.publish_feedback(&self.names(member), &saved);
+        }
+    }
+
+    /// Takes what another gate has learned of the site, unless this gate's is newer.
+    fn adopt_feedback(&self, state: &mut State, text: &str, age: Duration) {
+        let Ok(saved) = serde_json::from_str::<SavedFeedback>(text) else { return };
+        let feedback = state.rate.feedback.get_or_insert_default();
+        if saved.version >= feedback.version {
+            feedback.restore(saved, age, now());
+            feedback.apply_factor(self.settings.load().pacing.latency_factor);
+        }
+    }
+}
+
+impl Reservation {
+    /// Asks Redis for a lease. If one is granted, waits for its window to begin.
+    pub(super) async fn lease(&self, fleet: &Arc<Fleet>, quota: Option<Quota>) -> Leasing {
+        let (host, asked) = (&self.host, self.current_pace().0);
+        let request = {
+            let state = host.state.lock();
+            let quota = quota.map(|it| {
+                (it.limit, it.day_ends.as_second(), state.rate.count.on(Timestamp::now()))
+            });
+            LeaseRequest {
+                names: host.names(&self.member),
+                gaps: asked.numbered(),
+                max_in_flight: asked.max_in_flight,
+                has_more: !state.queue.is_empty(),
+                weight: state.queue.weight_with(&self.flow),
+                pairing: self.pairing,
+                quota,
+            }
+        };
+        let offer = fleet.lease(request).await.unwrap_or(Offer::Wait(now() + RETRY_WHEN_AWAY));
+        let (lease, count) = {
+            let mut state = host.state.lock();
+            match offer {
+                Offer::Go { lease, ask_again, count, feedback: (text, age) } => {
+                    host.adopt_feedback(&mut state, &text, age);
+                    let slowed = state.rate.slowed(&self.pace, now());
+                    // The lease is for gaps that another gate has found too short.
+                    if slowed.gaps().iter().zip(asked.gaps()).any(|(new, old)| new.1 > old.1) {
+                        return Leasing::Later;
+                    }
+                    state.rate.defer(&self.pace, ask_again);
+                    (lease, count)
+                }
+                Offer::Wait(until) => {
+                    state.rate.defer(&self.pace, until);
+                    return Leasing::Later;
+                }
+                Offer::Spent(count) => {
+                    state.adopt_count(quota, count);
+                    return Leasing::DayUsedUp;
+                }
+            }
+        };
+        if lease.window.start > now() {
+            tokio::time::sleep_until(lease.window.start.into()).await;
+        }
+        Leasing::Got(lease, count)
     }
 }
 
@@ -127,7 +157,7 @@ impl Pacer {
         self.fleet.as_ref()?.check().err()
     }
 
-    /// Sends this gate's pauses and counts to Redis, which may have lost them.
+    /// Sends this gate's pauses, feedback and counts to Redis, which may have lost them.
     pub fn publish_all(&self) {
         let Some(fleet) = &self.fleet else { return };
         for host in self.all() {
@@ -135,6 +165,7 @@ impl Pacer {
             if state.rate.pause.left(now()).is_some() {
                 host.publish_pause_of(host.any_member(&state), &state);
             }
+            host.publish_feedback_of(host.any_member(&state), &state);
             if let sent @ 1.. = state.rate.count.on(Timestamp::now()) {
                 let names = host.names(host.any_member(&state));
                 fleet.publish_count(&names, state.rate.count.day_ends.as_second(), sent);
@@ -151,7 +182,9 @@ impl Pacer {
         pause.url_hash = shared.url_hash;
         if !shared.left.is_zero() {
             pause.began = if pause.left(now).is_some() { pause.began } else { Some(now) };
-            pause.until = pause.until.max(Some(now + shared.left));
+            if pause.extend(now + shared.left) {
+                pause.cause = serde_json::from_str(&shared.cause).unwrap_or_default();
+            }
             host.save(&mut state).detach();
             state.advance(|| now);
         }

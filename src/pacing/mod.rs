@@ -1,10 +1,14 @@
-//! Keeps each host's pace across every crawler.
+//! Keeps each site's pace across every crawler.
 //!
-//! `rate`, `pause` and `queue` are pure and take `now`: `rate` knows when a request may go, and
-//! `queue` knows whose turn it is. `pacer` and `reservation` add the locks, the timers and the
-//! database. A request holds a `Permit`.
+//! The pure part takes `now`. `rate` knows when a request may go, and `queue` knows whose turn it
+//! is. `answer` turns what a site says into a `pause` or into `feedback`. `pacer`, `limiter` and
+//! `reservation` add the locks, the timers and the database. A request holds a `Permit`.
 
+mod answer;
+mod cause;
+mod feedback;
 mod fleet;
+mod limiter;
 mod pace;
 mod pacer;
 mod pause;
@@ -15,10 +19,14 @@ mod reservation;
 mod saved;
 mod status;
 
-pub use pace::{Clock, Pace, Quota};
+pub use answer::{Answer, Paused};
+pub use cause::{Cause, CauseKind};
+pub use feedback::Slowdown;
+pub use pace::{Clock, Flow, Pace, Quota, Quotas};
 pub use pacer::Pacer;
 pub use permit::Permit;
-pub use reservation::{CommitOutcome, Progress};
+pub use queue::FAR_OFF;
+pub use reservation::{CommitOutcome, Progress, Reservation};
 pub use status::{HostState, Load};
 
 #[cfg(test)]

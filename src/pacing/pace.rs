@@ -1,5 +1,7 @@
 //! What a request must wait for.
 
+use std::num::NonZeroU32;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -20,7 +22,7 @@ impl Clock {
 
     /// For the operator's delay.
     pub const OPERATOR: Self = Self(1);
-    /// For the delay that a permission sets.
+    /// For the delay that a permission sets. At a domain, for any delay that is shorter than the domain's.
     pub const PERMISSION: Self = Self(2);
     /// Keeps permitted requests and ordinary ones apart from each other.
     pub const MIXED: Self = Self(3);
@@ -67,11 +69,24 @@ impl Pace {
     }
 
     /// The same clocks with other delays.
-    pub(super) fn map(mut self, delay_for: impl Fn(Clock) -> Duration) -> Self {
+    pub(super) fn map(mut self, delay_for: impl Fn(Clock, Duration) -> Duration) -> Self {
         for (clock, delay) in &mut self.gaps[..usize::from(self.len)] {
-            *delay = delay_for(*clock);
+            *delay = delay_for(*clock, *delay);
         }
         self
+    }
+}
+
+/// Whom a request takes its turn as. Waiting flows share a site's slots by weight.
+#[derive(Debug, Clone)]
+pub struct Flow {
+    pub name: Arc<str>,
+    pub weight: NonZeroU32,
+}
+
+impl From<&str> for Flow {
+    fn from(name: &str) -> Self {
+        Self { name: name.into(), weight: NonZeroU32::MIN }
     }
 }
 
@@ -80,4 +95,11 @@ impl Pace {
 pub struct Quota {
     pub limit: u32,
     pub day_ends: Timestamp,
+}
+
+/// The limits that a request counts towards.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Quotas {
+    pub site: Option<Quota>,
+    pub crawler: Option<Quota>,
 }

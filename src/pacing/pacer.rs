@@ -3,26 +3,24 @@
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
-use hyper::{HeaderMap, StatusCode};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use tokio::sync::watch;
 
-use super::pause::is_pushback;
-use super::queue::{Queue, Ticket, WaiterState};
-use super::rate::{DayCount, RateState};
+use super::feedback::Feedback;
+use super::limiter::{CRAWLER_MARK, DOMAIN_MARK, InFlight, Limiter};
+use super::rate::DayCount;
 use super::reservation::Reservation;
 use super::saved::Saved;
-use super::{Pace, Permit, Quota, now};
+use super::{Answer, Cause, Flow, Pace, Paused, Permit, Quota, now};
 use crate::config::Settings;
 use crate::fleet::Fleet;
-use crate::http::headers::retry_after;
-use crate::store::{Pending, Store, StoreError};
+use crate::store::{Store, StoreError};
+use crate::target::site_name;
 
 const SHARDS: usize = 64;
 /// How long a host is kept after its delay has passed, in case that delay is raised.
@@ -38,101 +36,14 @@ const MAX_WAITERS: usize = 50_000;
 
 /// Not a cache: evicting a host with an active delay would give it a second set of clocks.
 pub struct Pacer {
-    shards: [Mutex<HashMap<Arc<str>, Arc<HostLimiter>>>; SHARDS],
+    shards: [Mutex<HashMap<Arc<str>, Arc<Limiter>>>; SHARDS],
     hasher: RandomState,
     store: Store,
     /// The settings of the last `regroup`. They give each host its key.
     settings: Arc<ArcSwap<Settings>>,
+    /// Domains are stored only by a clean stop, so after a crash each counts as just stamped.
+    crashed_before: Option<Instant>,
     pub fleet: Option<Arc<Fleet>>,
-}
-
-/// One host, or several that share a pace.
-pub(super) struct HostLimiter {
-    pub key: Arc<str>,
-    pub state: Mutex<State>,
-    pub fleet: Option<Arc<Fleet>>,
-    pub settings: Arc<ArcSwap<Settings>>,
-    store: Store,
-}
-
-/// A request that has been committed, and has not ended.
-pub(super) struct InFlight {
-    pub ticket: Ticket,
-    pub member: Arc<str>,
-    pub pace: Pace,
-    pub is_sent: bool,
-    /// The limiters that reloads have moved its host to since. It counts in those too.
-    pub successors: Vec<Arc<HostLimiter>>,
-}
-
-#[derive(Default)]
-pub(super) struct State {
-    pub rate: RateState,
-    pub queue: Queue<watch::Sender<WaiterState>>,
-    pub members: BTreeSet<String>,
-    pub flights: Vec<InFlight>,
-    /// Whether the database has a row for this host, from which a crash would be noticed.
-    pub is_stored: bool,
-    /// The count that the database is given, which runs ahead so that a crash never under-counts.
-    pub reserved: DayCount,
-    /// How much of that is known to have been written.
-    pub reserved_on_disk: DayCount,
-}
-
-impl State {
-    pub fn advance(&mut self, now: impl FnOnce() -> Instant) {
-        if !self.queue.is_empty() {
-            self.queue.advance(&mut self.rate, now(), |waiter, state| {
-                waiter.send_replace(state);
-            });
-        }
-    }
-
-    pub fn flight(&mut self, ticket: Ticket) -> Option<&mut InFlight> {
-        self.flights.iter_mut().find(|flight| flight.ticket == ticket)
-    }
-
-    pub fn end_flight(&mut self, ticket: Ticket) -> Option<InFlight> {
-        let at = self.flights.iter().position(|flight| flight.ticket == ticket)?;
-        let flight = self.flights.swap_remove(at);
-        // Most hosts are idle, and there may be millions.
-        if self.flights.is_empty() {
-            self.flights = Vec::new();
-        }
-        Some(flight)
-    }
-
-    fn saved(&self) -> Saved {
-        Saved::of(&self.rate, &self.members, now(), Timestamp::now())
-    }
-}
-
-impl HostLimiter {
-    /// No host's name holds a space, and the key of a shared pace does.
-    pub fn is_shared(&self) -> bool {
-        self.key.contains(' ')
-    }
-
-    /// No host's name starts with a dot, and the key of a domain does.
-    pub fn is_domain(&self) -> bool {
-        self.key.starts_with('.')
-    }
-
-    /// False once new settings pace `member` under another key.
-    pub fn paces(&self, member: &str) -> bool {
-        self.is_domain() || self.settings.load().pace_key(member) == &*self.key
-    }
-
-    /// Called with the state locked, so that rows reach the database in the order they were made.
-    pub fn save(&self, state: &mut State) -> Pending<()> {
-        let mut saved = state.saved();
-        let wall = Timestamp::now();
-        if state.reserved.on(wall) > saved.count.on(wall) {
-            saved.count = state.reserved;
-        }
-        state.is_stored = true;
-        self.store.save_pacing(vec![(self.key.clone(), saved)])
-    }
 }
 
 impl Pacer {
@@ -150,64 +61,76 @@ impl Pacer {
             shards: std::array::from_fn(|_| Mutex::default()),
             hasher: RandomState::default(),
             settings: ArcSwap::new(settings.clone()).into(),
+            crashed_before: crashed.then(now),
             fleet,
             store,
         };
         let (now, wall) = (now(), Timestamp::now());
-        for (key, saved) in rows {
-            let mut rate = saved.rate(now, wall);
+        for (key, mut saved) in rows {
+            let mut rate = saved.take_rate(now, wall);
             if crashed {
                 rate.crashed_before = Some(now);
             }
-            *pacer.host(&key).state.lock() =
-                State { rate, members: saved.members, is_stored: true, ..State::default() };
+            let limiter = pacer.host(&key);
+            let mut state = limiter.state.lock();
+            state.rate = rate;
+            state.members = saved.members;
+            state.is_stored = true;
         }
         pacer.regroup(settings);
         Ok(pacer)
     }
 
-    fn shard(&self, key: &str) -> &Mutex<HashMap<Arc<str>, Arc<HostLimiter>>> {
+    fn shard(&self, key: &str) -> &Mutex<HashMap<Arc<str>, Arc<Limiter>>> {
         &self.shards[self.hasher.hash_one(key) as usize % SHARDS]
     }
 
-    pub(super) fn host(&self, key: &str) -> Arc<HostLimiter> {
+    pub(super) fn host(&self, key: &str) -> Arc<Limiter> {
         let mut shard = self.shard(key).lock();
         shard.get(key).cloned().unwrap_or_else(|| {
-            let host = Arc::new(HostLimiter {
+            let host = Arc::new(Limiter {
                 key: key.into(),
                 state: Mutex::default(),
                 store: self.store.clone(),
                 fleet: self.fleet.clone(),
                 settings: self.settings.clone(),
             });
+            if host.is_domain() {
+                host.state.lock().rate.crashed_before = self.crashed_before;
+            }
             shard.insert(host.key.clone(), host.clone());
             host
         })
     }
 
-    pub(super) fn domain(&self, name: &str) -> Arc<HostLimiter> {
-        self.host(&format!(".{name}"))
+    pub(super) fn domain(&self, name: &str) -> Arc<Limiter> {
+        self.host(&[DOMAIN_MARK, name].concat())
+    }
+
+    pub(super) fn crawler(&self, name: &str) -> Arc<Limiter> {
+        self.host(&[CRAWLER_MARK, name].concat())
     }
 
     /// The limiters of hosts and of shared paces.
-    pub(super) fn sites(&self) -> impl Iterator<Item = Arc<HostLimiter>> {
-        self.all().filter(|it| !it.is_domain())
+    pub(super) fn sites(&self) -> impl Iterator<Item = Arc<Limiter>> {
+        self.all().filter(|it| it.is_site())
     }
 
-    pub(super) fn known(&self, key: &str) -> Option<Arc<HostLimiter>> {
+    pub(super) fn known(&self, key: &str) -> Option<Arc<Limiter>> {
         self.shard(key).lock().get(key).cloned()
     }
 
-    pub(super) fn all(&self) -> impl Iterator<Item = Arc<HostLimiter>> {
+    pub(super) fn all(&self) -> impl Iterator<Item = Arc<Limiter>> {
         self.shards.iter().flat_map(|shard| shard.lock().values().cloned().collect::<Vec<_>>())
     }
 
     /// Asks for a slot at `host`, which is paced under `key`. `None` if there is no room.
-    pub fn permit(&self, key: &str, host: &str, crawler: &Arc<str>, pace: Pace) -> Option<Permit> {
+    pub fn permit(&self, key: &str, host: &str, flow: &Flow, pace: Pace) -> Option<Permit> {
+        let host = site_name(host);
         let has_room = || self.shard(key).lock().len() < MAX_HOSTS / SHARDS;
         let paced = self.known(key).or_else(|| has_room().then(|| self.host(key)))?;
         let mut state = paced.state.lock();
-        let own_waiters = state.queue.waiting_for(crawler);
+        let own_waiters = state.queue.waiting_for(&flow.name);
         if state.queue.len() >= MAX_WAITERS || own_waiters >= MAX_WAITERS_PER_CRAWLER {
             return None;
         }
@@ -216,43 +139,42 @@ impl Pacer {
         }
         drop(state);
         let member = if key == host { paced.key.clone() } else { host.into() };
-        Some(Permit::new(Reservation::new(paced, member, crawler, pace)))
+        Some(Permit::new(Reservation::new(paced, member, flow, pace, None)))
     }
 
-    pub fn pause_left(&self, key: &str) -> Option<Duration> {
-        self.known(key)?.state.lock().rate.pause.left(now())
+    /// How much of a pause is left, and its cause.
+    pub fn pause(&self, key: &str) -> Option<(Duration, Option<Arc<Cause>>)> {
+        let host = self.known(key)?;
+        let pause = &host.state.lock().rate.pause;
+        Some((pause.left(now())?, pause.cause.clone()))
     }
 
-    /// For a request that had no permit, which pauses the host only with `Retry-After`. Returns the pause.
-    pub fn answered(
-        &self,
-        key: &str,
-        name: &str,
-        status: StatusCode,
-        headers: &HeaderMap,
-    ) -> Option<Duration> {
-        let length = retry_after(headers, SystemTime::now()).filter(|_| is_pushback(status))?;
-        let (host, now) = (self.host(key), now());
-        let mut state = host.state.lock();
-        state.members.extend((key != name).then(|| name.into()));
-        let pause = &mut state.rate.pause;
-        pause.until = pause.until.max(Some(now + length));
-        host.publish_pause_of(name, &state);
-        host.save(&mut state).detach();
-        state.advance(|| now);
-        Some(length)
+    /// For a request that had no slot at its site. Only a refusal with `Retry-After` then counts.
+    pub fn answered(&self, key: &str, host: &str, answer: &Answer) -> Option<Paused> {
+        let limiter = answer.asks_for_pause().then(|| self.host(key))?;
+        let (mut state, member) = (limiter.state.lock(), site_name(host));
+        state.members.extend(limiter.is_shared().then(|| member.into()));
+        limiter.learn(&mut state, member, answer, now(), 1)
     }
 
     pub fn is_used_up(&self, key: &str, quota: Quota, wall: Timestamp) -> bool {
         self.known(key).is_some_and(|host| host.state.lock().rate.count.on(wall) >= quota.limit)
     }
 
-    /// Ends a pause, and returns how much of it was left.
+    pub fn crawler_has_used_up(&self, name: &str, quota: Quota, wall: Timestamp) -> bool {
+        self.crawler(name).state.lock().rate.count.on(wall) >= quota.limit
+    }
+
+    /// Ends a pause and any slowdown, and returns how much of the pause was left.
     pub fn resume(&self, key: &str) -> Option<Duration> {
         let host = self.known(key)?;
         let mut state = host.state.lock();
         let left = std::mem::take(&mut state.rate.pause).left(now());
         state.rate.deferred.clear();
+        if let Some(feedback) = &mut state.rate.feedback {
+            **feedback = Feedback::after(feedback.version);
+            host.publish_feedback_of(host.any_member(&state), &state);
+        }
         host.save(&mut state).detach();
         state.advance(now);
         left
@@ -266,6 +188,9 @@ impl Pacer {
             let mut state = old.state.lock();
             // The waits that Redis gave were for the old delays.
             state.rate.deferred.clear();
+            if let Some(feedback) = &mut state.rate.feedback {
+                feedback.apply_factor(settings.pacing.latency_factor);
+            }
             state.advance(now);
             for flight in &mut state.flights {
                 self.follow_host(flight, &old.key, settings);
@@ -279,7 +204,9 @@ impl Pacer {
             };
             let rate = state.rate.clone();
             if state.members.is_empty() {
-                // Stamps are copied, but the count is moved, so that it is not added twice.
+                // Stamps are copied. The rest is moved, so that the next regrouping does not add it again.
+                state.rate.pause = Default::default();
+                state.rate.feedback = None;
                 state.rate.count = DayCount::default();
                 state.reserved = DayCount::default();
                 state.reserved_on_disk = DayCount::default();
@@ -291,11 +218,11 @@ impl Pacer {
                 let key = settings.pace_key(host);
                 let new = self.host(key);
                 let mut state = new.state.lock();
-                state.members.extend((key != host).then(|| host.clone()));
+                state.members.extend(new.is_shared().then(|| site_name(host).into()));
                 if absorbed.insert(key) {
-                    state.rate.absorb(&rate, Timestamp::now());
+                    state.rate.absorb(&rate, now(), Timestamp::now());
                     new.save(&mut state).detach();
-                    new.publish_stamps(host, &rate);
+                    new.publish_stamps(site_name(host), &rate);
                 }
             }
         }
@@ -327,6 +254,7 @@ impl Pacer {
         for shard in &self.shards {
             let mut shard = shard.lock();
             let evicted = shard.extract_if(|_, host| {
+                let idle_time = if host.is_domain() { Duration::ZERO } else { idle_time };
                 Arc::strong_count(host) == 1
                     && host.state.lock().rate.is_idle_for(idle_time, now, wall)
             });

@@ -1,14 +1,11 @@
-//! Leaving a host alone after it has answered 429 or 503.
+//! Leaving a site alone after it has said no.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hyper::StatusCode;
+use super::Cause;
 
 const MAX_BACKOFF: Duration = Duration::from_hours(1);
-
-pub fn is_pushback(status: StatusCode) -> bool {
-    matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
-}
 
 #[derive(Debug, Default, Clone)]
 pub struct Pause {
@@ -19,6 +16,8 @@ pub struct Pause {
     pub backoff: Duration,
     /// The URL that began the last pause. One page that always fails says little about the host.
     pub url_hash: u64,
+    /// Version 0.1 stored none.
+    pub cause: Option<Arc<Cause>>,
 }
 
 pub struct Pushback {
@@ -30,7 +29,8 @@ pub struct Pushback {
 }
 
 impl Pause {
-    pub fn push_back(&mut self, answer: &Pushback, now: Instant) {
+    /// Returns whether the pause now ends later.
+    pub fn push_back(&mut self, answer: &Pushback, now: Instant) -> bool {
         let is_since_pause = self.is_since_pause(answer.sent_at);
         if answer.retry_after.is_none() {
             if is_since_pause && answer.url_hash != self.url_hash {
@@ -45,13 +45,19 @@ impl Pause {
             self.began = Some(now);
             self.url_hash = answer.url_hash;
         }
-        self.until = self.until.max(Some(now + answer.retry_after.unwrap_or(self.backoff)));
+        self.extend(now + answer.retry_after.unwrap_or(self.backoff))
     }
 
-    pub fn succeed(&mut self, sent_at: Instant) {
-        if self.is_since_pause(sent_at) {
-            self.backoff = Duration::ZERO;
-        }
+    /// Returns whether the pause now ends later.
+    pub fn extend(&mut self, until: Instant) -> bool {
+        let is_later = self.until < Some(until);
+        self.until = self.until.max(Some(until));
+        is_later
+    }
+
+    /// Returns whether there was a backoff to reset.
+    pub fn succeed(&mut self, sent_at: Instant) -> bool {
+        self.is_since_pause(sent_at) && !std::mem::take(&mut self.backoff).is_zero()
     }
 
     pub fn left(&self, now: Instant) -> Option<Duration> {

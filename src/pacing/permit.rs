@@ -1,113 +1,155 @@
-//! A request's right to be sent: a slot at its site, and if it has one, a slot at its domain.
+//! A request's right to be sent: a slot at its site, a slot at its domain, and a place in its
+//! crawler's daily count. It may need any of these.
 //!
 //! It joins the domain's queue only once the site has granted its slot. So a slow site never holds
-//! its domain up, and the domain's queue holds few requests for each name.
+//! its domain up, the domain's queue holds few requests for each name, and names take turns.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::pacer::HostLimiter;
-use super::reservation::{CommitOutcome, Progress, Reservation};
-use super::{Pace, Pacer, Quota};
-use crate::store::StoreError;
+use xxhash_rust::xxh3::xxh3_64;
 
+use super::limiter::Limiter;
+use super::reservation::{CommitOutcome, Progress, Reservation};
+use super::{Flow, Pace, Pacer, Quotas};
+use crate::fleet::Pairing;
+use crate::store::StoreError;
+use crate::target::Target;
+
+#[derive(Default)]
 pub struct Permit {
-    site: Reservation,
+    site: Option<Reservation>,
     domain: Option<Box<Domain>>,
+    /// From the commit until it is sent.
+    crawler: Option<Box<Reservation>>,
 }
 
 struct Domain {
-    limiter: Arc<HostLimiter>,
+    limiter: Arc<Limiter>,
+    flow: Flow,
     pace: Pace,
+    pairing: Pairing,
     /// `None` while the site's slot is still to come.
     reservation: Option<Reservation>,
 }
 
 impl Domain {
-    fn join(&mut self, crawler: &Arc<str>) -> &mut Reservation {
-        let Self { limiter, pace, reservation } = self;
+    fn join(&mut self) -> &mut Reservation {
+        let Self { limiter, flow, pace, pairing, reservation } = self;
         reservation.get_or_insert_with(|| {
-            Reservation::new(limiter.clone(), limiter.key.clone(), crawler, *pace)
+            Reservation::new(limiter.clone(), limiter.key.clone(), flow, *pace, Some(*pairing))
         })
     }
 }
 
 impl Permit {
     pub(super) fn new(site: Reservation) -> Self {
-        Self { site, domain: None }
+        Self { site: Some(site), ..Self::default() }
     }
 
-    /// Makes it keep `pace` with all other requests under `domain` too.
-    pub fn within(mut self, pacer: &Pacer, domain: &str, pace: Pace) -> Self {
-        self.domain =
-            Some(Box::new(Domain { limiter: pacer.domain(domain), pace, reservation: None }));
-        self
-    }
-
-    /// The pace at its site.
-    pub fn pace(&self) -> &Pace {
-        self.site.pace()
-    }
-
-    /// Whether a gap is measured from the moment that it is written.
-    pub fn keeps_a_gap(&self) -> bool {
-        self.domain.is_some() || !self.pace().longest().is_zero()
+    /// The slot at its site, which must be told of the site's answer.
+    pub fn site(&self) -> Option<&Reservation> {
+        self.site.as_ref()
     }
 
     pub fn is_at(&self, key: &str) -> bool {
-        self.site.is_at(key)
+        self.site.as_ref().is_some_and(|site| site.is_at(key))
     }
 
     /// Follows a new verdict, keeping the place in the queue.
     pub fn set_pace(&mut self, pace: Pace) {
-        self.site.set_pace(pace);
-        self.update_domain();
+        self.site.iter_mut().for_each(|site| site.set_pace(pace));
     }
 
-    /// Joins the domain's queue if the site's slot is granted, and leaves it otherwise.
-    fn update_domain(&mut self) {
-        match &mut self.domain {
-            Some(domain) if self.site.is_granted() => _ = domain.join(self.site.crawler()),
-            Some(domain) => domain.reservation = None,
-            None => {}
+    /// Makes it keep `pace` with the other requests under the domain of `target`.
+    pub fn set_domain_pace(
+        &mut self,
+        pacer: &Pacer,
+        target: &Target,
+        flow: &Flow,
+        pace: Option<Pace>,
+    ) {
+        let host = target.origin.host();
+        match (&mut self.domain, pace) {
+            (domain, None) => *domain = None,
+            (Some(domain), Some(pace)) => {
+                domain.pace = pace;
+                domain.reservation.iter_mut().for_each(|it| it.set_pace(pace));
+            }
+            (None, Some(pace)) => {
+                let Some(limiter) = host.domain().map(|name| pacer.domain(name)) else { return };
+                let pairing =
+                    if target.is_robots_txt() { Pairing::RobotsTxt } else { Pairing::Page };
+                let pairing = pairing(xxh3_64(host.as_str().as_bytes()));
+                self.domain = Some(
+                    Domain { limiter, flow: flow.clone(), pace, pairing, reservation: None }.into(),
+                );
+            }
         }
     }
 
-    fn domain_reservation(&mut self) -> Option<&mut Reservation> {
-        self.domain.as_mut()?.reservation.as_mut()
+    /// Whether a gap is measured from the moment that it is written.
+    pub fn keeps_a_gap(&self) -> bool {
+        self.domain.is_some() || self.site.as_ref().is_some_and(|site| !site.gap().is_zero())
+    }
+
+    /// Its place in its domain's queue, once the site has granted its slot.
+    pub fn domain(&self) -> Option<&Reservation> {
+        self.domain.as_ref()?.reservation.as_ref()
     }
 
     /// Moves on to the domain's queue if it can, and says whether every slot has come.
     pub fn poll_granted(&mut self) -> bool {
-        let has_site = self.site.is_granted();
-        self.update_domain();
-        has_site && self.domain_reservation().is_none_or(|it| it.is_granted())
+        let has_site = self.site.as_ref().is_none_or(Reservation::is_granted);
+        match &mut self.domain {
+            Some(domain) if has_site => return domain.join().is_granted(),
+            Some(domain) => domain.reservation = None,
+            None => {}
+        }
+        has_site
     }
 
-    /// Waits for every slot, or with `warn_ahead` until shortly before the last. Safe to cancel.
+    /// Waits for every slot, or with `warn_ahead` until shortly before the next. Safe to cancel.
     pub async fn progress(&mut self, warn_ahead: bool) -> Progress {
-        match (self.site.progress(warn_ahead).await, &mut self.domain) {
-            (Progress::Granted, Some(domain)) => {
-                domain.join(self.site.crawler()).progress(warn_ahead).await
-            }
+        let progress = match &mut self.site {
+            Some(site) => site.progress(warn_ahead).await,
+            None => Progress::Granted,
+        };
+        match (progress, &mut self.domain) {
+            (Progress::Granted, Some(domain)) => domain.join().progress(warn_ahead).await,
             (progress, _) => progress,
         }
     }
 
     /// How long until a request like this one could go.
     pub fn retry_after(&self, max_wait: Duration) -> Duration {
-        let domain = self.domain.as_ref().and_then(|it| it.reservation.as_ref());
-        domain.unwrap_or(&self.site).retry_after(max_wait)
+        self.domain().or(self.site()).map(|it| it.retry_after(max_wait)).unwrap_or_default()
     }
 
-    /// The last step before sending. The site is last, so that only a request which goes is counted.
-    pub async fn commit(&mut self, quota: Option<Quota>) -> Result<CommitOutcome, StoreError> {
-        if let Some(domain) = self.domain_reservation()
+    /// The last step before sending. Unless every part goes, nothing is counted.
+    pub async fn commit(
+        &mut self,
+        pacer: &Pacer,
+        quotas: Quotas,
+    ) -> Result<CommitOutcome, StoreError> {
+        if let Some(domain) = self.domain.as_mut().and_then(|it| it.reservation.as_mut())
             && domain.commit(None).await? != CommitOutcome::Go
         {
             return Ok(CommitOutcome::Later);
         }
-        let outcome = self.site.commit(quota).await?;
+        let Some(site) = &mut self.site else { return Ok(CommitOutcome::Go) };
+        let mut outcome = site.commit(quotas.site).await?;
+        if outcome == CommitOutcome::Go && quotas.crawler.is_some() {
+            let limiter = pacer.crawler(&site.flow.name);
+            let key = limiter.key.clone();
+            let count = Reservation::new(limiter, key, &site.flow, Pace::new(u32::MAX), None);
+            let count = self.crawler.insert(count.into());
+            outcome = Box::pin(count.commit_when_granted(quotas.crawler)).await?;
+            if outcome != CommitOutcome::Go {
+                self.crawler = None;
+                site.roll_back(quotas.site);
+            }
+        }
         if let Some(domain) = self.domain.as_mut().filter(|_| outcome != CommitOutcome::Go) {
             domain.reservation = None;
         }
@@ -116,15 +158,11 @@ impl Permit {
 
     /// Uses the slots: the request has just been written, or its dial has failed.
     pub fn stamp(&mut self) {
-        self.site.stamp();
-        // A domain limits gaps, and not requests in flight.
-        if let Some(mut domain) = self.domain.take().and_then(|it| it.reservation) {
-            domain.stamp();
+        self.site.iter_mut().for_each(Reservation::stamp);
+        // Only a site limits the requests in flight.
+        let domain = self.domain.take().and_then(|it| it.reservation);
+        for mut reservation in domain.into_iter().chain(self.crawler.take().map(|it| *it)) {
+            reservation.stamp();
         }
-    }
-
-    /// The slot at its site, which must be told of the site's answer.
-    pub fn site(&self) -> &Reservation {
-        &self.site
     }
 }

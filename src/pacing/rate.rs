@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::feedback::Feedback;
 use super::pause::Pause;
 use super::{Clock, Pace, Quota};
 
@@ -19,6 +20,7 @@ pub const LONG_DELAY: Duration = Duration::from_secs(10);
 pub struct RateState {
     pub(super) clocks: Vec<LastSend>,
     pub(super) pause: Pause,
+    pub(super) feedback: Option<Box<Feedback>>,
     pub(super) count: DayCount,
     /// After a crash, the latest that a request can have gone out unrecorded.
     pub(super) crashed_before: Option<Instant>,
@@ -56,16 +58,34 @@ impl RateState {
         let is_reserved = |&(clock, delay): &(Clock, Duration)| {
             !delay.is_zero() && self.find(clock).is_some_and(|stamp| stamp.reservations > 0)
         };
-        let blocked = self.in_flight >= pace.max_in_flight || pace.gaps().iter().any(is_reserved);
+        let blocked = self.in_flight >= pace.max_in_flight
+            || self.slowed(pace, now).gaps().iter().any(is_reserved);
         (!blocked).then(|| self.earliest(pace, now))
+    }
+
+    /// The pace with the longer gaps that the site's answers call for.
+    pub fn slowed(&self, pace: &Pace, now: Instant) -> Pace {
+        self.feedback.as_ref().map_or(*pace, |feedback| feedback.slow(*pace, now))
+    }
+
+    /// Whether an answer that came after a slot was granted has taken that slot back.
+    pub fn is_held_back(&self, pace: &Pace, now: impl Fn() -> Instant) -> bool {
+        self.pause.until.is_some_and(|until| until > now())
+            || self.feedback.is_some() && self.clocks_allow(pace, now()) > now()
     }
 
     /// When the clocks and the pause allow a request, whatever is in flight.
     pub fn earliest(&self, pace: &Pace, now: Instant) -> Instant {
-        let mut due = self.pause.until.map_or(now, |until| until.max(now));
+        let due = self.clocks_allow(pace, now).max(self.pause.until.unwrap_or(now));
         let deferred = self.deferred.iter().filter(|(clocks, _)| *clocks == pace.clocks());
-        due = deferred.fold(due, |due, &(_, until)| due.max(until));
-        for &(clock, delay) in pace.gaps().iter().filter(|(_, delay)| !delay.is_zero()) {
+        deferred.fold(due, |due, &(_, until)| due.max(until))
+    }
+
+    fn clocks_allow(&self, pace: &Pace, now: Instant) -> Instant {
+        let mut due = now;
+        for &(clock, delay) in
+            self.slowed(pace, now).gaps().iter().filter(|(_, delay)| !delay.is_zero())
+        {
             let stamped = self.find(clock).and_then(|stamp| stamp.at).map(|at| at + delay);
             let assumed = self.crashed_before.map(|at| at + delay.min(LONG_DELAY));
             due = due.max(stamped.max(assumed).unwrap_or(now));
@@ -125,12 +145,15 @@ impl RateState {
         let stamps = self.clocks.iter().filter_map(|stamp| Some(stamp.at? + stamp.delay));
         // The next backoff doubles this one, so that is remembered for as long again.
         let pause = self.pause.until.map(|until| until + self.pause.backoff);
-        let mut ends = stamps.chain(pause).chain(self.crashed_before.map(|at| at + LONG_DELAY));
+        let last_sent = self.clocks.iter().filter_map(|stamp| stamp.at).max();
+        let feedback = self.feedback.as_ref().zip(last_sent).map(|(it, at)| it.binds_until(at));
+        let crash = self.crashed_before.map(|at| at + LONG_DELAY);
+        let mut ends = stamps.chain(pause).chain(feedback).chain(crash);
         self.in_flight == 0 && self.count.on(wall) == 0 && ends.all(|end| end + time <= now)
     }
 
     /// Merges another state into this one, when hosts start or stop sharing a pace.
-    pub fn absorb(&mut self, other: &Self, wall: Timestamp) {
+    pub fn absorb(&mut self, other: &Self, now: Instant, wall: Timestamp) {
         for theirs in &other.clocks {
             let ours = self.entry(theirs.clock);
             ours.at = ours.at.max(theirs.at);
@@ -140,11 +163,18 @@ impl RateState {
         if other.pause.until > self.pause.until {
             self.pause = other.pause.clone();
         }
+        if let Some(theirs) = &other.feedback {
+            self.feedback.get_or_insert_default().absorb(theirs, now);
+        }
         self.crashed_before = self.crashed_before.max(other.crashed_before);
         self.count = DayCount {
             sent: self.count.on(wall).saturating_add(other.count.on(wall)),
             day_ends: self.count.day_ends.max(other.count.day_ends),
         };
+    }
+
+    pub fn is_reserved(&self) -> bool {
+        self.clocks.iter().any(|stamp| stamp.reservations > 0)
     }
 
     fn find(&self, clock: Clock) -> Option<&LastSend> {

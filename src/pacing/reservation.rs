@@ -1,22 +1,20 @@
 //! One request's place in one queue, and then its slot. Dropping it at any point frees what it holds.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use hyper::{HeaderMap, StatusCode};
+use futures_util::FutureExt;
 use jiff::Timestamp;
 use tokio::sync::watch;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::fleet::Leasing;
-use super::pacer::{HostLimiter, InFlight, State};
-use super::pause::{Pushback, is_pushback};
-use super::queue::{Ticket, WaiterState};
+use super::limiter::{InFlight, Limiter, State};
+use super::queue::{FAR_OFF, Ticket, WaiterState};
 use super::rate::{DayCount, LONG_DELAY};
-use super::{Pace, Quota, now};
-use crate::fleet::Lease;
-use crate::http::headers::retry_after;
+use super::{Answer, Flow, Pace, Paused, Quota, Slowdown, now};
+use crate::fleet::{Lease, Pairing};
 use crate::store::{Pending, StoreError};
+use crate::upstream::Throttle;
 
 /// How long before its slot the next waiter may dial.
 const DIAL_AHEAD: Duration = Duration::from_millis(250);
@@ -26,11 +24,15 @@ const STORE_AHEAD: Duration = Duration::from_secs(2);
 const RETRY_WHEN_MOVED: Duration = Duration::from_millis(10);
 
 pub struct Reservation {
-    host: Arc<HostLimiter>,
-    /// The name of the host that it is for, which is the key unless the pace is shared.
-    member: Arc<str>,
-    crawler: Arc<str>,
-    pace: Pace,
+    pub(super) host: Arc<Limiter>,
+    /// The name of the site that it is for, which is the key unless the pace is shared.
+    pub(super) member: Arc<str>,
+    pub(super) flow: Flow,
+    pub(super) pace: Pace,
+    /// The longest gap in force when it was committed.
+    gap: Duration,
+    /// Set at a domain.
+    pub(super) pairing: Option<Pairing>,
     ticket: Ticket,
     stage: Stage,
     /// Set only in a fleet.
@@ -49,36 +51,52 @@ pub enum Progress {
     /// The slot is close: get a connection ready.
     Soon,
     Granted,
+    /// The slot has moved far off.
+    Postponed,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum CommitOutcome {
     Go,
-    /// A pause began, another gate goes first, or its host has a new key, so it is waiting again.
+    /// The site has asked for a wait, another gate goes first, or its host has a new key, so it is waiting again.
     Later,
     DayUsedUp,
 }
 
 impl Reservation {
     pub(super) fn new(
-        host: Arc<HostLimiter>,
+        host: Arc<Limiter>,
         member: Arc<str>,
-        crawler: &Arc<str>,
+        flow: &Flow,
         pace: Pace,
+        pairing: Option<Pairing>,
     ) -> Self {
         let mut state = host.state.lock();
         let ticket = state.queue.ticket();
-        let stage = enter(&mut state, ticket, crawler, pace, false);
+        let shares_slot =
+            matches!(pairing, Some(Pairing::Page(own)) if state.after_robots_txt == Some(own));
+        let stage = if shares_slot && !state.rate.is_reserved() {
+            state.after_robots_txt = None;
+            state.rate.reserve(&pace);
+            Stage::Reserved
+        } else {
+            enter(&mut state, ticket, flow, pace, false)
+        };
         drop(state);
-        Self { host, member, crawler: crawler.clone(), pace, ticket, stage, lease: None }
+        let (flow, gap) = (flow.clone(), Duration::ZERO);
+        Self { host, member, flow, pace, gap, pairing, ticket, stage, lease: None }
     }
 
-    pub fn crawler(&self) -> &Arc<str> {
-        &self.crawler
+    pub fn gap(&self) -> Duration {
+        self.gap
     }
 
-    pub fn pace(&self) -> &Pace {
-        &self.pace
+    /// Its pace as things stand, and why that is slower than its own, if it is.
+    pub fn current_pace(&self) -> (Pace, Option<Slowdown>) {
+        let (rate, now) = (&self.host.state.lock().rate, now());
+        let slowed = rate.slowed(&self.pace, now);
+        let feedback = rate.feedback.as_ref().filter(|_| slowed.longest() > self.pace.longest());
+        (slowed, feedback.map(|it| it.slowdown(now)))
     }
 
     pub fn is_at(&self, key: &str) -> bool {
@@ -92,13 +110,22 @@ impl Reservation {
         }
     }
 
+    /// Takes back a commit, and what it has counted.
+    pub fn roll_back(&mut self, quota: Option<Quota>) {
+        if quota.is_some() {
+            let count = &mut self.host.state.lock().rate.count;
+            count.sent = count.sent.saturating_sub(1);
+        }
+        self.rejoin(self.pace);
+    }
+
     fn rejoin(&mut self, pace: Pace) {
         self.end_flight();
         let mut state = self.host.state.lock();
         self.withdraw(&mut state);
         self.pace = pace;
         let was_granted = self.is_granted();
-        self.stage = enter(&mut state, self.ticket, &self.crawler, pace, was_granted);
+        self.stage = enter(&mut state, self.ticket, &self.flow, pace, was_granted);
         self.lease = None;
     }
 
@@ -119,8 +146,13 @@ impl Reservation {
 
     /// Waits for the slot, or with `warn_ahead` until shortly before it. Safe to cancel.
     pub async fn progress(&mut self, warn_ahead: bool) -> Progress {
-        let Stage::Waiting(receiver) = &mut self.stage else { return Progress::Granted };
+        let mut has_news = false;
         loop {
+            if has_news && !self.is_granted() && self.time_to_slot() > FAR_OFF {
+                return Progress::Postponed;
+            }
+            has_news = true;
+            let Stage::Waiting(receiver) = &mut self.stage else { return Progress::Granted };
             let due = match *receiver.borrow_and_update() {
                 WaiterState::Granted => return Progress::Granted,
                 WaiterState::Next(due) => Some(due),
@@ -144,14 +176,18 @@ impl Reservation {
         }
     }
 
+    /// How long until the next slot, whoever gets it.
+    pub fn time_to_slot(&self) -> Duration {
+        let now = now();
+        self.host.state.lock().rate.earliest(&self.pace, now) - now
+    }
+
     /// How long until a request like this one could go. The queue adds `max_wait` at most,
     /// since by then everyone in it has been served or refused.
     pub fn retry_after(&self, max_wait: Duration) -> Duration {
-        let (state, now) = (self.host.state.lock(), now());
-        let first_slot = state.rate.earliest(&self.pace, now) - now;
-        let others = state.queue.len().saturating_sub(1) as u32;
-        first_slot
-            + self.pace.longest().saturating_mul(others).min(max_wait.saturating_sub(first_slot))
+        let (first_slot, gap) = (self.time_to_slot(), self.current_pace().0.longest());
+        let others = self.host.state.lock().queue.len().saturating_sub(1) as u32;
+        first_slot + gap.saturating_mul(others).min(max_wait.saturating_sub(first_slot))
     }
 
     /// The last step before sending: counts the request, and stores what a crash must not lose.
@@ -160,9 +196,12 @@ impl Reservation {
             tokio::time::sleep(RETRY_WHEN_MOVED).await;
         }
         let mut fleet_count = None;
-        if let Some(fleet) = &self.host.fleet {
+        // While Redis is away only robots.txt is fetched, and each gate paces that by itself.
+        let fleet = self.host.fleet.as_ref().filter(|it| !self.host.is_domain() || it.is_up());
+        let needs_lease = fleet.is_some();
+        if let Some(fleet) = fleet {
             // Boxed, so that a gate with no fleet does not carry its state in every request.
-            match Box::pin(self.host.lease(fleet, &self.member, &self.pace, quota)).await {
+            match Box::pin(self.lease(fleet, quota)).await {
                 Leasing::Got(lease, count) => {
                     self.lease = Some(lease);
                     fleet_count = Some(count);
@@ -175,10 +214,12 @@ impl Reservation {
         loop {
             let (write, reserved) = {
                 let mut state = self.host.state.lock();
-                let has_window = self.host.fleet.is_none()
-                    || self.lease.as_ref().is_some_and(|it| now() < it.window.end);
-                let is_paused = state.rate.pause.until.is_some_and(|until| until > now());
-                if !has_window || is_paused || !self.host.paces(&self.member) {
+                let has_window =
+                    !needs_lease || self.lease.as_ref().is_some_and(|it| now() < it.window.end);
+                if !has_window
+                    || state.rate.is_held_back(&self.pace, now)
+                    || !self.host.paces(&self.member)
+                {
                     drop(state);
                     self.rejoin(self.pace);
                     return Ok(CommitOutcome::Later);
@@ -204,6 +245,10 @@ impl Reservation {
                             is_sent: false,
                             successors: Vec::new(),
                         });
+                        self.gap = match &state.rate.feedback {
+                            Some(feedback) => feedback.slow(self.pace, now()).longest(),
+                            None => self.pace.longest(),
+                        };
                         return Ok(CommitOutcome::Go);
                     }
                 }
@@ -219,6 +264,18 @@ impl Reservation {
         }
     }
 
+    /// For a count, which has a queue only while Redis has said to wait.
+    pub async fn commit_when_granted(
+        &mut self,
+        quota: Option<Quota>,
+    ) -> Result<CommitOutcome, StoreError> {
+        if self.is_granted() {
+            return self.commit(quota).await;
+        }
+        self.progress(false).await;
+        Ok(CommitOutcome::Later)
+    }
+
     /// Starts storing the stamp or a block of the daily count, if either must be on disk before sending.
     fn write_ahead(
         &self,
@@ -227,8 +284,8 @@ impl Reservation {
         stamp_is_stored: bool,
     ) -> Option<Pending<()>> {
         let longest = self.pace.longest();
-        let needs_stamp =
-            !stamp_is_stored && (longest > LONG_DELAY || !state.is_stored && !longest.is_zero());
+        let needs_row = !state.is_stored && !longest.is_zero() && self.host.is_site();
+        let needs_stamp = !stamp_is_stored && (longest > LONG_DELAY || needs_row);
         let reservation = quota.and_then(|(quota, wall)| {
             let sent = state.rate.count.on(wall);
             let block = (quota.limit / 100).clamp(1, 1000);
@@ -253,8 +310,9 @@ impl Reservation {
     pub fn stamp(&mut self) {
         debug_assert!(self.is_granted());
         self.stage = Stage::Sent(now());
+        let robots_txt_of = self.pairing.and_then(Pairing::robots_txt);
         match (&mut self.lease, &self.host.fleet) {
-            (Some(lease), _) => lease.confirm(),
+            (Some(lease), _) => lease.confirm(robots_txt_of, self.host.is_site()),
             (None, Some(fleet)) if fleet.is_up() => {
                 fleet.stamp(&self.host.names(&self.member), &self.pace.numbered(), Duration::ZERO);
             }
@@ -263,6 +321,7 @@ impl Reservation {
         self.in_each_limiter(|host, state| {
             let now = now();
             state.rate.stamp(&self.pace, now);
+            state.after_robots_txt = robots_txt_of;
             if self.pace.longest() > LONG_DELAY {
                 host.save(state).detach();
             }
@@ -271,7 +330,7 @@ impl Reservation {
     }
 
     /// Marks it as sent, and changes its own limiter and any that its host has moved to since the commit.
-    fn in_each_limiter(&self, mut change: impl FnMut(&HostLimiter, &mut State)) {
+    fn in_each_limiter(&self, mut change: impl FnMut(&Limiter, &mut State)) {
         let mut state = self.host.state.lock();
         change(&self.host, &mut state);
         let Some(flight) = state.flight(self.ticket) else { return };
@@ -293,63 +352,42 @@ impl Reservation {
         }
     }
 
-    /// Learns from the site's answer to `url`, an origin and a path. Returns the pause that it causes, if any.
-    pub fn answered(
-        &self,
-        status: StatusCode,
-        headers: &HeaderMap,
-        url: (&str, &str),
-        backoff: Duration,
-    ) -> Option<Duration> {
-        let Stage::Sent(sent_at) = self.stage else { return None };
-        if !is_pushback(status) {
-            self.in_each_limiter(|host, state| {
-                if !status.is_server_error() && !state.rate.pause.backoff.is_zero() {
-                    state.rate.pause.succeed(sent_at);
-                    host.publish_pause_of(&self.member, state);
-                }
-            });
-            return None;
-        }
-        let pushback = Pushback {
-            sent_at,
-            // Other gates compare it with theirs, so it has no seed.
-            url_hash: xxh3_64(format!("{}{}", url.0, url.1).as_bytes()),
-            retry_after: retry_after(headers, SystemTime::now()),
-            first_backoff: backoff,
-        };
-        let now = now();
-        let mut left = None;
+    pub fn sent_at(&self) -> Option<Instant> {
+        if let Stage::Sent(at) = self.stage { Some(at) } else { None }
+    }
+
+    /// Learns from the site's answer.
+    pub fn answered(&self, answer: &Answer) -> Option<Paused> {
+        let (sent_at, mut paused) = (self.sent_at()?, None);
         self.in_each_limiter(|host, state| {
-            state.rate.pause.push_back(&pushback, now);
-            left = state.rate.pause.left(now);
-            if left.is_some() {
-                host.publish_pause_of(&self.member, state);
-                host.save(state).detach();
-                state.advance(|| now);
-            }
+            paused = host.learn(state, &self.member, answer, sent_at, self.pace.max_in_flight);
         });
-        left
+        paused
+    }
+
+    /// For the answer's body. All of a site's transfers share its bandwidth.
+    pub fn throttle(&self, bytes_per_second: u64) -> Throttle {
+        let (host, member) = (self.host.clone(), self.member.clone());
+        let book = move |time| {
+            let (host, member) = (host.clone(), member.clone());
+            async move { tokio::time::sleep_until(host.book(&member, time).await.into()).await }
+                .boxed()
+        };
+        Throttle::new(bytes_per_second, Box::new(book))
     }
 }
 
 /// Reserves a slot at once, or joins the queue. With `is_first`, its crawler goes to the front.
-fn enter(
-    state: &mut State,
-    ticket: Ticket,
-    crawler: &Arc<str>,
-    pace: Pace,
-    is_first: bool,
-) -> Stage {
+fn enter(state: &mut State, ticket: Ticket, flow: &Flow, pace: Pace, is_first: bool) -> Stage {
     let now = now();
     if state.queue.is_empty() && state.rate.due(&pace, now) == Some(now) {
         state.rate.reserve(&pace);
         return Stage::Reserved;
     }
     let (sender, receiver) = watch::channel(WaiterState::Behind);
-    state.queue.join(ticket, crawler, pace, sender);
+    state.queue.join(ticket, flow, pace, sender);
     if is_first {
-        state.queue.set_rank(crawler, 0);
+        state.queue.put_first(flow);
     }
     state.advance(|| now);
     Stage::Waiting(receiver)

@@ -1,14 +1,16 @@
 //! A `RateState` as the database holds it, on the wall clock.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::Clock;
+use super::feedback::SavedFeedback;
 use super::pause::Pause;
 use super::rate::{DayCount, LastSend, RateState};
+use super::{Cause, Clock};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Saved {
@@ -17,6 +19,10 @@ pub struct Saved {
     clocks: Vec<(Clock, Timestamp, Duration)>,
     paused_until: Option<Timestamp>,
     backoff: Duration,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cause: Option<Arc<Cause>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    feedback: Option<Box<SavedFeedback>>,
     crashed_before: Option<Timestamp>,
     pub count: DayCount,
     /// The hosts that have used a shared pace.
@@ -36,13 +42,15 @@ impl Saved {
             clocks: rate.clocks.iter().filter_map(stamp).collect(),
             paused_until: rate.pause.until.map(on_wall),
             backoff: rate.pause.backoff,
+            cause: rate.pause.cause.clone(),
+            feedback: rate.feedback.as_ref().map(|it| it.saved(now).into()),
             crashed_before: rate.crashed_before.map(on_wall),
             count: rate.count,
             members: members.clone(),
         }
     }
 
-    pub fn rate(&self, now: Instant, wall: Timestamp) -> RateState {
+    pub fn take_rate(&mut self, now: Instant, wall: Timestamp) -> RateState {
         // If the wall clock has been set back, no time is known to have passed.
         let wall = wall.max(self.saved_at);
         let instant = |at: Timestamp| {
@@ -58,12 +66,22 @@ impl Saved {
             ..LastSend::default()
         };
         let until = self.paused_until.map(instant);
-        RateState {
+        let mut rate = RateState {
             clocks: self.clocks.iter().map(stamp).collect(),
-            pause: Pause { until, backoff: self.backoff, ..Pause::default() },
+            pause: Pause {
+                until,
+                backoff: self.backoff,
+                cause: self.cause.take(),
+                ..Pause::default()
+            },
             crashed_before: self.crashed_before.map(instant),
             count: self.count,
             ..RateState::default()
+        };
+        if let Some(saved) = self.feedback.take() {
+            let age = wall.duration_since(self.saved_at).unsigned_abs();
+            rate.feedback.get_or_insert_default().restore(*saved, age, now);
         }
+        rate
     }
 }

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::pacer::State;
-use super::{Pacer, now};
+use super::limiter::State;
+use super::{Cause, Clock, Pace, Pacer, now};
+use crate::target::site_name;
 
 /// Times are in seconds.
 #[derive(Debug, Default, Serialize)]
@@ -15,6 +16,7 @@ pub struct HostState {
     pub waiting: u64,
     pub in_flight: u64,
     pub paused_for: Option<f64>,
+    pub paused_by: Option<Arc<Cause>>,
     pub idle_for: Option<f64>,
 }
 
@@ -30,11 +32,15 @@ pub struct Load {
 impl State {
     fn status(&self, now: std::time::Instant) -> HostState {
         let stamps = || self.rate.clocks.iter().filter_map(|stamp| Some((stamp.at?, stamp.delay)));
+        let slowed =
+            |delay| self.rate.slowed(&Pace::new(1).with(Clock::OPERATOR, delay), now).longest();
+        let pause = &self.rate.pause;
         HostState {
-            delay: stamps().map(|(_, delay)| delay).max().map(|it| it.as_secs_f64()),
+            delay: stamps().map(|(_, delay)| delay).max().map(|it| slowed(it).as_secs_f64()),
             waiting: self.queue.len() as u64,
             in_flight: self.rate.in_flight.into(),
-            paused_for: self.rate.pause.left(now).map(|it| it.as_secs_f64()),
+            paused_for: pause.left(now).map(|it| it.as_secs_f64()),
+            paused_by: pause.left(now).and_then(|_| pause.cause.clone()),
             idle_for: stamps().max().map(|(at, _)| now.saturating_duration_since(at).as_secs_f64()),
         }
     }
@@ -45,12 +51,14 @@ impl Pacer {
         self.known(key).map(|host| host.state.lock().status(now())).unwrap_or_default()
     }
 
-    /// Every host that it remembers, with those that share a pace listed one by one.
+    /// Every site that it remembers, with those that share a pace listed one by one.
     pub fn hosts(&self) -> Vec<Arc<str>> {
         let mut names = Vec::new();
         for host in self.sites() {
             names.extend(host.state.lock().members.iter().map(|name| Arc::from(name.as_str())));
-            names.extend((!host.is_shared()).then(|| host.key.clone()));
+            // Version 0.1 paced a `www.` under its own name.
+            let is_current = !host.is_shared() && site_name(&host.key) == &*host.key;
+            names.extend(is_current.then(|| host.key.clone()));
         }
         names
     }

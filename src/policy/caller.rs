@@ -1,6 +1,7 @@
 //! Tells who a request is from, and whether they may use the gate.
 
 use std::net::IpAddr;
+use std::num::NonZeroU32;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use super::{CheckResult, Policy, agent_name, agent_names};
 use crate::config::{Crawler, HostPattern, Mode, ProxyUrl, Purpose, Purposes, Range, Subresources};
 use crate::http::headers::basic_credentials;
 use crate::http::refusal::{Reason, Refusal};
+use crate::pacing::Flow;
 use crate::target::Scheme;
 use crate::upstream::{self, Proxies};
 use crate::util::text::nearest;
@@ -63,7 +65,10 @@ pub struct Caller {
     pub policy: Arc<Policy>,
     /// Empty if nothing names it.
     pub crawler: Arc<str>,
-    pub is_configured: bool,
+    /// The position of its `[[crawler]]` in the policy's settings.
+    entry: Option<usize>,
+    /// Whom it takes turns as.
+    pub flow: Flow,
     pub agent: Option<Arc<str>>,
     /// The other names in its User-Agent. Their rules apply only where they are stricter.
     pub(super) aliases: Vec<Arc<str>>,
@@ -81,6 +86,8 @@ pub struct Caller {
     pub is_internal: bool,
     /// It is the gate itself, fetching a site's rules on behalf of `crawler`.
     pub is_gate: bool,
+    /// It is the gate, and has been redirected, so `robots.timeout` is running.
+    pub is_redirected: bool,
     /// The caller's part of the cache key.
     pub(super) cache_digest: u64,
     pub(super) allow_private: bool,
@@ -96,6 +103,11 @@ impl Caller {
     pub fn as_gate(&self, proxies: Option<Arc<Proxies>>) -> Self {
         Self {
             is_gate: true,
+            // The crawler's `hosts` and `daily_limit` are for its pages.
+            entry: None,
+            // The gate's fetches do not queue behind a crawler's.
+            flow: "(gate)".into(),
+            is_redirected: false,
             is_internal: false,
             mode: Mode::Enforce,
             // Reading the rules is no use of the site's pages, and needs no review.
@@ -108,10 +120,15 @@ impl Caller {
         }
     }
 
-    /// The name under which it takes turns at a host. The gate's fetches do not queue behind a crawler's.
-    pub fn queue_name(&self) -> &Arc<str> {
-        static GATE: LazyLock<Arc<str>> = LazyLock::new(|| "(gate)".into());
-        if self.is_gate { &GATE } else { &self.crawler }
+    pub fn entry(&self) -> Option<&Crawler> {
+        self.entry.map(|at| self.policy.settings.crawlers[at].get_ref())
+    }
+
+    /// A redirected fetch goes ahead of those that have not begun, or a busy domain would time it out.
+    pub fn flow_at_domain(&self) -> &Flow {
+        static REDIRECTED: LazyLock<Flow> =
+            LazyLock::new(|| Flow { name: "(gate, redirected)".into(), weight: NonZeroU32::MAX });
+        if self.is_redirected { &REDIRECTED } else { &self.flow }
     }
 
     pub(super) fn proxies(&self, scheme: Scheme) -> Option<&Arc<Proxies>> {
@@ -230,10 +247,15 @@ impl Policy {
             min_ttl,
             is_internal,
             is_gate: false,
+            is_redirected: false,
             client_proxy: client.proxy.as_ref().map(|url| self.network.client_proxy(url)),
             pass_through: options.map(|it| it.pass_through.clone()).unwrap_or_default(),
             cache_digest: xxh3_64_with_seed(user_agent_bytes, owner),
-            is_configured: crawler.is_some(),
+            entry: crawler.map(|it| self.crawlers[&it.name]),
+            flow: Flow {
+                name: short(name),
+                weight: crawler.and_then(|it| it.weight).unwrap_or(NonZeroU32::MIN),
+            },
             agent: agent.map(short),
             aliases: aliases.map(short).collect(),
             mode: if is_internal { Mode::Enforce } else { mode },

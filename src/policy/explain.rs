@@ -1,5 +1,6 @@
 //! The wording of refusals.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -7,9 +8,9 @@ use jiff::Timestamp;
 use super::{CachedRobots, Caller, Unreachable, Verdict};
 use crate::config::{Hours, Purposes, Site};
 use crate::http::refusal::{Reason, Refusal};
-use crate::pacing::Pace;
+use crate::pacing::{Cause, Clock, Pace, Slowdown};
 use crate::signals::Signal;
-use crate::target::{Host, Target};
+use crate::target::{Host, Target, site_name};
 use crate::util::text::{format_duration, printable, shell_word};
 
 /// For trouble that is likely to pass by itself.
@@ -60,9 +61,9 @@ pub fn reserved(target: &Target, signal: &Signal, purposes: Purposes) -> Refusal
     ))
 }
 
-pub fn paused(host: &Host, left: Duration) -> Refusal {
-    let length = format_duration(left);
-    let cause = format!("{host} answered 429 or 503, and is left alone for another {length}");
+pub fn paused(host: &Host, (left, cause): (Duration, Option<Arc<Cause>>)) -> Refusal {
+    let what = cause.map_or("answered 429 or 503".into(), |it| it.to_string());
+    let cause = format!("{host} {what}, and is left alone for another {}", format_duration(left));
     let word = shell_word(host.as_str());
     let advice = format!("Try again then. To end the pause by hand:\n  crawlgate resume {word}");
     Refusal::new(Reason::WaitExceeded, cause).advise(advice).retry_after(left)
@@ -73,13 +74,22 @@ pub fn site_denied(host: &Host, why: &str) -> Refusal {
         .advise("The gate's operator can change that in the host's [[site]] entry.")
 }
 
+pub fn out_of_scope(host: &Host, crawler: &str) -> Refusal {
+    Refusal::new(
+        Reason::OutOfScope,
+        format!("{host} is not among the hosts of the crawler {crawler}"),
+    )
+    .advise("The gate's operator can add it to `hosts` in that [[crawler]] entry.")
+}
+
 /// Settings for a person to fill in. `site` is the entry that applies now.
 pub fn review_block(host: &Host, site: Option<&Site>) -> String {
     let today = Timestamp::now().strftime("%F");
     let review =
         format!("review = {{ by = \"NAME\", on = \"{today}\", note = \"WHAT THEY FOUND\" }}");
-    if site.is_some_and(|site| site.hosts.iter().any(|it| it.0 == host.as_str())) {
-        return format!("# In the [[site]] entry that names {host}:\n{review}");
+    let mut names = site.iter().flat_map(|site| &site.hosts);
+    if let Some(name) = names.find(|it| site_name(&it.0) == site_name(host.as_str())) {
+        return format!("# In the [[site]] entry that names {name}:\n{review}");
     }
     // The new entry will decide alone, so it repeats the limits of the wildcard's.
     let keys = site.and_then(|site| toml::Table::try_from(site).ok()).unwrap_or_default();
@@ -112,6 +122,13 @@ pub fn daily_limit(host: &Host, limit: u32, resets_in: Duration) -> Refusal {
     Refusal::new(Reason::DailyLimit, cause).advise(advice).retry_after(resets_in)
 }
 
+pub fn crawler_limit(crawler: &str, limit: u32, resets_in: Duration) -> Refusal {
+    let cause = format!("the crawler {crawler} has used up today's limit of {limit} requests");
+    let wait = format_duration(resets_in);
+    let advice = format!("Try again in {wait}, or raise daily_limit in its [[crawler]] entry.");
+    Refusal::new(Reason::DailyLimit, cause).advise(advice).retry_after(resets_in)
+}
+
 pub fn cut_off(cause: crate::fleet::Unavailable) -> Refusal {
     let cause = format!("{cause}, so the gate cannot know whose turn it is");
     Refusal::new(Reason::ClusterUnavailable, cause)
@@ -119,16 +136,54 @@ pub fn cut_off(cause: crate::fleet::Unavailable) -> Refusal {
         .retry_after(Duration::from_millis(250))
 }
 
-pub fn no_slot(host: &Host, waited: Duration, pace: &Pace) -> Refusal {
-    let cause = format!(
-        "no slot for {host} came within {}: it takes one request every {}, and {} at once",
-        format_duration(waited),
-        format_duration(pace.longest()),
-        pace.max_in_flight
-    );
-    Refusal::new(Reason::WaitExceeded, cause).advise(
+/// As in "it takes one request every 4 s, and 2 at once".
+fn pace_in_words((pace, slowdown): (Pace, Option<Slowdown>)) -> String {
+    let why = match slowdown {
+        Some(Slowdown::Latency(it)) => {
+            format!(" while it needs about {} to answer", format_duration(it))
+        }
+        Some(Slowdown::RateLimit) => " so that its rate limit lasts".into(),
+        None => String::new(),
+    };
+    let gap = format_duration(pace.longest());
+    format!("it takes one request every {gap}{why}, and {} at once", pace.max_in_flight)
+}
+
+pub fn no_slot(host: &Host, waited: Duration, pace: (Pace, Option<Slowdown>)) -> Refusal {
+    let (waited, pace) = (format_duration(waited), pace_in_words(pace));
+    Refusal::new(Reason::WaitExceeded, format!("no slot for {host} came within {waited}: {pace}")).advise(
         "Send this host fewer requests at once, or raise pacing.max_wait and the client's timeout.",
     )
+}
+
+pub fn no_slot_at_domain(host: &Host, waited: Duration, gap: Duration) -> Refusal {
+    let cause = format!(
+        "no slot for {host} came within {}: all names under {} together take one request every {}",
+        format_duration(waited),
+        host.domain().unwrap_or_default(),
+        format_duration(gap),
+    );
+    Refusal::new(Reason::WaitExceeded, cause)
+        .advise("Send this domain fewer requests at once, or raise pacing.max_wait and the client's timeout.")
+}
+
+pub fn still_fetching(host: &Host, domain_gap: Option<(Clock, Duration)>) -> Refusal {
+    let mut cause = String::from("the site's robots.txt is still being fetched");
+    if let Some((domain, (_, gap))) = host.domain().zip(domain_gap) {
+        let gap = format_duration(gap);
+        cause += &format!(
+            ", or is queued: all names under {domain} together take one request every {gap}"
+        );
+    }
+    Refusal::new(Reason::WaitExceeded, cause).retry_after(RETRY_SOON)
+}
+
+pub fn far_off(host: &Host, slot_in: Duration, pace: (Pace, Option<Slowdown>)) -> Refusal {
+    let (slot_in, pace) = (format_duration(slot_in), pace_in_words(pace));
+    Refusal::new(Reason::WaitExceeded, format!("the next slot for {host} is in {slot_in}: {pace}"))
+        .advise(
+            "Try again then. This crawler has other sites to fetch, so it was not kept waiting.",
+        )
 }
 
 pub fn queue_full(host: &Host) -> Refusal {

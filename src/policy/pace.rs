@@ -1,9 +1,12 @@
-//! How fast a request may go: the clocks that it waits on, and the site's hours and daily limit.
+//! How fast a request may go: the clocks that it waits on, and its hours and daily limits.
+
+use std::time::Duration;
 
 use jiff::Timestamp;
+use jiff::tz::TimeZone;
 
 use super::{PolicyRequest, explain};
-use crate::config::Permission;
+use crate::config::{Permission, end_of_day};
 use crate::http::refusal::Refusal;
 use crate::pacing::{Clock, Pace, Quota};
 use crate::robots::CrawlDelay;
@@ -42,8 +45,36 @@ impl PolicyRequest<'_> {
         pace.with(Clock::group(owner), site_delay.unwrap_or_default())
     }
 
+    /// A shorter delay in the settings wins. It has a clock of its own, so that it holds no other name up.
+    pub fn domain_gap(&self, permission: Option<&Permission>) -> Option<(Clock, Duration)> {
+        let usual = self.caller.policy.settings.pacing.domain_delay();
+        let own = permission.and_then(|it| it.delay).or(self.site.and_then(|it| it.delay));
+        let gap = match own {
+            Some(own) if own.0 < usual => (Clock::PERMISSION, own.0),
+            _ => (Clock::OPERATOR, usual),
+        };
+        (!gap.1.is_zero() && self.target.origin.host().address().is_none()).then_some(gap)
+    }
+
+    /// The crawler's daily limit if it has one, or a refusal once that is used up.
+    pub fn crawler_quota(
+        &self,
+        is_used_up: impl FnOnce(Quota) -> bool,
+        now: Timestamp,
+    ) -> Result<Option<Quota>, Refusal> {
+        let Some(limit) = self.caller.entry().and_then(|it| it.daily_limit) else {
+            return Ok(None);
+        };
+        let quota = Quota { limit: limit.get(), day_ends: end_of_day(&TimeZone::UTC, now) };
+        if is_used_up(quota) {
+            let resets_in = now.duration_until(quota.day_ends).unsigned_abs();
+            return Err(explain::crawler_limit(&self.caller.crawler, quota.limit, resets_in));
+        }
+        Ok(Some(quota))
+    }
+
     /// The site's daily limit if it has one, or a refusal while that limit or its hours rule out sending.
-    pub fn quota(
+    pub fn site_quota(
         &self,
         is_used_up: impl FnOnce(Quota) -> bool,
         now: Timestamp,

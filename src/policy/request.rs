@@ -33,16 +33,26 @@ impl<'a> PolicyRequest<'a> {
         Self { caller, target, site, route }
     }
 
-    /// A run cannot pass through a host that the settings deny.
+    /// A run cannot pass through a host that the settings deny, and nobody one that is denied or out of scope.
     pub fn passes_through(&self) -> bool {
         let host = self.target.origin.host().as_str();
-        self.site.is_some_and(|site| site.pass_through)
+        let is_named = self.site.is_some_and(|site| site.pass_through)
             || self.caller.pass_through.iter().any(|it| it.matches(host))
-                && self.site.is_none_or(|site| site.deny.is_none())
+                && self.site.is_none_or(|site| site.deny.is_none());
+        is_named && self.is_in_scope() && self.check_denial().is_ok()
     }
 
     pub fn pace_key(&self) -> &'a str {
-        self.site.and_then(Site::shared_key).unwrap_or(self.target.origin.host().as_str())
+        self.caller.policy.settings.pace_key(self.target.origin.host().as_str())
+    }
+
+    /// `crawlgate deny`, which holds in every mode.
+    pub fn check_denial(&self) -> Result<(), Refusal> {
+        Ok(self.route.network.denials.check(self.target.origin.host())?)
+    }
+
+    fn is_in_scope(&self) -> bool {
+        self.caller.entry().is_none_or(|it| it.may_fetch(self.target.origin.host().as_str()))
     }
 
     /// What the team's settings hold against the host.
@@ -50,6 +60,9 @@ impl<'a> PolicyRequest<'a> {
         let host = self.target.origin.host();
         if let Some(why) = self.site.and_then(|site| site.deny.as_ref()) {
             return Some(explain::site_denied(host, why));
+        }
+        if !self.is_in_scope() {
+            return Some(explain::out_of_scope(host, &self.caller.crawler));
         }
         let is_unreviewed = self.caller.policy.settings.require_review
             && !self.caller.is_reviewing

@@ -36,6 +36,8 @@ pub struct Unreachable {
     /// The site's own answer, if it gave one.
     pub status: Option<StatusCode>,
     pub retry_after: Option<Duration>,
+    /// The site was never asked, so this says nothing of it.
+    pub is_unsent: bool,
 }
 
 impl Unreachable {
@@ -52,7 +54,7 @@ impl Unreachable {
 
 impl From<UpstreamError> for Unreachable {
     fn from(failure: UpstreamError) -> Self {
-        Self { failure, status: None, retry_after: None }
+        Self { failure, status: None, retry_after: None, is_unsent: false }
     }
 }
 

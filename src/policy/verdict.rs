@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::{CachedRobots, Caller, Lookup, PolicyRequest, explain};
 use crate::config::{Mode, Permission};
 use crate::http::refusal::Refusal;
-use crate::pacing::Pace;
+use crate::pacing::{Clock, Pace};
 use crate::robots::Citation;
 use crate::signals::{Signal, in_robots_txt};
 use crate::target::{Spelling, Target};
@@ -37,8 +37,10 @@ pub struct Verdict {
     pub group: Option<String>,
     /// What the site asks for, whatever the operator adds to it.
     pub site_delay: Option<Duration>,
-    /// `None` if it needs no slot: the host is passed through, or it is the gate's fetch of robots.txt.
+    /// `None` if it needs no slot at its site: the host is passed through, or it is the gate's fetch of robots.txt.
     pub pace: Option<Pace>,
+    /// The clock and the gap that it keeps at its domain, if any.
+    pub domain_gap: Option<(Clock, Duration)>,
     pub exceptions: Vec<Exception>,
     pub signals: Vec<Signal>,
     /// Who agreed to the permission that was used, and why.
@@ -72,6 +74,7 @@ impl PolicyRequest<'_> {
             return verdict;
         }
         verdict.objection = self.site_objection();
+        verdict.domain_gap = self.domain_gap(None);
         match robots_txt {
             None => verdict.pace = Some(self.pace(None, None, now)),
             Some(Lookup::Copy(copy)) => self.apply_rules(&mut verdict, copy, now),
@@ -114,14 +117,22 @@ impl PolicyRequest<'_> {
             _ => {}
         }
         verdict.pace = Some(self.pace(Some(judgement.crawl_delay()), permission, now));
+        if permission.is_some() {
+            verdict.domain_gap = self.domain_gap(permission);
+        }
         let signals = in_robots_txt(&copy.file, agent, path, &caller.policy.settings.signals);
         verdict.apply_signals(signals, caller, self.target);
         verdict.copy = Some(copy);
     }
 
-    /// The site's permission, if it covers this path.
+    /// The site's permission, if it covers this path. One for a twin does not.
     fn permission(&self, now: Timestamp) -> Option<&Permission> {
         let permission = self.site?.permission_at(now)?;
+        let written =
+            self.caller.policy.settings.site_as_written(self.target.origin.host().as_str())?;
+        if !std::ptr::eq(written, self.site?) {
+            return None;
+        }
         let path = Spelling::of(self.target.path_and_query().as_str().as_bytes());
         // Some servers would read `/feed/..%2Fadmin` as a path outside the permission.
         let may_climb = path.exact().windows(3).any(|it| matches!(it, b"..%" | b"..;"));

@@ -20,7 +20,7 @@ use super::socket::SocketFlags;
 use super::{Listener, reporting};
 use crate::cache::SessionOwner;
 use crate::config::{ProxyUrl, Purposes};
-use crate::gate::{self, Client, Forecast, Gate, RequestContext, Waits, Worker};
+use crate::gate::{self, Client, Forecast, Gate, RecentSites, RequestContext, Waits, Worker};
 use crate::http::headers::{self, basic_credentials, seconds_in};
 use crate::http::refusal::{Reason, Refusal};
 use crate::journal::Record;
@@ -230,9 +230,17 @@ impl Client for ClientConnection {
             proxy,
         };
         let caller = policy.identify(&info, self.listener.run_options.as_ref())?;
-        let counts = self.gate().counts.of(&caller.crawler, caller.is_configured);
+        let counts = self.gate().counts.of(&caller.crawler, caller.entry().is_some());
+        // Runs with no name of their own may be unrelated, though their library is the same.
+        let is_unnamed = caller.entry().is_none()
+            && *caller.crawler == *caller.agent.as_deref().unwrap_or_default();
+        let recent_sites = match &self.run {
+            Some(run) if is_unnamed => run.recent_sites.clone(),
+            _ => self.gate().recent_sites.get_with_by_ref(&caller.crawler, Arc::default),
+        };
         let claimed = claimed.map(|it| it.map(Box::from));
-        let identity = Identity { caller, counts, user_agent_checked: Once::new(), claimed };
+        let identity =
+            Identity { caller, counts, recent_sites, user_agent_checked: Once::new(), claimed };
         Ok(last.insert(Arc::new(identity)).clone())
     }
 
@@ -250,6 +258,10 @@ impl Client for ClientConnection {
             Some(run) => Arc::downgrade(run) as SessionOwner,
             None => Arc::downgrade(self) as SessionOwner,
         }
+    }
+
+    fn recent_sites(identity: &Identity) -> Option<&RecentSites> {
+        Some(&identity.recent_sites)
     }
 
     fn on_wait(context: &ClientRequest) {

@@ -6,6 +6,7 @@ use std::sync::{Arc, Once};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Purposes;
+use crate::gate::RecentSites;
 use crate::journal::Counts;
 use crate::policy::Caller;
 
@@ -13,6 +14,7 @@ use crate::policy::Caller;
 pub struct Identity {
     pub caller: Caller,
     pub counts: Arc<Counts>,
+    pub recent_sites: Arc<RecentSites>,
     pub user_agent_checked: Once,
     pub claimed: [Option<Box<[u8]>>; 2],
 }

@@ -69,6 +69,7 @@ pub async fn robots_txt(
     if request.passes_through() || !matches!(head.method, Method::GET | Method::HEAD) {
         return Ok(None);
     }
+    request.check_denial()?;
     if let Some(objection) = request.site_objection().filter(|_| caller.mode == Mode::Enforce) {
         return Err(objection);
     }

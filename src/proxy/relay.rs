@@ -68,9 +68,9 @@ pub fn upgrade(
     let site = async { download?.upgraded(upgrade).await };
     if let Ok(target) = context.client.target(head) {
         let stays = |request: &PolicyRequest| {
-            request.passes_through()
-                || request.caller.mode == Mode::Report
-                || request.site_objection().is_none()
+            let is_allowed =
+                request.caller.mode == Mode::Report || request.site_objection().is_none();
+            request.passes_through() || is_allowed && request.check_denial().is_ok()
         };
         spawn(context, head, target, site, stays);
     }

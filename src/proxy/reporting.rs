@@ -77,8 +77,8 @@ fn advise_on_user_agent(hints: &Hints, Caller { crawler, agent, .. }: &Caller) {
 fn explain_hang_up(hints: &Hints, context: &RequestContext<impl Client>, record: &Record) {
     let Some(caller) = context.caller() else { return };
     let host = record.host();
-    let pause = context.client.worker().gate.pause_left(host);
-    let pause = pause.map(|left| format!("it is paused for another {}", format_duration(left)));
+    let pause = host.parse().ok().and_then(|it| context.client.worker().gate.obstacle(&it));
+    let pause = pause.map(|it| it.cause);
     let obstacle = context.held_by.as_ref().map(|it| &it.cause).or(pause.as_ref());
     hints.give(format!("impatient {host} {}", obstacle.is_some()), || {
         let waited = format_duration(context.waited());

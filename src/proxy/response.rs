@@ -164,6 +164,12 @@ impl Body for ResponseBody {
         }
         let is_last = this.is_end_stream();
         if let Some(context) = &mut this.context {
+            match &next {
+                Some(Ok(frame)) => context
+                    .on_body(frame.data_ref().map_or(&[], |it| it), is_last || frame.is_trailers()),
+                Some(Err(_)) => {}
+                None => context.on_body(&[], true),
+            }
             context.outcome = match &next {
                 Some(Ok(frame)) => {
                     context.bytes += frame.data_ref().map_or(0, |data| data.len() as u64);

@@ -1,6 +1,7 @@
 //! What the gate keeps of one `crawlgate run`, for its summary and its advice.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::hints::Hints;
 use crate::config::Range;
+use crate::gate::RecentSites;
 use crate::http::refusal::Reason;
 use crate::journal::{Counts, Record, Summary};
 use crate::target::Host;
@@ -26,6 +28,7 @@ pub struct Run {
     started_at: Timestamp,
     counts: Counts,
     pub(super) hints: Hints,
+    pub(super) recent_sites: Arc<RecentSites>,
     activity: Mutex<Activity>,
 }
 
@@ -82,6 +85,7 @@ impl Run {
             started_at: Timestamp::now(),
             counts: Counts::default(),
             hints: Hints::default(),
+            recent_sites: Arc::default(),
             activity: Mutex::default(),
         }
     }

@@ -21,6 +21,8 @@ pub struct Report {
     pub last: Option<Time>,
     pub totals: Volume,
     pub refusals: Vec<Refused>,
+    /// The sites' own refusals, which paused them.
+    pub blocks: Vec<Blocked>,
     pub lost: Vec<Lost>,
     /// Permissions, and every other exception that was used.
     pub exceptions: Vec<Excepted>,
@@ -63,6 +65,15 @@ pub struct Refused {
     pub rule: String,
     /// The rule's line in the latest record.
     pub line: Option<u32>,
+    #[serde(flatten)]
+    pub tally: Tally,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Blocked {
+    pub host: String,
+    pub crawler: String,
+    pub blocked: String,
     #[serde(flatten)]
     pub tally: Tally,
 }
@@ -111,6 +122,7 @@ pub(super) struct ReportBuilder {
     period: Tally,
     totals: Volume,
     refusals: Groups<Refused>,
+    blocks: Groups<Blocked>,
     lost: Groups<Lost>,
     /// The hash of each crawler and URL that is still lost, and the row that counts it.
     lost_pages: HashMap<u64, u32>,
@@ -138,6 +150,15 @@ impl ReportBuilder {
         let host = record.host();
         let crawler = &*record.crawler;
         self.period.add(record.time);
+        if !record.blocked.is_empty() {
+            let new = |[host, crawler, blocked]: [_; 3]| Blocked {
+                host,
+                crawler,
+                blocked,
+                tally: Tally::default(),
+            };
+            self.blocks.row([host, crawler, &record.blocked], new).tally.add_sample(record);
+        }
         if record.is_own_fetch() {
             return;
         }
@@ -210,6 +231,7 @@ impl ReportBuilder {
             last: has_records.then_some(self.period.last),
             totals: self.totals,
             refusals: self.refusals.largest_first(|it| it.tally.count),
+            blocks: self.blocks.largest_first(|it| it.tally.count),
             lost: self.lost.largest_first(|it| it.pages),
             exceptions: self.exceptions.largest_first(|it| it.tally.count),
             hosts: self.hosts.largest_first(|it| it.volume.requests),

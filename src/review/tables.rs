@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::evidence::{Evidence, Gaps, Hour, Pushback, RobotsChange, Visitor};
 use super::groups::Tally;
-use super::report::{Excepted, Lost, Named, Refused, Report, Volume};
+use super::report::{Blocked, Excepted, Lost, Named, Refused, Report, Volume};
 use crate::journal::Time;
 use crate::util::text::{format_duration, grouped, printable, size};
 use Cell::{Bytes, Count, Lines, Millis, Text};
@@ -82,8 +82,14 @@ impl Report {
         tables.extend(self.evidence.iter().flat_map(Evidence::tables));
         let exceptions = &self.exceptions;
         tables.extend([
-            Table::new("refusals", "Refusals and errors", &self.refusals, refused)
-                .when_empty("Nothing was refused."),
+            Table::new("refusals", "Refusals and errors", &self.refusals, refused).when_empty(
+                if self.blocks.is_empty() {
+                    "Nothing was refused."
+                } else {
+                    "The gate refused nothing."
+                },
+            ),
+            Table::new("blocks", "Refusals by sites", &self.blocks, blocked),
             Table::new("lost", "Pages lost to waits and unreachable robots.txt", &self.lost, lost)
                 .when_empty("No page was lost."),
             Table::new("exceptions", "Permissions and other exceptions used", exceptions, excepted)
@@ -157,6 +163,15 @@ fn refused(it: &Refused) -> Row<'_> {
         ("reason", Text(&it.reason)),
         ("rule", Text(&it.rule)),
         ("line", Count(it.line.map(u64::from))),
+    ];
+    with_samples(row, &it.tally)
+}
+
+fn blocked(it: &Blocked) -> Row<'_> {
+    let row = vec![
+        ("host", Text(&it.host)),
+        ("crawler", Text(&it.crawler)),
+        ("blocked", Text(&it.blocked)),
     ];
     with_samples(row, &it.tally)
 }

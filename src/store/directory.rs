@@ -30,6 +30,10 @@ impl StateDir {
         self.0.join("journal")
     }
 
+    pub fn denials(&self) -> PathBuf {
+        self.path().join("denials.json")
+    }
+
     pub fn cache(&self) -> PathBuf {
         self.0.join("cache")
     }

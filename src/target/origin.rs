@@ -77,6 +77,11 @@ impl Host {
         self.address
     }
 
+    /// Its registrable domain. An address has none.
+    pub fn domain(&self) -> Option<&str> {
+        self.address.is_none().then(|| super::domain::registrable(&self.text))
+    }
+
     /// Reads `[user@]host[:port]`.
     pub fn with_port(authority: &str) -> Result<(Self, Option<u16>), BadTarget> {
         let authority = &authority[memrchr(b'@', authority.as_bytes()).map_or(0, |at| at + 1)..];

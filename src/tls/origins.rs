@@ -92,7 +92,7 @@ impl Verifier {
 
     fn for_site(&self, name: &ServerName<'_>) -> Option<&Anchors> {
         let host: Host = name.to_str().parse().ok()?;
-        self.by_trust_file.get(self.settings.site(host.as_str())?.trust.as_ref()?)
+        self.by_trust_file.get(self.settings.site_as_written(host.as_str())?.trust.as_ref()?)
     }
 }
 

@@ -1,8 +1,14 @@
 //! Recognises the challenge pages that bot protection serves in a site's place.
 
+use hyper::header::CONTENT_ENCODING;
 use hyper::{HeaderMap, StatusCode};
 
+use super::decode_start;
 use crate::http::headers;
+
+/// A challenge is a small page, so a larger one is not searched for it.
+const MAX_PAGE_BYTES: usize = 32 << 10;
+const MAX_ENCODED_PAGE_BYTES: usize = 8 << 10;
 
 /// What marks a challenge. A vendor's cookie or `Server` header is on ordinary pages too.
 enum Sign {
@@ -26,11 +32,57 @@ const SIGNS: &[(&str, Sign)] = &[
 
 /// The vendor whose challenge this response is. `page` is as much of the decoded body as is known.
 pub fn challenger(status: StatusCode, fields: &HeaderMap, page: &[u8]) -> Option<&'static str> {
+    // Quicker than a look-up, which must parse the name.
+    let has = |name: &str| fields.keys().any(|it| it.as_str() == name);
     let shows = |sign: &Sign| match *sign {
-        Sign::Header(name, value) => headers::list_has(fields, name, value),
-        Sign::HeaderWithStatus(name, code) => status == code && fields.contains_key(name),
+        Sign::Header(name, value) => has(name) && headers::list_has(fields, name, value),
+        Sign::HeaderWithStatus(name, code) => status == code && has(name),
         Sign::Status(code) => status == code,
-        Sign::InPage(text) => memchr::memmem::find(page, text.as_bytes()).is_some(),
+        Sign::InPage(text) => {
+            !page.is_empty() && memchr::memmem::find(page, text.as_bytes()).is_some()
+        }
     };
     SIGNS.iter().find(|(_, sign)| shows(sign)).map(|&(vendor, _)| vendor)
+}
+
+/// Looks at a page as it passes, for the challenges that show nowhere else.
+pub struct PageScan {
+    /// The page's `Content-Encoding`, if it has one.
+    codings: HeaderMap,
+    page: Vec<u8>,
+}
+
+impl PageScan {
+    /// `None` if this cannot be such a page.
+    pub fn start(fields: &HeaderMap, length: Option<u64>) -> Option<Self> {
+        if length == Some(0) || !headers::is_html(fields) {
+            return None;
+        }
+        let mut scan = Self { codings: HeaderMap::new(), page: Vec::new() };
+        for coding in fields.get_all(CONTENT_ENCODING) {
+            scan.codings.append(CONTENT_ENCODING, coding.clone());
+        }
+        scan.has_room_for(length.unwrap_or_default()).then_some(scan)
+    }
+
+    fn has_room_for(&self, more: u64) -> bool {
+        let limit = if self.codings.is_empty() { MAX_PAGE_BYTES } else { MAX_ENCODED_PAGE_BYTES };
+        more <= (limit - self.page.len()) as u64
+    }
+
+    /// False once the page has proved too large.
+    pub fn push(&mut self, data: &[u8]) -> bool {
+        let fits = self.has_room_for(data.len() as u64);
+        if fits {
+            self.page.extend_from_slice(data);
+        }
+        fits
+    }
+
+    pub fn challenger(self) -> Option<&'static str> {
+        let Self { codings, page } = self;
+        let page =
+            if codings.is_empty() { page } else { decode_start(&codings, &page, MAX_PAGE_BYTES) };
+        challenger(StatusCode::OK, &codings, &page)
+    }
 }

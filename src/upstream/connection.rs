@@ -24,6 +24,9 @@ use crate::util::text::{format_duration, with_causes};
 /// A connection is dialled shortly before its slot, and counts as new for this long.
 const MAX_AGE_WHEN_NEW: Duration = Duration::from_millis(500);
 
+/// How often a transfer that is waiting looks whether its site has been denied.
+const CHECK_EVERY: Duration = Duration::from_millis(500);
+
 /// The other end of a connection.
 #[derive(Clone, Default)]
 pub struct Peer {
@@ -113,7 +116,7 @@ impl UpstreamConnection {
             is_busy: false,
             last_active: Instant::now(),
             stated_timeout: None,
-            read_timer: Box::pin(sleep(route.network.read_timeout())),
+            read_timer: Box::pin(sleep(route.network.read_timeout().min(CHECK_EVERY))),
             network: route.network.clone(),
             upload: None,
             ended_abruptly: tls.map(|tls| tls.ended_abruptly),
@@ -131,7 +134,7 @@ impl UpstreamConnection {
                 peer: self.peer.clone(),
                 is_busy,
                 last_active: if is_busy { Instant::now() } else { self.last_active },
-                read_timer: Box::pin(sleep(self.network.read_timeout())),
+                read_timer: Box::pin(sleep(self.network.read_timeout().min(CHECK_EVERY))),
                 network: self.network.clone(),
                 upload: None,
                 ended_abruptly: None,
@@ -189,17 +192,25 @@ impl UpstreamConnection {
         }
     }
 
-    /// Ready when nothing has moved since `last_active` for the whole read timeout.
-    pub(super) fn poll_read_timeout(&mut self, cx: &mut Context<'_>) -> Poll<UpstreamError> {
+    pub(super) fn check_denial(&self) -> Result<()> {
+        self.network.denials.check(self.key.origin.host())
+    }
+
+    /// Ready when the site is denied, or nothing has moved since `last_active` for the whole read timeout.
+    pub(super) fn poll_give_up(&mut self, cx: &mut Context<'_>) -> Poll<UpstreamError> {
         let read_timeout = self.network.read_timeout();
         loop {
             ready!(self.read_timer.poll_unpin(cx));
+            if let Err(denied) = self.check_denial() {
+                return Poll::Ready(denied);
+            }
             let uploaded = self.upload.as_ref().map_or(self.last_active, Activity::last);
             let deadline = uploaded.max(self.last_active) + read_timeout;
-            if deadline <= Instant::now() {
+            let now = Instant::now();
+            if deadline <= now {
                 break;
             }
-            self.read_timer.as_mut().reset(deadline);
+            self.read_timer.as_mut().reset(deadline.min(now + CHECK_EVERY));
         }
         let site = self.key.origin.authority();
         let upload = if self.upload.is_some() { ", nor more of the request's body" } else { "" };

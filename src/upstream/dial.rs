@@ -64,6 +64,7 @@ impl Route {
         first: Option<&Arc<Proxy>>,
         tunnel: bool,
     ) -> Result<Opened> {
+        self.network.denials.check(origin.host())?;
         let (Some(first), Some(proxies)) = (first, &self.proxies) else {
             let connect = async { stream::connect(self.guarded_addresses(origin).await?).await };
             let (stream, peer) = self.in_time("connect to", origin, connect).await?;

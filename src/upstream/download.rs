@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -12,14 +12,14 @@ use hyper_util::rt::TokioIo;
 use tokio::time::Instant;
 
 use super::error::Result;
-use super::{Pool, Stream, UpstreamConnection, UpstreamError};
+use super::{Pool, Stream, Throttle, UpstreamConnection, UpstreamError};
 use crate::util::text::with_causes;
 
 /// What `poll_frame` returns, for each body that the gate streams to a client.
 pub type PolledFrame = Poll<Option<Result<Frame<Bytes>>>>;
 
 /// The connection that a body comes by, and the pool that it then goes back to.
-type Source = (Box<UpstreamConnection>, Arc<Pool>);
+pub(super) type Source = (Box<UpstreamConnection>, Arc<Pool>);
 
 pub struct Download {
     body: Incoming,
@@ -27,6 +27,7 @@ pub struct Download {
     connection: Option<Source>,
     /// Whether the site, and not the client, is the one being waited for.
     is_waiting: bool,
+    throttle: Option<Box<Throttle>>,
     pub bytes_read: u64,
     is_delimited: bool,
     ended_abruptly: bool,
@@ -38,10 +39,15 @@ impl Download {
             body,
             connection: Some(source),
             is_waiting: false,
+            throttle: None,
             bytes_read: 0,
             is_delimited,
             ended_abruptly: false,
         }
+    }
+
+    pub fn throttle(&mut self, throttle: Throttle) {
+        self.throttle = Some(throttle.into());
     }
 
     /// Whether the body has a length or framing, so that truncation can be detected.
@@ -70,6 +76,36 @@ impl Download {
             pool.put_back(connection);
         }
     }
+
+    fn poll_site(&mut self, cx: &mut Context<'_>) -> PolledFrame {
+        let mut polled = Pin::new(&mut self.body).poll_frame(cx);
+        if let Some((connection, _)) = self.connection.as_mut().filter(|_| polled.is_pending()) {
+            connection.drive(cx);
+            polled = Pin::new(&mut self.body).poll_frame(cx);
+            if polled.is_pending() {
+                if !self.is_waiting {
+                    self.is_waiting = true;
+                    connection.last_active = Instant::now();
+                }
+                return connection.poll_give_up(cx).map(|failure| Some(Err(failure)));
+            }
+        }
+        self.is_waiting = false;
+        match &polled {
+            Poll::Ready(Some(Ok(frame))) => {
+                self.bytes_read += frame.data_ref().map_or(0, Bytes::len) as u64
+            }
+            Poll::Ready(None) => self.release_connection(),
+            _ => {}
+        }
+        let broke = |error| format!("the body broke off: {}", with_causes(&error));
+        polled.map_err(|error| UpstreamError::other(broke(error)))
+    }
+
+    /// What has been read and not passed on yet.
+    fn bytes_held(&self) -> usize {
+        self.throttle.as_ref().map_or(0, |it| it.bytes_held())
+    }
 }
 
 impl Drop for Download {
@@ -86,35 +122,28 @@ impl Body for Download {
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> PolledFrame {
         let this = self.get_mut();
-        let mut polled = Pin::new(&mut this.body).poll_frame(cx);
-        if let Some((connection, _)) = this.connection.as_mut().filter(|_| polled.is_pending()) {
-            connection.drive(cx);
-            polled = Pin::new(&mut this.body).poll_frame(cx);
-            if polled.is_pending() {
-                if !this.is_waiting {
-                    this.is_waiting = true;
-                    connection.last_active = Instant::now();
+        if let Some((connection, _)) = &this.connection {
+            connection.check_denial()?;
+        }
+        loop {
+            if let Some(throttle) = this.throttle.as_mut().filter(|it| it.bytes_held() > 0) {
+                return throttle.poll_next(cx).map(|data| Some(Ok(Frame::data(data))));
+            }
+            match (ready!(this.poll_site(cx)), &mut this.throttle) {
+                (Some(Ok(frame)), Some(throttle)) if frame.is_data() => {
+                    throttle.hold(frame.into_data().unwrap_or_default())
                 }
-                return connection.poll_read_timeout(cx).map(|failure| Some(Err(failure)));
+                (next, _) => return Poll::Ready(next),
             }
         }
-        this.is_waiting = false;
-        match &polled {
-            Poll::Ready(Some(Ok(frame))) => {
-                this.bytes_read += frame.data_ref().map_or(0, Bytes::len) as u64
-            }
-            Poll::Ready(None) => this.release_connection(),
-            _ => {}
-        }
-        let broke = |error| format!("the body broke off: {}", with_causes(&error));
-        polled.map_err(|error| UpstreamError::other(broke(error)))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.body.is_end_stream() && self.bytes_held() == 0
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        let left = self.body.size_hint().exact().map(|left| left + self.bytes_held() as u64);
+        left.map_or_else(SizeHint::default, SizeHint::with_exact)
     }
 }

@@ -12,6 +12,8 @@ pub enum ErrorKind {
     Private,
     /// The target is the gate itself.
     Loop,
+    /// An operator has stopped all traffic to the site.
+    Denied,
     UnknownName,
     Certificate,
     Timeout,
@@ -61,6 +63,7 @@ impl UpstreamError {
                 "If the site has a private or self-signed certificate, name that PEM file in tls.extra_roots, \
                  or as `trust` in the site's [[site]] entry."
             }
+            ErrorKind::Denied => "The gate's operator can end that with `crawlgate deny --lift`.",
             ErrorKind::UnknownName => "Check the host's spelling.",
             ErrorKind::Timeout => {
                 "The limits are network.connect_timeout and network.read_timeout."
@@ -77,6 +80,7 @@ impl From<UpstreamError> for Refusal {
     fn from(error: UpstreamError) -> Self {
         let reason = match error.kind {
             ErrorKind::Private | ErrorKind::Loop => Reason::PrivateAddress,
+            ErrorKind::Denied => Reason::SiteDenied,
             ErrorKind::Timeout => Reason::UpstreamTimeout,
             ErrorKind::Client => Reason::Abandoned,
             _ => Reason::UpstreamFailed,

@@ -3,14 +3,14 @@
 //! Whichever request holds an HTTP/1 connection polls it, which saves two task switches and lets
 //! the caller know just when the request was written.
 
-use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use futures_util::future::Either;
-use hyper::body::Body;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use hyper::body::{Body, Incoming};
 use hyper::header::{
     COOKIE, HOST, HeaderMap, HeaderName, HeaderValue, PROXY_AUTHORIZATION, TRANSFER_ENCODING,
 };
@@ -19,6 +19,7 @@ use tokio::task::coop::unconstrained;
 use tokio::time::Instant;
 
 use super::connection::Protocol;
+use super::download::Source;
 use super::error::Result;
 use super::upload::Activity;
 use super::{Download, ErrorKind, Pool, Upload, UpstreamConnection, UpstreamError};
@@ -28,56 +29,67 @@ use crate::util::text::with_causes;
 
 const KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
 
+/// A request that has been written. It ends with the head of the answer.
+pub struct Exchange {
+    /// Until the answer has come.
+    source: Option<Source>,
+    response: BoxFuture<'static, hyper::Result<Response<Incoming>>>,
+    /// For how long the connection had been unused, unless it was new.
+    idle: Option<Duration>,
+}
+
+impl Future for Exchange {
+    type Output = Result<Response<Download>>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { source, response, idle } = &mut *self;
+        let (connection, _) = source.as_mut().expect("it is not polled after its end");
+        connection.drive(cx);
+        // Over HTTP/1 only `drive` can bring the answer, so a second wake-up would be wasted.
+        let waker = if connection.is_shared() { cx.waker() } else { Waker::noop() };
+        let Poll::Ready(answer) = response.poll_unpin(&mut Context::from_waker(waker)) else {
+            return connection.poll_give_up(cx).map(Err);
+        };
+        let response = answer.map_err(|error| connection.classify(&error, *idle))?;
+        connection.stated_timeout = headers::seconds_in(response.headers(), KEEP_ALIVE, "timeout");
+        if let Some(error) = connection.forwarder().and_then(|proxy| proxy.own_answer(&response)) {
+            return Poll::Ready(Err(error));
+        }
+        let is_delimited = connection.is_shared()
+            || response.body().size_hint().exact().is_some()
+            || headers::list_has(response.headers(), TRANSFER_ENCODING, "chunked");
+        let source = source.take().expect("checked above");
+        Poll::Ready(Ok(response.map(|body| Download::new(body, is_delimited, source))))
+    }
+}
+
 impl UpstreamConnection {
-    /// Sends a request, calls `written`, and waits for the head of the answer.
-    /// The connection goes back to `pool` when the body has been read.
+    /// Writes a request. The connection goes back to `pool` when the answer's body has been read.
     ///
-    /// Unless it `is_timed`, an HTTP/2 request may wait a moment to share its write with others.
-    pub async fn exchange(
+    /// Unless it `is_timed`, it may be written a moment later, which saves system calls.
+    pub fn send(
         mut self: Box<Self>,
         pool: &Arc<Pool>,
         target: &Target,
         mut request: Request<Upload>,
         is_timed: bool,
-        written: impl FnOnce(),
-    ) -> Result<Response<Download>> {
+    ) -> Result<Exchange> {
+        self.check_denial()?;
         self.address_to(target, &mut request);
         let now = Instant::now();
         let idle = (self.is_reused || self.has_been_idle(now)).then(|| now - self.last_active);
         self.upload = request.body_mut().watch();
         self.last_active = now;
-        let mut response = pin!(unconstrained(match &mut self.protocol {
-            Protocol::Http1(sender, _) => Either::Left(sender.send_request(request)),
-            Protocol::Http2(connection) => {
-                let response = connection.sender.send_request(request);
-                if is_timed {
-                    connection.flush();
-                }
-                Either::Right(response)
-            }
-        }));
-        let mut written = Some(written);
-        let answer = poll_fn(|cx| {
-            self.drive(cx);
-            if let Some(written) = written.take() {
-                written();
-            }
-            // Over HTTP/1 only `drive` can bring the answer, so a second wake-up would be wasted.
-            let waker = if self.is_shared() { cx.waker() } else { Waker::noop() };
-            match response.as_mut().poll(&mut Context::from_waker(waker)) {
-                Poll::Ready(answer) => Poll::Ready(answer.map_err(|it| self.classify(&it, idle))),
-                Poll::Pending => self.poll_read_timeout(cx).map(Err),
-            }
-        });
-        let response = answer.await?;
-        self.stated_timeout = headers::seconds_in(response.headers(), KEEP_ALIVE, "timeout");
-        if let Some(error) = self.forwarder().and_then(|proxy| proxy.own_answer(&response)) {
-            return Err(error);
+        let response = match &mut self.protocol {
+            Protocol::Http1(sender, _) => unconstrained(sender.send_request(request)).boxed(),
+            Protocol::Http2(it) => unconstrained(it.sender.send_request(request)).boxed(),
+        };
+        match &self.protocol {
+            _ if !is_timed => {}
+            Protocol::Http1(..) => self.drive(&mut Context::from_waker(Waker::noop())),
+            Protocol::Http2(connection) => connection.flush(),
         }
-        let is_delimited = self.is_shared()
-            || response.body().size_hint().exact().is_some()
-            || headers::list_has(response.headers(), TRANSFER_ENCODING, "chunked");
-        Ok(response.map(|body| Download::new(body, is_delimited, (self, pool.clone()))))
+        Ok(Exchange { source: Some((self, pool.clone())), response, idle })
     }
 
     /// Writes the target in the form that this connection needs.
@@ -106,7 +118,6 @@ impl UpstreamConnection {
         }
     }
 
-    /// `idle` is for how long the connection had been unused, unless it was new.
     fn classify(&self, error: &hyper::Error, idle: Option<Duration>) -> UpstreamError {
         let kind = if self.upload.as_ref().is_some_and(Activity::has_broken) {
             return UpstreamError::new(ErrorKind::Client, "the request's body broke off");

@@ -11,7 +11,7 @@ use super::dns::Dns;
 use super::error::Result;
 use super::keep_alive::IdleTimeouts;
 use super::proxies::unique_id;
-use super::{ErrorKind, OwnAddresses, Proxies, UpstreamError, guard};
+use super::{Denials, ErrorKind, OwnAddresses, Proxies, UpstreamError, guard};
 use crate::config::{ProxyUrl, Range, Settings};
 use crate::target::{Host, Origin};
 use crate::tls::OriginTls;
@@ -23,6 +23,7 @@ pub struct Network {
     pub(super) settings: Arc<Settings>,
     pub(super) tls: OriginTls,
     pub own: Arc<OwnAddresses>,
+    pub denials: Arc<Denials>,
     pub(super) idle_timeouts: IdleTimeouts,
     dns: OnceLock<Dns>,
     proxies: HashMap<String, Arc<Proxies>>,
@@ -31,12 +32,14 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn new(settings: Arc<Settings>, own: Arc<OwnAddresses>) -> anyhow::Result<Self> {
+    /// `old` is the network that this one replaces. What is not in the settings carries over.
+    pub fn new(settings: Arc<Settings>, old: Option<&Self>) -> anyhow::Result<Self> {
         let pools = settings.upstreams.iter().map(|entry| entry.get_ref());
         Ok(Self {
             id: unique_id(),
             tls: OriginTls::new(settings.clone())?,
-            own,
+            own: old.map(|it| it.own.clone()).unwrap_or_default(),
+            denials: old.map(|it| it.denials.clone()).unwrap_or_default(),
             idle_timeouts: IdleTimeouts::default(),
             dns: OnceLock::new(),
             client_proxies: moka::sync::Cache::new(MAX_CLIENT_PROXIES),

@@ -72,11 +72,15 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     let word = word.to_lowercase();
     let likeness = |candidate: &str| {
         let candidate = candidate.to_lowercase();
+        // Of several keys that end in the word, the first is the main one.
+        if candidate.ends_with(&format!("_{word}")) {
+            return 2.0;
+        }
         let contained = candidate.contains(&word) || word.contains(&candidate);
         strsim::normalized_damerau_levenshtein(&word, &candidate) + f64::from(contained) / 2.0
     };
     let similar = candidates.into_iter().filter(|it| !word.is_empty() && likeness(it) > 0.25);
-    similar.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    similar.min_by(|a, b| likeness(b).total_cmp(&likeness(a)))
 }
 
 #[cfg(test)]

@@ -186,13 +186,7 @@ fn a_state_directory_of_format_1_opens_whole() {
     let home = Home::new(
         "pacing.max_wait = '0s'\nrobots = { when_unreachable = 'last-copy', hold = '0s' }\njournal.max_age = '36500d'",
     );
-    Ran::of(
-        Command::new("cp")
-            .arg("-R")
-            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats/1"))
-            .arg(home.path("state")),
-    )
-    .success();
+    home.copy_state_of_format(1);
     let records = home.records(3);
     assert!(
         home.run(&["log", records[1]["id"].as_str().unwrap()])

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use crawlgate::config::Source;
 use crawlgate::fleet::Fleet;
-use crawlgate::pacing::{Clock, CommitOutcome, Pace, Pacer};
+use crawlgate::pacing::{Clock, CommitOutcome, Pace, Pacer, Quotas};
 use crawlgate::store::Store;
 use futures_util::future::join_all;
 use proptest::prelude::*;
@@ -57,7 +57,7 @@ async fn send(
     let admitted = async {
         loop {
             permit.progress(false).await;
-            if permit.commit(None).await.unwrap() == CommitOutcome::Go {
+            if permit.commit(pacer, Quotas::default()).await.unwrap() == CommitOutcome::Go {
                 break;
             }
         }

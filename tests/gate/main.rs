@@ -4,13 +4,17 @@
 mod support;
 
 mod admin;
+mod blocks;
 mod cache;
 mod commands;
 mod crawlers;
+mod deny;
 mod deploy;
+mod domains;
 mod faults;
 mod fleet;
 mod fleet_pacer;
+mod fleet_sites;
 mod forwarding;
 mod full_disk;
 mod guard;
@@ -30,6 +34,7 @@ mod robots_answers;
 mod running;
 mod signals;
 mod sites;
+mod steering;
 mod stops;
 mod survey;
 mod teammates;

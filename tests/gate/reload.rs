@@ -6,21 +6,19 @@ use crate::support::*;
 
 #[test]
 fn new_settings_reach_open_tunnels_and_waiting_requests_and_keep_the_clocks() {
-    let (gate, site) = (Gate::start("pacing.default_delay = '1h'"), Site::with_robots("https", ""));
+    let (gate, site) =
+        (Gate::start("pacing.default_delay = '10m'"), Site::with_robots("https", ""));
     let start = |host| gate.client().start("GET", &site.url_at(host, "/")).unwrap();
-    let hosts = ["site.test", "other.test", "www.site.test"];
+    let hosts = ["site.test", "other.test", "xn--bcher-kva.test"];
     let [mut tunnel, ..] = hosts.map(start).map(|mut wire| wire.read().map(|_| wire).unwrap());
     let [mut to_deny, mut to_hurry] = ["site.test", "other.test"].map(start);
     gate.wait_for_queue(2);
 
-    gate.reconfigure("pacing.default_delay = '1h'\nsite = [{ hosts = ['site.test'], deny = 'asked to stop' }, { hosts = ['other.test'], delay = '0s' }]");
+    gate.reconfigure("pacing.default_delay = '10m'\nsite = [{ hosts = ['site.test'], deny = 'asked to stop' }, { hosts = ['other.test'], delay = '0s' }]");
     assert_eq!(to_deny.read().unwrap().outcome(), "403 site_denied");
     assert_eq!(to_hurry.read().unwrap().status(), 200);
     assert_eq!(tunnel.ask("GET / HTTP/1.1\r\n\r\n").outcome(), "403 site_denied");
-    assert_eq!(
-        gate.client().with("Prefer: wait=0").get(&site.url_at("www.site.test", "/")).status(),
-        429
-    );
+    assert_eq!(gate.client().with("Prefer: wait=0").get(&site.url_at(hosts[2], "/")).status(), 429);
 }
 
 #[test]

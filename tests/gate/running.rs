@@ -247,7 +247,7 @@ fn localhost_goes_direct_unless_the_gate_may_crawl_it() {
 #[test]
 fn a_stall_is_named_while_it_happens() {
     let home = Home::new("");
-    let (slow, quick) = (Site::with_robots("http", HOURLY), Site::with_robots("http", ""));
+    let [slow, quick] = ["Crawl-delay: 600", ""].map(|it| Site::with_robots("http", it));
     let mut run = Run::start(&home, &[]);
     run.client.get(&quick.url_at("other.test", "/"));
     run.client.get(&slow.url("/"));

@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use toml::Table;
 
-use super::site::NAMES;
+use super::site::{NAMES, pinned};
 use super::{Client, Redis, TestCa, Wire, eventually};
 
 /// What tests start from. The name server is a closed port, so that no look-up leaves loopback.
@@ -93,9 +93,8 @@ impl Home {
 
     pub fn configure(&self, settings: &str) {
         let mut all: Table = BASE.parse().unwrap();
-        let pinned = NAMES.map(|name| format!("network.resolve.'{name}' = '127.0.0.1'\n")).concat();
         let fleet = self.0.1.as_ref().map(Redis::settings).unwrap_or_default();
-        for over in [&pinned, &fleet, settings] {
+        for over in [&pinned(&NAMES), &fleet, settings] {
             merge(&mut all, over.parse().unwrap());
         }
         fs::rename(self.write("draft.toml", all.to_string()), self.path("gate.toml")).unwrap();
@@ -108,6 +107,12 @@ impl Home {
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
         fs::write(self.path(name), content).unwrap();
         self.path(name)
+    }
+
+    /// Starts from a state directory as an earlier version left it.
+    pub fn copy_state_of_format(&self, format: u32) {
+        let from = format!("{}/tests/formats/{format}", env!("CARGO_MANIFEST_DIR"));
+        Ran::of(Command::new("cp").args(["-R", &from]).arg(self.path("state"))).success();
     }
 
     /// `crawlgate` with these settings, and nothing of the machine's environment but PATH.
@@ -249,10 +254,14 @@ impl Gate {
             .ask(format!("{line} HTTP/1.1\r\n{host}{fields}\r\n"))
     }
 
+    pub fn has_metric(&self, line: &str) -> bool {
+        self.admin("GET /metrics", "").text().contains(&format!("crawlgate_{line}\n"))
+    }
+
     /// Waits until this many requests are queued for a slot.
     pub fn wait_for_queue(&self, depth: usize) {
-        let line = format!("crawlgate_queue_depth {depth}\n");
-        eventually(&line, || self.admin("GET /metrics", "").text().contains(&line).then_some(()));
+        let line = format!("queue_depth {depth}");
+        eventually(&line, || self.has_metric(&line).then_some(()));
     }
 
     pub fn log(&self) -> String {

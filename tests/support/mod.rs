@@ -24,7 +24,7 @@ pub use dns::name_server;
 pub use gate::{Gate, Home, Ran};
 pub use pace::{assert_arrivals, assert_gaps, assert_paced};
 pub use redis::{Redis, free_port};
-pub use site::{Seen, Site, TestCa, ok, respond};
+pub use site::{Seen, Site, TestCa, ok, pinned, respond};
 pub use wire::{Message, Wire};
 
 /// Only a broken test waits this long.

@@ -15,6 +15,11 @@ use super::{Message, Wire};
 /// Names that every test's settings pin to loopback.
 pub const NAMES: [&str; 4] = ["site.test", "www.site.test", "other.test", "xn--bcher-kva.test"];
 
+/// Settings that pin more names to loopback.
+pub fn pinned(names: &[impl AsRef<str>]) -> String {
+    names.iter().map(|it| format!("network.resolve.'{}' = '127.0.0.1'\n", it.as_ref())).collect()
+}
+
 /// The CA of the test sites, which the gate is told to trust.
 pub struct TestCa(CertifiedIssuer<'static, KeyPair>);
 
@@ -76,6 +81,11 @@ pub struct Seen {
 impl Seen {
     pub fn path(&self) -> &str {
         self.request.word(1)
+    }
+
+    /// With no port.
+    pub fn host(&self) -> &str {
+        self.request.header("host").unwrap().split(':').next().unwrap()
     }
 }
 

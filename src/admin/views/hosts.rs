@@ -3,14 +3,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use askama::Template;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use super::{Problem, menu_entry};
 use crate::admin::Admin;
 use crate::gate::{Gate, OriginState};
 use crate::pacing::HostState;
-use crate::target::Origin;
+use crate::target::{Origin, site_name};
 use crate::util::text::format_duration;
 
 const SHOWN: usize = 200;
@@ -58,7 +58,11 @@ fn gather(gate: &Gate, query: String) -> Hosts {
     let mut by_host = HashMap::<&str, bool>::default();
     by_host.reserve(origins.len().max(paced.len()));
     let failing = origins.iter().map(|(origin, is_failing)| (origin.host().as_str(), *is_failing));
-    for (host, is_failing) in paced.iter().map(|host| (&**host, false)).chain(failing) {
+    // The pacer knows a site by its name without `www.`, which may never have been asked for.
+    let known: HashSet<_> =
+        origins.iter().map(|(origin, _)| site_name(origin.host().as_str())).collect();
+    let paced = paced.iter().filter(|name| !known.contains(&name[..])).map(|name| (&**name, false));
+    for (host, is_failing) in paced.chain(failing) {
         if host.contains(&wanted) {
             *by_host.entry(host).or_default() |= is_failing;
         }
@@ -84,7 +88,7 @@ fn gather(gate: &Gate, query: String) -> Hosts {
     let robots_of = |origin: &&Origin| gate.robots.state_of(origin, policy.settings.robots.ttl.0);
     let row = |(.., host): (_, _, &str)| Row {
         host: host.into(),
-        shares_pace: policy.settings.pace_key(host) != host,
+        shares_pace: policy.settings.shared_site(host).is_some(),
         pace: pace_of(host),
         robots: origins_of[host].iter().filter_map(robots_of).collect(),
     };

@@ -20,6 +20,8 @@ pub struct Answer {
     /// Empty unless the status calls for reading it.
     pub body: Result<Bytes, UpstreamError>,
     pub peer: Peer,
+    /// For its slot.
+    pub waited: Duration,
 }
 
 impl Answer {

@@ -21,7 +21,7 @@ use super::{Document, FetchContext};
 use crate::fleet::{Claimed, Fleet};
 use crate::http::refusal::Refusal;
 use crate::policy::{
-    CachedRobots, Freshness, Lookup, PolicyRequest, Unreachable, explain, lifetime, refresh_after,
+    CachedRobots, Freshness, Lookup, PolicyRequest, Unreachable, lifetime, refresh_after,
 };
 use crate::store::{Store, StoredCopy};
 use crate::target::{Host, Origin};
@@ -93,7 +93,7 @@ impl RobotsCache {
     }
 
     /// Waits for a first fetch, and once that has failed, for retries for up to `hold`.
-    /// `None` if `max_wait` passes first, and an `Err` if a fetch is needed while the host is paused.
+    /// `None` if `max_wait` passes first, and an `Err` if a fetch is needed while the host is paused or denied.
     ///
     /// It is boxed because it is recursive: a fetch may need the rules of an origin that it is redirected to.
     pub fn obtain<'a>(
@@ -125,10 +125,10 @@ impl RobotsCache {
                 let best = schedule.copy_for(context.requester(), settings.ttl.0, Timestamp::now());
                 let (copy, freshness) =
                     best.map_or((None, Freshness::Expired), |(it, is)| (Some(it.clone()), is));
-                let mut pause = None;
+                let mut obstacle = None;
                 if freshness != Freshness::Fresh && schedule.may_fetch(route, now) {
-                    pause = context.worker.gate.pause_left(origin.host().as_str());
-                    if pause.is_none() {
+                    obstacle = context.worker.gate.obstacle(origin.host());
+                    if obstacle.is_none() {
                         schedule.is_fetching = true;
                         // In a task of its own, so that it carries on when its waiters hang up.
                         let refresh = self.clone().refresh(
@@ -140,11 +140,11 @@ impl RobotsCache {
                         context.worker.runtime.spawn(refresh.in_current_span());
                     }
                 }
-                match (copy, pause, schedule.outage(route, now)) {
+                match (copy, obstacle, schedule.outage(route, now)) {
                     (Some(copy), ..) if freshness != Freshness::Expired => {
                         return Ok(Lookup::Copy(copy));
                     }
-                    (_, Some(left), _) => return Err(explain::paused(origin.host(), left)),
+                    (_, Some(refusal), _) => return Err(refusal),
                     (_, None, None) => None,
                     (Some(copy), ..) if settings.uses_last_copy() => {
                         return Ok(Lookup::LastCopy(copy));
@@ -238,7 +238,7 @@ impl RobotsCache {
                     tracing::warn!("{url}: {}", printable(&note.why));
                 }
             }
-            Err(cause) if cause.failure.is_guard() => {}
+            Err(cause) if cause.failure.is_guard() || cause.is_unsent => {}
             Err(cause) => {
                 tracing::warn!("cannot fetch {url}: {}", printable(&cause.failure.to_string()))
             }
@@ -250,6 +250,8 @@ impl RobotsCache {
         let mut schedule = entry.schedule.lock();
         match fetched {
             Ok(copy) => schedule.succeed(copy.into()),
+            // Whoever still waits for the file asks again.
+            Err(cause) if cause.is_unsent => {}
             Err(cause) => schedule.fail(context.route.key(), cause, first_retry, Instant::now()),
         }
         schedule.is_fetching = false;
@@ -282,7 +284,12 @@ impl RobotsCache {
             let agent = context.requester().key();
             let time_to_fetch = robots.timeout.0
                 + match self.document {
-                    Document::RobotsTxt => FLEET_GRACE,
+                    Document::RobotsTxt
+                        if context.caller.policy.settings.pacing.domain_delay().is_zero() =>
+                    {
+                        FLEET_GRACE
+                    }
+                    Document::RobotsTxt => context.max_wait_at_domain(),
                     Document::TdmRep => context.caller.policy.settings.pacing.max_wait.0,
                 };
             let known_at = known.as_ref().map(|own| own.answer.fetched_at);
@@ -297,8 +304,9 @@ impl RobotsCache {
             }
         }
         let fetched = fetch(self.document, origin, context, known.as_deref()).await;
+        let was_sent = !fetched.as_ref().is_err_and(|it| it.is_unsent);
         self.fetches[fetched.as_ref().map_or(2, |copy| usize::from(copy.status >= 300))]
-            .fetch_add(1, Ordering::Relaxed);
+            .fetch_add(was_sent.into(), Ordering::Relaxed);
         let fetched = match fetched {
             Ok(answer) => Ok(in_force(answer, known).await),
             Err(cause) => Err(cause),

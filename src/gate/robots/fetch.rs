@@ -1,7 +1,7 @@
 //! Fetches a site's file through any redirects.
 //!
-//! A host's own /robots.txt needs no slot. Every other hop is paced, and is judged by the rules of
-//! its origin unless it is itself a robots.txt.
+//! A host's own /robots.txt needs a slot only at its domain. Every other hop is paced, and is judged by the
+//! rules of its origin unless it is itself a robots.txt.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -23,7 +23,7 @@ use crate::policy::{
     CachedRobots, Freshness, Lookup, PolicyRequest, Unreachable, explain, lifetime,
 };
 use crate::store::StoredCopy;
-use crate::target::{Origin, Target};
+use crate::target::{Origin, Target, site_name};
 use crate::tls::sha256_hex;
 
 const MAX_REDIRECTS: usize = 10;
@@ -86,6 +86,9 @@ impl<'a> Chain<'a> {
                 Err(SendError::Refused(it)) if it.reason == Reason::RobotsDisallow => {
                     return Ok(StoredCopy { forbidden_hop: self.final_url(), ..copy });
                 }
+                Err(error) if self.is_held_back(&error) => {
+                    return Err(Unreachable { is_unsent: true, ..self.blocked_by(error.into()) });
+                }
                 Err(SendError::Upstream(error)) if !error.is_guard() || self.redirects == 0 => {
                     return Err(error.into());
                 }
@@ -95,6 +98,8 @@ impl<'a> Chain<'a> {
             copy.final_url = self.final_url();
             if self.may_wait_long() {
                 self.began = now();
+            } else if !self.needs_slot() {
+                self.began += answer.waited;
             }
             if self.redirects == 0 {
                 self.address = answer.peer.address;
@@ -109,6 +114,14 @@ impl<'a> Chain<'a> {
         Ok(copy)
     }
 
+    /// Whether the gate itself kept the file's own host from answering. That is no outage of the site.
+    fn is_held_back(&self, error: &SendError) -> bool {
+        let is_denied = self.context.route.network.denials.check(self.origin.host()).is_err();
+        let has_no_slot =
+            matches!(error, SendError::Refused(it) if it.reason == Reason::WaitExceeded);
+        is_denied || has_no_slot && !self.needs_slot()
+    }
+
     fn final_url(&self) -> Option<String> {
         (self.redirects > 0).then(|| self.target.masked())
     }
@@ -119,12 +132,13 @@ impl<'a> Chain<'a> {
         !is_own_robots_txt || self.document != Document::RobotsTxt
     }
 
-    /// Only a first fetch that needs another host's slot gives up soon. Any other hop keeps its place
+    /// Only a first fetch that needs another site's slot gives up soon. Any other hop keeps its place
     /// in the queue, or a site with a long delay could never have its own file refreshed.
     fn may_wait_long(&self) -> bool {
-        let is_own_host = self.target.origin.host() == self.origin.host();
+        let [site, own] =
+            [&self.target.origin, self.origin].map(|it| site_name(it.host().as_str()));
         self.needs_slot()
-            && (is_own_host || self.known.is_some() || self.document == Document::TdmRep)
+            && (site == own || self.known.is_some() || self.document == Document::TdmRep)
     }
 
     /// The last third of `robots.timeout` is left for the answer.
@@ -200,13 +214,6 @@ impl<'a> Chain<'a> {
     }
 
     async fn get(&self, known: Option<&StoredCopy>) -> Result<Answer, SendError> {
-        let host = self.target.origin.host();
-        // Only a request with a slot would otherwise notice a pause.
-        if !self.needs_slot()
-            && let Some(left) = self.context.worker.gate.pause_left(host.as_str())
-        {
-            return Err(explain::paused(host, left).into());
-        }
         let value = |text: &str| HeaderValue::from_str(text).ok();
         let headers = [
             (header::USER_AGENT, self.context.caller.user_agent.clone()),
@@ -216,15 +223,25 @@ impl<'a> Chain<'a> {
             (header::IF_NONE_MATCH, known.and_then(|it| value(it.etag.as_ref()?))),
             (header::IF_MODIFIED_SINCE, known.and_then(|it| value(it.last_modified.as_ref()?))),
         ];
+        let deadline = Some(self.began + self.context.settings().timeout.0);
         let (max_wait, deadline) = match self.may_wait_long() {
             true => (Duration::MAX, None),
-            false => (self.time_to_wait(), Some(self.began + self.context.settings().timeout.0)),
+            false if self.needs_slot() => (self.time_to_wait(), deadline),
+            false => (self.context.max_wait_at_domain(), deadline),
         };
         let headers =
             headers.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
         let needs_slot = self.needs_slot();
+        let is_redirected = self.redirects > 0 || self.context.origins.len() > 1;
         self.context
-            .get(Hop { target: &self.target, headers, needs_slot, max_wait, deadline })
+            .get(Hop {
+                target: &self.target,
+                headers,
+                needs_slot,
+                is_redirected,
+                max_wait,
+                deadline,
+            })
             .await
     }
 }

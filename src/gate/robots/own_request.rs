@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::future::OptionFuture;
 use hyper::{HeaderMap, Method, Request, Response, Version};
+use tokio::sync::watch;
 use tokio::time::timeout_at;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -42,15 +44,20 @@ pub struct FetchContext {
 pub(super) struct Hop<'a> {
     pub target: &'a Target,
     pub headers: HeaderMap,
+    /// At its site. Every hop needs one at its domain.
     pub needs_slot: bool,
+    pub is_redirected: bool,
     pub max_wait: Duration,
-    /// When the whole answer must have arrived.
+    /// When the whole answer must have arrived. If it needs no slot, a wait at its domain moves this.
     pub deadline: Option<Instant>,
 }
 
 struct OwnClient {
     context: Arc<FetchContext>,
     needs_slot: bool,
+    is_redirected: bool,
+    /// How long it has waited for a slot. `None` while it is waiting.
+    waited: watch::Sender<Option<Duration>>,
     /// Never cancelled: the fetch ends with its worker.
     closing: CancellationToken,
 }
@@ -73,13 +80,26 @@ impl Client for OwnClient {
     fn identify(&self, _: &HeaderMap) -> Result<Arc<Caller>, Refusal> {
         let mut caller = self.context.caller.clone();
         caller.policy = self.worker().gate.policy();
+        caller.is_redirected = self.is_redirected;
         Ok(caller.into())
+    }
+
+    fn on_wait(context: &RequestContext<Self>) {
+        context
+            .client
+            .waited
+            .send_replace(context.waiting_since.is_none().then(|| context.waited()));
     }
 
     /// Uses the rules in memory, however old. A fetch from here could end up waiting on this request.
     async fn judge(&self, request: &PolicyRequest<'_>, _: Waits) -> Result<Verdict, Refusal> {
+        request.check_denial()?;
         if !self.needs_slot {
-            return Ok(Verdict::default());
+            // With no slot at its site, it would not notice a pause.
+            return match self.worker().gate.obstacle(request.target.origin.host()) {
+                Some(refusal) => Err(refusal),
+                None => Ok(Verdict { domain_gap: request.domain_gap(None), ..Verdict::default() }),
+            };
         }
         let held = self.worker().gate.robots.held(request).await;
         // Rules cannot forbid the way to their own replacement.
@@ -94,6 +114,26 @@ impl Client for OwnClient {
             verdict.objection.take_if(|it| it.reason == Reason::RobotsDisallow);
         }
         Ok(verdict)
+    }
+}
+
+impl OwnClient {
+    /// Ends at `deadline`, moved on by any time spent waiting at the domain.
+    async fn expired(&self, deadline: Instant) {
+        let mut waited = self.waited.subscribe();
+        loop {
+            let extra =
+                if self.needs_slot { Some(Duration::ZERO) } else { *waited.borrow_and_update() };
+            match extra {
+                Some(extra)
+                    if timeout_at((deadline + extra).into(), waited.changed()).await.is_err() =>
+                {
+                    return;
+                }
+                Some(_) => {}
+                None => _ = waited.changed().await,
+            }
+        }
     }
 }
 
@@ -125,9 +165,19 @@ impl FetchContext {
         &self.caller.policy.settings.robots
     }
 
+    /// By then the requests that wanted the file have given up.
+    pub(super) fn max_wait_at_domain(&self) -> Duration {
+        self.caller.policy.settings.pacing.max_wait.0.max(self.settings().timeout.0)
+    }
+
     pub(super) async fn get(self: &Arc<Self>, hop: Hop<'_>) -> Result<Answer, SendError> {
-        let closing = CancellationToken::new();
-        let client = OwnClient { context: self.clone(), needs_slot: hop.needs_slot, closing };
+        let client = OwnClient {
+            context: self.clone(),
+            needs_slot: hop.needs_slot,
+            is_redirected: hop.is_redirected,
+            waited: watch::Sender::new(Some(Duration::ZERO)),
+            closing: CancellationToken::new(),
+        };
         let version = if self.route.http2 { Version::HTTP_2 } else { Version::HTTP_11 };
         let mut request = RequestContext::new(client.into(), Some(Method::GET), version);
         request.set_url(hop.target.masked());
@@ -148,10 +198,11 @@ impl FetchContext {
     ) -> Result<Answer, SendError> {
         let (mut head, ()) = Request::new(()).into_parts();
         head.headers = hop.headers;
-        let sending = request.send(&head, hop.target, Upload::empty());
-        let response = match hop.deadline {
-            Some(deadline) => self.before(deadline, sending).await??,
-            None => sending.await?,
+        let client = request.client.clone();
+        let response = tokio::select! {
+            biased;
+            response = request.send(&head, hop.target, Upload::empty()) => response?,
+            Some(()) = OptionFuture::from(hop.deadline.map(|it| client.expired(it))) => return Err(self.late().into()),
         };
         let mut response = response.map(|body| match body {
             Body::Site(download) => download,
@@ -161,11 +212,19 @@ impl FetchContext {
         if let Some(error) = request.peer.own_answer(&response) {
             return Err(error.into());
         }
-        let deadline = hop.deadline.unwrap_or(now() + self.settings().timeout.0);
+        let waited = request.waited();
+        let extra = if hop.needs_slot { Duration::ZERO } else { waited };
+        let deadline = hop.deadline.map_or(now() + self.settings().timeout.0, |it| it + extra);
         let body = self.read(&mut response, deadline).await;
         request.bytes = response.body().bytes_read;
         let (head, _) = response.into_parts();
-        Ok(Answer { status: head.status, headers: head.headers, body, peer: request.peer.clone() })
+        Ok(Answer {
+            status: head.status,
+            headers: head.headers,
+            body,
+            peer: request.peer.clone(),
+            waited,
+        })
     }
 
     async fn read(&self, response: &mut Response<Download>, deadline: Instant) -> Result<Bytes> {
@@ -181,9 +240,11 @@ impl FetchContext {
     }
 
     async fn before<T>(&self, deadline: Instant, work: impl Future<Output = T>) -> Result<T> {
-        timeout_at(deadline.into(), work).await.map_err(|_| {
-            let limit = format_duration(self.settings().timeout.0);
-            UpstreamError::other(format!("it did not arrive within {limit} (robots.timeout)"))
-        })
+        timeout_at(deadline.into(), work).await.map_err(|_| self.late())
+    }
+
+    fn late(&self) -> UpstreamError {
+        let limit = format_duration(self.settings().timeout.0);
+        UpstreamError::other(format!("it did not arrive within {limit} (robots.timeout)"))
     }
 }

@@ -1,0 +1,103 @@
+//! `crawlgate deny`.
+
+use anyhow::Result;
+
+use super::{GlobalArgs, local, output};
+use crate::app::Channel;
+use crate::app::protocol::Request;
+use crate::config::{ConfigDuration, HostName};
+use crate::target::site_name;
+use crate::upstream::Denial;
+use crate::util::text::{printable, shell_word};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The domain, such as shop.example. Every name under it is stopped. With none, lists the denials
+    #[arg(value_parser = domain, value_hint = clap::ValueHint::Hostname, requires = "change")]
+    domain: Option<String>,
+    /// The reason, which refusals and the journal show
+    #[arg(long, value_name = "TEXT", value_parser = reason, group = "change", requires = "domain")]
+    why: Option<String>,
+    /// End it by itself after this long, such as 7d
+    #[arg(long = "for", value_name = "TIME", value_parser = length, requires = "why", conflicts_with = "lift")]
+    length: Option<ConfigDuration>,
+    /// End the domain's denial
+    #[arg(long, group = "change", requires = "domain")]
+    lift: bool,
+}
+
+/// A `www.` or a wildcard stands for the whole site.
+fn domain(text: &str) -> Result<String, String> {
+    let host: HostName = text.trim().trim_start_matches("*.").trim_start_matches('.').parse()?;
+    Ok(site_name(&host.0).into())
+}
+
+fn reason(text: &str) -> Result<String, &'static str> {
+    match text.trim() {
+        "" => Err("give the reason, which refusals show"),
+        text if text.len() > 1000 => Err("keep it within 1,000 bytes"),
+        text => Ok(text.into()),
+    }
+}
+
+fn length(text: &str) -> Result<ConfigDuration, String> {
+    let length: ConfigDuration = text.parse()?;
+    if length.0.is_zero() { Err("it must be longer than zero".into()) } else { Ok(length) }
+}
+
+pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
+    let mut gate = any_gate(global).await?;
+    let Some(domain) = args.domain else { return list(gate.call(&Request::Denials).await?) };
+    let (text, is_connected) = match args.why {
+        Some(why) => {
+            let request = Request::Deny { domain, why, length: args.length.map(|it| it.0) };
+            let (denial, is_connected): (Denial, bool) = gate.call(&request).await?;
+            let (domain, term) = (&denial.domain, denial.term());
+            let lift = format!("crawlgate deny --lift {}{}", shell_word(domain), global.flags());
+            (
+                format!(
+                    "{domain} and every name under it are denied {term}. To end that:\n  {lift}"
+                ),
+                is_connected,
+            )
+        }
+        None => {
+            let request = Request::Lift { domain: domain.clone() };
+            let (wider, is_connected): (Option<Denial>, bool) = gate.call(&request).await?;
+            let text = match wider {
+                Some(wider) => format!(
+                    "The denial of {domain} is lifted, but that of {} still covers it.",
+                    wider.domain
+                ),
+                None => format!("{domain} is no longer denied."),
+            };
+            (text, is_connected)
+        }
+    };
+    if !is_connected {
+        output::eprint(
+            "the cluster's server is away, so the other gates will learn of this only when it is back",
+        );
+    }
+    Ok(output::print(text)?)
+}
+
+/// An emergency stop must not fail because the running gate has other settings.
+async fn any_gate(global: &GlobalArgs) -> Result<Channel> {
+    match local::running(&global.state()?).await? {
+        Some((gate, _)) => Ok(gate),
+        None => local::attach(global).await,
+    }
+}
+
+fn list(denials: Vec<Denial>) -> Result<()> {
+    if denials.is_empty() {
+        output::eprint("no domain is denied");
+    }
+    for denial in denials {
+        let since = denial.changed_at.strftime("%F %R UTC");
+        let (domain, term, why) = (&denial.domain, denial.term(), printable(&denial.why));
+        output::print(format_args!("{domain}  since {since}, {term}: {why}"))?;
+    }
+    Ok(())
+}
