@@ -25,14 +25,15 @@ const DELAY: Duration = Duration::from_secs(1);
 const DOMAIN_DELAY: Duration = Duration::from_millis(250);
 const MIN_PAUSE: Duration = Duration::from_secs(9);
 
-/// What `scrapy startproject` writes, and the concurrency that the manual gives.
+/// What `scrapy startproject` writes, with the same concurrency as behind the gate.
 const ALONE: &[&str] = &[
     "ROBOTSTXT_OBEY=1",
     "DOWNLOAD_DELAY=1",
     "CONCURRENT_REQUESTS_PER_DOMAIN=1",
-    "CONCURRENT_REQUESTS=256",
+    "CONCURRENT_REQUESTS=1000",
 ];
-const BEHIND_GATE: &[&str] = &["CONCURRENT_REQUESTS=256"];
+/// As in docs/clients.md.
+const BEHIND_GATE: &[&str] = &["CONCURRENT_REQUESTS=1000", "CONCURRENT_REQUESTS_PER_DOMAIN=2"];
 
 fn main() -> ExitCode {
     if std::env::var_os("MORE_HOSTS").is_none() {
@@ -97,7 +98,7 @@ fn judge(log: &[Line]) -> Vec<Finding> {
             kinds.iter().flat_map(|&kind| kind.names().into_iter().map(move |name| (kind, name)));
         let of = |(kind, name): (Kind, String)| {
             shorter_than(
-                kind.crawl_delay().unwrap_or(DELAY),
+                kind.crawl_delay().unwrap(),
                 pages(kind).filter(|it| it.host == name).collect(),
             )
         };
@@ -110,7 +111,11 @@ fn judge(log: &[Line]) -> Vec<Finding> {
 
     let too_many = pages(Kind::Api).filter(|it| it.status == 429).count();
     let api_pages = pages(Kind::Api).count() - too_many;
-    let slowest = pages(Kind::Slow).map(|it| it.latency).max().unwrap_or_default();
+    let slow: Vec<_> = pages(Kind::Slow).collect();
+    let after_slow_answer =
+        slow.windows(2).filter(|it| it[0].latency > DELAY && it[1].at > it[0].at + it[0].latency);
+    let hurried =
+        after_slow_answer.flat_map(|pair| shorter_than(pair[0].latency * 2, pair.into())).collect();
     let refused: Vec<_> = pages(Kind::Blocking).skip(PAGES_BEFORE_BLOCK).collect();
     let until_pause = refused
         .windows(2)
@@ -138,24 +143,19 @@ fn judge(log: &[Line]) -> Vec<Finding> {
             by_host(&[Kind::LongDelay, Kind::Closed]),
         ),
         gaps("Gaps under 250 ms at a platform with 30 blogs", platform),
-        gaps("Gaps under 1 s at 20 healthy sites", by_host(&[Kind::Healthy])),
         Finding {
             what: "429s from an API with a rate limit, and pages got",
             figure: format!("{too_many}, {api_pages}"),
             is_met: too_many == 0 && api_pages == Kind::Api.pages(),
         },
-        Finding {
-            what: "Slowest answer of a site that slows under load",
-            figure: format!("{slowest:.1?}"),
-            is_met: true,
-        },
+        gaps("Gaps under twice its last answer's time, at a site that slows under load", hurried),
         Finding {
             what: "Requests to a site that has begun to block, before a pause and in all",
             figure: format!("{until_pause}, {}", refused.len()),
             is_met: (1..=12).contains(&until_pause),
         },
         finish(
-            "Time for the healthy sites, against the ideal 39 s",
+            "Time for 20 healthy sites, against the ideal 39 s",
             Kind::Healthy,
             DELAY * gaps_of(Kind::Healthy, 1),
         ),

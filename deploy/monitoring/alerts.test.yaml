@@ -168,3 +168,19 @@ tests:
             exp_annotations:
               summary: "Most requests of the crawler bad are against policy"
               description: "`crawlgate log --denied` lists them."
+
+  - name: SiteBlocking
+    interval: 1m
+    input_series:
+      - { series: 'crawlgate_pauses_total{job="crawlgate", instance="bad", cause="challenge"}', values: 0x20 1x20 }
+      - { series: 'crawlgate_pauses_total{job="crawlgate", instance="good", cause="challenge"}', values: 3x40 }
+      - { series: 'crawlgate_pauses_total{job="crawlgate", instance="good", cause="rate_limit"}', values: 0+1x40 }
+    alert_rule_test:
+      - { alertname: CrawlgateSiteBlocking, eval_time: 19m, exp_alerts: [] }
+      - alertname: CrawlgateSiteBlocking
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { job: crawlgate, instance: bad, cause: challenge, severity: warning }
+            exp_annotations:
+              summary: "A site has refused the crawl at bad: challenge"
+              description: "`crawlgate report --since 1h` names the site, the URL and the crawler."

@@ -93,3 +93,10 @@ groups:
         annotations:
           summary: "Most requests of the crawler {{ $labels.crawler }} are against policy"
           description: "`crawlgate log --denied` lists them."
+
+      - alert: CrawlgateSiteBlocking
+        expr: increase(crawlgate_pauses_total{cause=~"challenge|payment_required|failures|too_many_requests"}[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "A site has refused the crawl at {{ $labels.instance }}: {{ $labels.cause }}"
+          description: "`crawlgate report --since 1h` names the site, the URL and the crawler."

@@ -350,18 +350,20 @@ function operations.lease(names, number, gap_text, max_in_flight, has_more, limi
     end)
     return { "wait", whole(back_at - now), "0", whole(count) }
   end
-  local is_shared = has_more == "1" and longest > 0 and rivals > 0
-  local back_at = is_shared and time + (ahead_next + 1) * longest - EARLY / 4 or now
+  -- A heavy crawler keeps its place even if it sends one request at a time.
+  local keeps_place = longest > 0 and (has_more == "1" or weight ~= "1")
+  local next_turn_at = time + (ahead_next + 1) * longest - EARLY / 4
+  local back_at = keeps_place and rivals > 0 and next_turn_at or now
   count = count + (limit ~= "0" and 1 or 0)
   update(records, function(record)
     record.leases[gate .. " " .. number], record.line[own_place] = { starts = time, gaps = gaps }, nil
-    record.turn = rivals > 0 and math.max(host.turn, place.turn) or host.turn
+    record.turn = math.max(host.turn, place.turn)
     keep(record, time + longest + HOUR)
     if limit ~= "0" then
       set_count(record, day, count)
     end
-    if is_shared then
-      stand_in_line(record, next_place, back_at)
+    if keeps_place then
+      stand_in_line(record, next_place, next_turn_at)
     end
   end)
   return { "go", whole(time - now), whole(back_at - now), whole(count), host.feedback, whole(now - host.feedback_at) }

@@ -193,7 +193,7 @@ impl Activity {
         (idle > 0).then(|| {
             format!(
                 "{} of the scraper's {} requests at once are waiting for {}, while it sends nothing to {} that it has used. \
-                 If those have pages left, raise its concurrency. In Scrapy, set CONCURRENT_REQUESTS = 256, and on 2.13 also \
+                 If those have pages left, raise its concurrency. In Scrapy, set CONCURRENT_REQUESTS = 1000 and CONCURRENT_REQUESTS_PER_DOMAIN = 2, and on 2.13 also \
                  SCHEDULER_PRIORITY_QUEUE = \"scrapy.pqueues.DownloaderAwarePriorityQueue\"",
                 held.len(),
                 self.peak,
