@@ -239,7 +239,11 @@ fn refusal_page(refusal: &Refusal, record: &Record, request: &HeaderMap) -> Resp
         };
         let gap = if advice.is_empty() { "" } else { "\n\n" };
         let (method, url) = (&*record.method, &*printable(&record.url));
-        (TEXT, format!("crawlgate {verb} {method} {url}\n\n  {cause}{gap}{advice}\n"))
+        (
+            TEXT,
+            ["crawlgate ", verb, " ", method, " ", url, "\n\n  ", cause, gap, advice, "\n"]
+                .concat(),
+        )
     };
 
     let mut response = ResponseBody::page(*status, content_type, body);

@@ -12,6 +12,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::Sleep;
 
+const SMALL_WRITE: usize = 4096;
+
 type Polled<T> = Poll<io::Result<T>>;
 
 /// Enough for most ClientHellos and requests.
@@ -95,6 +97,12 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         pieces: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        // For a small response, a copy costs less than the kernel's longer way for a vectored write.
+        if let length @ ..=SMALL_WRITE = pieces.iter().map(|piece| piece.len()).sum() {
+            let mut joined = Vec::with_capacity(length);
+            pieces.iter().for_each(|piece| joined.extend_from_slice(piece));
+            return self.poll_write(cx, &joined);
+        }
         let written = Pin::new(&mut self.stream).poll_write_vectored(cx, pieces);
         self.watch(cx, written)
     }
