@@ -52,7 +52,7 @@ fn main() -> ExitCode {
 }
 
 fn crawl(has_gate: bool) -> Vec<Line> {
-    let log = Box::leak(Box::new(Mutex::default()));
+    let log = &*Box::leak(Box::new(Mutex::default()));
     let (web, names) = (sites::serve(log), sites::all_names());
     let home = Home::new(&(pinned(&names) + "pacing.default_delay = '1s'"));
     let urls = home.write("urls", names.iter().map(|it| web.url_at(it, "/\n")).collect::<String>());
@@ -123,7 +123,7 @@ fn judge(log: &[Line]) -> Vec<Finding> {
         .map_or(refused.len(), |at| at + 1);
     let finish = |what, kind: Kind, ideal: Duration| {
         let (got, wanted) = (pages(kind).count(), kind.names().len() * kind.pages());
-        let time = pages(kind).last().map(|it| it.at - log[0].at).unwrap_or_default();
+        let time = pages(kind).next_back().map(|it| it.at - log[0].at).unwrap_or_default();
         let ratio = time.div_duration_f64(ideal);
         let figure = if got == wanted {
             format!("{time:.1?} ({ratio:.2}x)")

@@ -6,7 +6,7 @@ use super::{GlobalArgs, local, output};
 use crate::app::Channel;
 use crate::app::protocol::Request;
 use crate::config::{ConfigDuration, HostName};
-use crate::target::site_name;
+use crate::target::{is_public_suffix, site_name};
 use crate::upstream::Denial;
 use crate::util::text::{printable, shell_word};
 
@@ -15,7 +15,7 @@ pub struct Args {
     /// The domain, such as shop.example. Every name under it is stopped. With none, lists the denials
     #[arg(value_parser = domain, value_hint = clap::ValueHint::Hostname, requires = "change")]
     domain: Option<String>,
-    /// The reason, which refusals and the journal show
+    /// The reason, which refusals and the journal show. A denial needs one
     #[arg(long, value_name = "TEXT", value_parser = reason, group = "change", requires = "domain")]
     why: Option<String>,
     /// End it by itself after this long, such as 7d
@@ -26,10 +26,11 @@ pub struct Args {
     lift: bool,
 }
 
-/// A `www.` or a wildcard stands for the whole site.
+/// A `www.` or a wildcard stands for the whole site, but `www.gov.uk` is not all of `gov.uk`.
 fn domain(text: &str) -> Result<String, String> {
     let host: HostName = text.trim().trim_start_matches("*.").trim_start_matches('.').parse()?;
-    Ok(site_name(&host.0).into())
+    let site = site_name(&host.0);
+    Ok(if is_public_suffix(site) { host.0 } else { site.into() })
 }
 
 fn reason(text: &str) -> Result<String, &'static str> {
@@ -50,6 +51,19 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
     let Some(domain) = args.domain else { return list(gate.call(&Request::Denials).await?) };
     let (text, is_connected) = match args.why {
         Some(why) => {
+            if is_public_suffix(&domain) {
+                output::eprint(format_args!(
+                    "{domain} is a public suffix, so this stops many unrelated sites"
+                ));
+            }
+            let known: Vec<Denial> = gate.call(&Request::Denials).await?;
+            if let Some(old) = known.iter().find(|it| it.domain == domain) {
+                output::eprint(format_args!(
+                    "this replaces a denial {}: {}",
+                    old.term(),
+                    printable(&old.why)
+                ));
+            }
             let request = Request::Deny { domain, why, length: args.length.map(|it| it.0) };
             let (denial, is_connected): (Denial, bool) = gate.call(&request).await?;
             let (domain, term) = (&denial.domain, denial.term());
@@ -84,10 +98,15 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
 
 /// An emergency stop must not fail because the running gate has other settings.
 async fn any_gate(global: &GlobalArgs) -> Result<Channel> {
-    match local::running(&global.state()?).await? {
-        Some((gate, _)) => Ok(gate),
-        None => local::attach(global).await,
+    let state = global.state()?;
+    if let Some((gate, _)) = local::running(&state).await? {
+        return Ok(gate);
     }
+    output::eprint(format_args!(
+        "no gate was running in {}. For a gate with another state directory, give its --config or --state-dir",
+        state.path().display()
+    ));
+    local::attach(global).await
 }
 
 fn list(denials: Vec<Denial>) -> Result<()> {

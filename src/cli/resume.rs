@@ -23,5 +23,7 @@ pub async fn execute(Args { host }: Args, global: &GlobalArgs) -> Result<()> {
     let pause = left.map_or("was not paused".into(), |left| {
         format!("is resumed, {} early", format_duration(left))
     });
-    Ok(output::print(format_args!("{host} {pause}. Its robots.txt will be fetched afresh."))?)
+    Ok(output::print(format_args!(
+        "{host} {pause}. Any slowdown has ended, and its robots.txt will be fetched afresh."
+    ))?)
 }

@@ -60,6 +60,8 @@ table!(Settings {
     site_index: HostIndex = HostIndex::default(),
     #[serde(skip)]
     has_shared_pace: bool = false,
+    #[serde(skip)]
+    has_daily_limit: bool = false,
     /// `--allow-private`.
     #[serde(skip)]
     allow_all_private: bool = false,

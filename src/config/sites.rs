@@ -86,12 +86,21 @@ impl Settings {
 
     /// The entry whose pace the host shares. Twins always get the same one.
     pub fn shared_site(&self, host: &str) -> Option<&Site> {
-        if !self.has_shared_pace {
-            return None;
-        }
-        let shared = |host: &str| self.site(host).filter(|site| site.shared_pace);
+        self.has_shared_pace.then(|| self.of_either_twin(host, |site| site.shared_pace))?
+    }
+
+    /// The entry whose daily limit the host counts towards: its own, or else its twin's.
+    pub fn limited_site(&self, host: &str) -> Option<&Site> {
+        let has_limit = |site: &&Site| site.daily_limit.is_some();
+        let own = || self.site(host).filter(has_limit);
+        self.has_daily_limit.then(|| own().or_else(|| self.of_either_twin(host, has_limit)))?
+    }
+
+    fn of_either_twin(&self, host: &str, is_wanted: fn(&&Site) -> bool) -> Option<&Site> {
         let name = site_name(host);
-        shared(name).or_else(|| shared(&format!("www.{name}")))
+        self.site(name)
+            .filter(is_wanted)
+            .or_else(|| self.site(&format!("www.{name}")).filter(is_wanted))
     }
 
     /// The name under which a host is paced: that of its site, unless it shares a pace.

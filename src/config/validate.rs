@@ -178,6 +178,7 @@ fn index_sites(settings: &mut Settings) -> Result<(), Problem> {
                 return Err(problem(message));
             }
         }
+        settings.has_daily_limit |= site.daily_limit.is_some();
         if site.shared_pace {
             settings.has_shared_pace = true;
             let first = site.hosts.iter().map(|pattern| &pattern.0).min();

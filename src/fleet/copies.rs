@@ -1,7 +1,7 @@
 //! Copies of robots.txt, fetched once for the fleet.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
@@ -10,7 +10,9 @@ use super::session::{arguments, micros, text};
 use crate::store::StoredCopy;
 use crate::target::Target;
 
-const RETRY_AFTER: Duration = Duration::from_millis(50);
+/// A fetch can wait long for its slot, so the time between two looks grows from the first to the second.
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LAST_RETRY: Duration = Duration::from_secs(1);
 /// Roughly what the server spends on a copy's key and fields.
 const OVERHEAD_BYTES: usize = 512;
 
@@ -30,6 +32,7 @@ impl Fleet {
         oldest: Duration,
         time_to_fetch: Duration,
     ) -> Claimed {
+        let began = Instant::now();
         loop {
             let arguments = arguments![url, agent, oldest.as_micros(), time_to_fetch.as_micros()];
             let key = self.copies_key(url.origin.host().as_str());
@@ -40,7 +43,9 @@ impl Fleet {
             let copy =
                 copy.map(|(it, body)| Box::new(StoredCopy { body: body.clone().into(), ..it }));
             match (text(&reply, 0), copy) {
-                ("busy", _) => tokio::time::sleep(RETRY_AFTER).await,
+                ("busy", _) => {
+                    tokio::time::sleep((began.elapsed() / 4).clamp(FIRST_RETRY, LAST_RETRY)).await
+                }
                 ("yours", expired) => {
                     let room = text(&reply, 1).parse().unwrap_or_default();
                     self.room_for_copies.store(room, Relaxed);

@@ -205,10 +205,13 @@ local function read_records(names)
     local record = read("pace " .. name) or { stamps = {}, leases = {}, line = {}, expires = 0, is_new = true }
     records[name], resumed_at = record, math.max(resumed_at, record.resumed_at or 0)
   end
-  -- A resume under one name ends the pause under the others.
+  -- A resume under one name ends the pause and any slowdown under the others.
   for _, record in pairs(records) do
     if record.pause and record.paused_at < resumed_at then
       record.pause = nil
+    end
+    if record.feedback and record.feedback.at < resumed_at then
+      record.feedback = nil
     end
   end
   return records
@@ -249,7 +252,7 @@ end
 
 -- What the records say together.
 local function combine(records)
-  local host = { stamps = {}, open = {}, line = {}, in_flight = 0, pause = 0, turn = 0, feedback = "", feedback_at = 0 }
+  local host = { stamps = {}, open = {}, line = {}, in_flight = 0, pause = 0, turn = 0 }
   local is_counted = {}
   local function note(number, time)
     host.stamps[number] = math.max(host.stamps[number] or 0, time)
@@ -258,9 +261,6 @@ local function combine(records)
     settle(record)
     host.pause, host.turn = math.max(host.pause, record.pause or 0), math.max(host.turn, record.turn or 0)
     host.after_robots_txt = record.after_robots_txt
-    if record.feedback and record.feedback_at > host.feedback_at then
-      host.feedback, host.feedback_at = record.feedback, record.feedback_at
-    end
     for number, time in pairs(record.stamps) do
       note(number, time)
     end
@@ -276,6 +276,14 @@ local function combine(records)
     end
   end
   return host
+end
+
+local function newest_feedback(records)
+  local newest = { version = 0, text = "", at = now }
+  for _, record in pairs(records) do
+    newest = record.feedback and record.feedback.version > newest.version and record.feedback or newest
+  end
+  return newest
 end
 
 -- When the clocks and the pause allow a request, its longest delay, and whether it must
@@ -311,7 +319,9 @@ end
 
 -- Returns "go", "wait" or "spent"; how long from now; when to ask again; and today's count.
 -- With "go" come the site's feedback and its age.
-function operations.lease(names, number, gap_text, max_in_flight, has_more, limit, own_day, own_count, weight, page_of)
+function operations.lease(
+  names, number, gap_text, max_in_flight, has_more, limit, own_day, own_count, weight, page_of, usual_gaps
+)
   yield_to_old_gates()
   local records, gaps = read_records(names), parse_gaps(gap_text)
   local host, since = combine(records), tonumber(redis.call("HGET", state_key, "since"))
@@ -321,7 +331,7 @@ function operations.lease(names, number, gap_text, max_in_flight, has_more, limi
   end
 
   -- Gates take turns by weight, as crawlers do in one gate. Of those that are due, the lowest turn goes.
-  local own_place = gate .. " " .. gap_text
+  local own_place = gate .. " " .. usual_gaps
   local time, longest, is_unsure = due(host, gaps, since)
   local place = host.line[own_place] or { since = now, turn = host.turn + 1 / weight }
   local next_place = { since = now, turn = math.max(host.turn, place.turn) + 1 / weight }
@@ -366,7 +376,8 @@ function operations.lease(names, number, gap_text, max_in_flight, has_more, limi
       stand_in_line(record, next_place, next_turn_at)
     end
   end)
-  return { "go", whole(time - now), whole(back_at - now), whole(count), host.feedback, whole(now - host.feedback_at) }
+  local feedback = newest_feedback(records)
+  return { "go", whole(time - now), whole(back_at - now), whole(count), feedback.text, whole(now - feedback.at) }
 end
 
 function operations.sent(names, number, gap_text, ago, robots_txt_of, has_ended)
@@ -404,9 +415,15 @@ function operations.pause(names, key, left, backoff, url, cause)
   return {}
 end
 
-function operations.feedback(names, text)
-  update(read_records(names), function(record)
-    record.feedback, record.feedback_at = text, now
+-- Returns nothing, or else the feedback that it has kept in place of this, and its age.
+function operations.feedback(names, version, text)
+  local records = read_records(names)
+  local known = newest_feedback(records)
+  if known.version >= tonumber(version) then
+    return { known.text, whole(now - known.at) }
+  end
+  update(records, function(record)
+    record.feedback = { version = tonumber(version), text = text, at = now }
     keep(record, now + DAY)
   end)
   return {}

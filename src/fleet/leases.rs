@@ -16,6 +16,8 @@ pub struct LeaseRequest {
     pub names: Vec<String>,
     /// Each clock's number and its delay.
     pub gaps: Vec<(u64, Duration)>,
+    /// The same before any slowdown. They name the gate's place in line, and so must not keep changing.
+    pub usual_gaps: Vec<(u64, Duration)>,
     pub max_in_flight: u32,
     /// Whether others are waiting at this gate, for whom it should keep a place in line.
     pub has_more: bool,
@@ -27,7 +29,7 @@ pub struct LeaseRequest {
 }
 
 /// At a domain, a host's robots.txt and its next page share one slot, if nothing comes between
-/// them. Each holds a hash of the host.
+/// them. Each holds a hash of the site's name.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Pairing {
     RobotsTxt(u64),
@@ -88,7 +90,16 @@ fn lines(names: &[String]) -> String {
 impl Fleet {
     pub async fn lease(self: &Arc<Self>, request: LeaseRequest) -> Result<Offer, Unavailable> {
         self.check()?;
-        let LeaseRequest { names, gaps, max_in_flight, has_more, weight, pairing, quota } = request;
+        let LeaseRequest {
+            names,
+            gaps,
+            usual_gaps,
+            max_in_flight,
+            has_more,
+            weight,
+            pairing,
+            quota,
+        } = request;
         let (limit, day, count) = quota.unwrap_or_default();
         let sent = Instant::now();
         // Made before the call, so that a request which is dropped meanwhile frees its lease.
@@ -102,7 +113,7 @@ impl Fleet {
             window: sent..sent,
         };
         let Lease { names, number, gaps, gate, .. } = &lease;
-        let more = u8::from(has_more);
+        let (more, usual_gaps) = (u8::from(has_more), gap_text(&usual_gaps));
         let page_of = if let Some(Pairing::Page(host)) = pairing { host } else { 0 };
         let arguments = arguments![
             names,
@@ -114,7 +125,8 @@ impl Fleet {
             day,
             count,
             weight,
-            page_of
+            page_of,
+            usual_gaps
         ];
         let reply = self.call("lease", gate.clone(), None, arguments).await?;
         let answered = Instant::now();
@@ -148,11 +160,25 @@ impl Fleet {
         }
     }
 
-    /// The server keeps the text, and gives it to the next gate that gets a lease.
-    pub fn publish_feedback(&self, names: &[String], feedback: &str) {
-        if self.is_up() {
-            self.send("feedback", self.gate(), None, arguments![lines(names), feedback]);
+    /// The server keeps the text, and gives it to each gate that gets a lease. If it has that version
+    /// or a later one already, it keeps its own, and the future gives that one's text and age.
+    pub fn publish_feedback(
+        &self,
+        names: &[String],
+        version: u64,
+        text: &str,
+    ) -> impl Future<Output = Option<(String, Duration)>> + use<> {
+        let reply =
+            self.start_call("feedback", self.gate(), None, arguments![lines(names), version, text]);
+        async move {
+            let reply = reply.ok()?.await.ok().filter(|it| !it.is_empty())?;
+            Some((self::text(&reply, 0).into(), micros(self::text(&reply, 1))))
         }
+    }
+
+    /// The same, for a gate that does not need to hear of a later version.
+    pub fn offer_feedback(&self, names: &[String], version: u64, text: &str) {
+        self.send("feedback", self.gate(), None, arguments![lines(names), version, text]);
     }
 
     /// Books `time` of a site's bandwidth, and returns how long it is until that time is over.

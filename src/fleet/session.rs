@@ -196,6 +196,20 @@ impl Fleet {
         _ = self.calls.send(Call { operation, gate, key, arguments, reply: None });
     }
 
+    /// Queues a call at once, so that it keeps its order with later ones.
+    pub(super) fn start_call(
+        &self,
+        operation: &'static str,
+        gate: Arc<str>,
+        key: Option<String>,
+        arguments: Arguments,
+    ) -> Result<oneshot::Receiver<Reply>, Unavailable> {
+        self.check()?;
+        let (sender, reply) = oneshot::channel();
+        _ = self.calls.send(Call { operation, gate, key, arguments, reply: Some(sender) });
+        Ok(reply)
+    }
+
     pub(super) async fn call(
         &self,
         operation: &'static str,
@@ -203,9 +217,7 @@ impl Fleet {
         key: Option<String>,
         arguments: Arguments,
     ) -> Result<Reply, Unavailable> {
-        self.check()?;
-        let (sender, reply) = oneshot::channel();
-        _ = self.calls.send(Call { operation, gate, key, arguments, reply: Some(sender) });
+        let reply = self.start_call(operation, gate, key, arguments)?;
         let reply = tokio::time::timeout(REPLY_TIME, reply).await.ok().and_then(Result::ok);
         reply.ok_or_else(|| self.liveness.load().cause)
     }

@@ -10,7 +10,7 @@ use hyper::header::EXPECT;
 use hyper::http::request::Parts;
 use hyper::{Response, StatusCode, Version};
 use tokio::sync::watch;
-use tokio::time::{sleep, sleep_until, timeout_at};
+use tokio::time::{sleep, sleep_until, timeout, timeout_at};
 use tracing::{Level, debug};
 
 use super::admission::{self, Admission, Fitness, State};
@@ -18,7 +18,9 @@ use super::send::SendError;
 use super::{Client, Forecast, Gate, RecentSites, RequestContext, Waits, is_asset};
 use crate::cache::{CacheTransaction, LockStatus, Outcome, Stored};
 use crate::http::refusal::{Reason, Refusal};
-use crate::pacing::{CommitOutcome, FAR_OFF, HostState, Pace, Permit, Progress, Quotas, now};
+use crate::pacing::{
+    CommitOutcome, DIAL_AHEAD, FAR_OFF, HostState, Pace, Permit, Progress, Quotas, now,
+};
 use crate::policy::explain::{self, RETRY_SOON};
 use crate::policy::{Exception, PolicyRequest, Verdict};
 use crate::target::Target;
@@ -345,10 +347,17 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
         let pool = &self.client.worker().pool;
         let (route, origin) = (&request.route, &self.target.origin);
         let proxy = route.pick_proxy();
-        match pool.take(route, origin, proxy, self.may_reuse) {
-            Some(idle) => Event::Reused(idle),
-            None => Event::Dialled(pool.dial(route, origin, proxy).await),
+        if let Some(idle) = pool.take(route, origin, proxy, self.may_reuse) {
+            return Event::Reused(idle);
         }
+        let mut dial = pool.dial(route, origin, proxy);
+        if let Some(permit) = self.admission.permit.as_mut().filter(|it| it.domain().is_some()) {
+            match timeout(DIAL_AHEAD, &mut dial).await {
+                Ok(outcome) => return Event::Dialled(outcome),
+                Err(_) => permit.step_aside(),
+            }
+        }
+        Event::Dialled(dial.await)
     }
 
     async fn commit(&mut self, request: &PolicyRequest<'_>) -> Result<Event, Refusal> {

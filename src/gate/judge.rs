@@ -162,7 +162,8 @@ impl Gate {
         if let Some(cause) = self.pacer.cut_off() {
             return Err(explain::cut_off(cause));
         }
-        if request.site.is_none() && request.caller.entry().is_none() {
+        let settings = &request.caller.policy.settings;
+        if settings.sites.is_empty() && settings.crawlers.is_empty() {
             return Ok(Quotas::default());
         }
         let (crawler, now) = (self.crawler_quota(request)?, Timestamp::now());

@@ -7,12 +7,13 @@ use memchr::memmem;
 use super::{Decision, Id, Record};
 use crate::config::ConfigDuration;
 use crate::http::refusal::Reason;
-use crate::target::Host;
+use crate::target::{Host, site_name};
 
 #[derive(Debug, Clone, Default)]
 pub struct Filter {
     /// Refusals, and what report mode would have refused.
     pub denied: bool,
+    /// It includes its twin.
     pub host: Option<Host>,
     pub crawler: Option<String>,
     pub reason: Option<Reason>,
@@ -30,12 +31,17 @@ impl Filter {
 
     /// A quick test that spares most lines from being parsed.
     pub(super) fn may_match(&self, line: &[u8]) -> bool {
-        self.host.as_ref().is_none_or(|it| memmem::find(line, it.as_str().as_bytes()).is_some())
+        self.host
+            .as_ref()
+            .is_none_or(|it| memmem::find(line, site_name(it.as_str()).as_bytes()).is_some())
     }
 
     pub fn matches(&self, record: &Record) -> bool {
         (!self.denied || matches!(record.decision, Decision::Deny | Decision::WouldDeny))
-            && self.host.as_ref().is_none_or(|host| host.as_str() == record.host())
+            && self
+                .host
+                .as_ref()
+                .is_none_or(|host| site_name(host.as_str()) == site_name(record.host()))
             && self.crawler.as_ref().is_none_or(|it| it.eq_ignore_ascii_case(&record.crawler))
             && self.reason.is_none_or(|reason| record.reason == Some(reason))
             && self.since.is_none_or(|since| record.time.0 >= since)

@@ -72,10 +72,10 @@ impl<'a> Answer<'a> {
     /// The kind of pause that this one answer calls for.
     pub fn refusal(&self) -> Option<CauseKind> {
         match self.status? {
+            StatusCode::PAYMENT_REQUIRED => Some(CauseKind::PaymentRequired),
             _ if self.challenger.is_some() => Some(CauseKind::Challenge),
             StatusCode::TOO_MANY_REQUESTS => Some(CauseKind::TooManyRequests),
             StatusCode::SERVICE_UNAVAILABLE => Some(CauseKind::Unavailable),
-            StatusCode::PAYMENT_REQUIRED => Some(CauseKind::PaymentRequired),
             _ => None,
         }
     }
@@ -105,7 +105,7 @@ impl<'a> Answer<'a> {
         Cause {
             kind,
             status: self.status.map(u16::from),
-            vendor: self.challenger.map(Into::into),
+            vendor: self.challenger.filter(|_| kind == CauseKind::Challenge).map(Into::into),
             url,
             crawler: self.crawler.into(),
             time: Timestamp::now(),
@@ -118,13 +118,13 @@ impl RateState {
         &mut self,
         answer: &Answer,
         sent_at: Instant,
-        max_in_flight: u32,
         settings: &Pacing,
         now: Instant,
     ) -> Changes {
         let mut changes = Changes::default();
         let mut kind = answer.refusal();
-        let mut reset = None;
+        let reset =
+            answer.limit.filter(|it| it.remaining == 0).map(|it| it.resets_in + RESET_MARGIN);
         // A healthy site has no feedback, and there may be millions.
         let is_telling =
             answer.is_failure() || answer.limit.is_some() || answer.latency > Some(SLOW);
@@ -139,12 +139,7 @@ impl RateState {
             } else if kind.is_none() && feedback.fail(answer.url_hash()) {
                 kind = Some(CauseKind::Failures);
             }
-            if let Some(limit) = answer.limit
-                && feedback.observe_limit(limit, max_in_flight, sent_at, now)
-                && limit.remaining == 0
-            {
-                reset = Some(limit.resets_in + RESET_MARGIN);
-            }
+            feedback.observe_limit(answer.limit, sent_at, now);
             changes.has_new_feedback = *feedback != before;
             feedback.version += u64::from(changes.has_new_feedback);
         }
@@ -156,10 +151,12 @@ impl RateState {
             let pushback = Pushback {
                 sent_at,
                 url_hash: answer.url_hash(),
-                retry_after: answer.retry_after.or(reset),
+                retry_after: if kind == CauseKind::RateLimit { reset } else { answer.retry_after },
                 first_backoff: settings.backoff.0,
             };
-            if self.pause.push_back(&pushback, now) {
+            let is_longer = self.pause.push_back(&pushback, now);
+            let reset = reset.filter(|_| answer.retry_after.is_none());
+            if reset.is_some_and(|it| self.pause.extend(now + it)) || is_longer {
                 self.pause.cause = Some(cause.clone());
             }
             changes.cause = Some(cause);

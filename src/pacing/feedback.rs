@@ -25,38 +25,38 @@ pub struct Feedback {
     latency: Duration,
     /// The gap that follows from `latency`.
     slowdown: Duration,
-    /// The gap that makes a rate limit last, and when the limit resets.
-    spread: Option<(Duration, Instant)>,
-    /// When the request was sent whose answer gave `spread`.
-    spread_as_of: Option<Instant>,
+    /// With the time when it ends.
+    spread: Option<(Spread, Instant)>,
     /// A hash of each URL that has failed since the last good answer.
     failures: Vec<u64>,
+}
+
+/// What makes a rate limit last until its reset.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+struct Spread {
+    gap: Duration,
+    max_in_flight: u32,
 }
 
 /// `Feedback` as the database and Redis hold it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SavedFeedback {
-    pub version: u64,
+    version: u64,
     latency: Duration,
     slowdown: Duration,
-    /// The gap, and the time that was left to the reset.
-    spread: Option<(Duration, Duration)>,
+    /// With the time that it had left.
+    spread: Option<(Spread, Duration)>,
     failures: Vec<u64>,
 }
 
 /// Why a site's gaps are longer than its delay.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Slowdown {
-    Latency(Duration),
+    Latency,
     RateLimit,
 }
 
 impl Feedback {
-    /// A blank one that replaces that version.
-    pub fn after(version: u64) -> Self {
-        Self { version: version + 1, ..Self::default() }
-    }
-
     /// It rises at once and falls gently. An error is quick to make, so it never lowers it.
     pub fn observe_latency(&mut self, latency: Duration, is_error: bool, factor: f64) {
         if latency >= self.latency {
@@ -76,23 +76,16 @@ impl Feedback {
         self.slowdown = self.latency.mul_f64(factor).min(MAX_SLOWDOWN);
     }
 
-    /// Spreads what remains over the time that is left. False if a later request has been answered already.
-    pub fn observe_limit(
-        &mut self,
-        limit: RateLimit,
-        max_in_flight: u32,
-        sent_at: Instant,
-        now: Instant,
-    ) -> bool {
-        if self.spread_as_of > Some(sent_at) {
-            return false;
+    /// Spreads what remains over the time that is left. `limit` is what the answer states, if anything.
+    pub fn observe_limit(&mut self, limit: Option<RateLimit>, sent_at: Instant, now: Instant) {
+        // Only now, so that the first request after a reset goes alone, and finds out the new limit.
+        self.spread.take_if(|(_, ends)| *ends <= sent_at);
+        if let Some(RateLimit { remaining, resets_in }) = limit {
+            let gap = resets_in.checked_div(remaining).unwrap_or_default();
+            // Half, because `remaining` may not count the other requests that are in flight.
+            let max_in_flight = remaining.div_ceil(2).max(1);
+            self.spread = Some((Spread { gap, max_in_flight }, now + resets_in + RESET_MARGIN));
         }
-        let ends_in = limit.resets_in + RESET_MARGIN;
-        // With so few left, the requests in flight could pass the limit before an answer says so.
-        let window = if limit.remaining < max_in_flight { ends_in } else { limit.resets_in };
-        self.spread = window.checked_div(limit.remaining).map(|gap| (gap, now + ends_in));
-        self.spread_as_of = Some(sent_at);
-        true
     }
 
     /// Returns whether the site must now be paused. After that, each failure pauses it until an answer is good.
@@ -108,11 +101,14 @@ impl Feedback {
     }
 
     fn spread_gap(&self, now: Instant) -> Duration {
-        self.spread.filter(|&(_, ends)| now < ends).map_or(Duration::ZERO, |(gap, _)| gap)
+        self.spread.filter(|&(_, ends)| now < ends).map_or(Duration::ZERO, |(it, _)| it.gap)
     }
 
     /// A permission's agreed delay is left alone, unless the site's own limit rules it out.
-    pub fn slow(&self, pace: Pace, now: Instant) -> Pace {
+    pub fn slow(&self, mut pace: Pace, now: Instant) -> Pace {
+        if let Some((spread, _)) = self.spread {
+            pace.max_in_flight = pace.max_in_flight.min(spread.max_in_flight);
+        }
         pace.map(|clock, delay| match clock {
             Clock::OPERATOR => delay.max(self.slowdown).max(self.spread_gap(now)),
             Clock::MIXED => delay.max(self.spread_gap(now)),
@@ -121,11 +117,7 @@ impl Feedback {
     }
 
     pub fn slowdown(&self, now: Instant) -> Slowdown {
-        if self.spread_gap(now) > self.slowdown {
-            Slowdown::RateLimit
-        } else {
-            Slowdown::Latency(self.latency)
-        }
+        if self.spread_gap(now) > self.slowdown { Slowdown::RateLimit } else { Slowdown::Latency }
     }
 
     /// Until when it may matter, if nothing is sent after `last_sent`.
@@ -138,9 +130,10 @@ impl Feedback {
         self.version = self.version.max(other.version) + 1;
         self.latency = self.latency.max(other.latency);
         self.slowdown = self.slowdown.max(other.slowdown);
-        if other.spread_gap(now) > self.spread_gap(now) {
+        if self.spread.is_none() || other.spread_gap(now) > self.spread_gap(now) {
             self.spread = other.spread;
         }
+        other.failures.iter().for_each(|&url_hash| _ = self.fail(url_hash));
     }
 
     pub fn saved(&self, now: Instant) -> SavedFeedback {
@@ -154,11 +147,10 @@ impl Feedback {
     }
 
     /// `age` is how long ago it was saved.
-    pub fn restore(&mut self, saved: SavedFeedback, age: Duration, now: Instant) {
+    pub fn restore(saved: SavedFeedback, age: Duration, now: Instant) -> Self {
         let SavedFeedback { version, latency, slowdown, spread, failures } = saved;
         let spread = spread.map(|(gap, left)| (gap, now + left.saturating_sub(age)));
-        *self =
-            Self { version, latency, slowdown, spread, failures, spread_as_of: self.spread_as_of };
+        Self { version, latency, slowdown, spread, failures }
     }
 }
 
@@ -189,17 +181,20 @@ mod tests {
     }
 
     #[test]
-    fn what_remains_is_spread_until_the_reset_and_a_late_answer_is_ignored() {
-        let (mut feedback, start) = (Feedback::default(), Instant::now());
-        let at = |seconds| start + Duration::from_secs(seconds);
-        let mut answer = |remaining, sent_at| {
-            let limit = RateLimit { remaining, resets_in: Duration::from_secs(30) };
-            feedback.observe_limit(limit, 2, at(sent_at), at(5));
-            [5, 36].map(|now| gap(&feedback, Clock::OPERATOR, at(now)))
+    fn what_remains_is_spread_until_the_reset() {
+        let (mut feedback, now) = (Feedback::default(), Instant::now());
+        let later = now + Duration::from_secs(31);
+        let mut answer = |remaining: Option<u32>, sent_at| {
+            let limit = remaining
+                .map(|remaining| RateLimit { remaining, resets_in: Duration::from_secs(30) });
+            feedback.observe_limit(limit, sent_at, now);
+            let at_once = feedback.slow(Pace::new(2), later).max_in_flight;
+            ([now, later].map(|at| gap(&feedback, Clock::OPERATOR, at)), at_once)
         };
-        assert_eq!(answer(10, 2), [3.0, 0.1]);
-        assert_eq!(answer(15, 1), [3.0, 0.1]);
-        assert_eq!(answer(1, 3), [31.0, 0.1]);
+        assert_eq!(answer(Some(10), now), ([3.0, 0.1], 2));
+        assert_eq!(answer(Some(2), now), ([15.0, 0.1], 1));
+        assert_eq!(answer(None, now), ([15.0, 0.1], 1));
+        assert_eq!(answer(None, later), ([0.1, 0.1], 2));
     }
 
     #[test]

@@ -2,11 +2,11 @@
 //! Redis, and goes back to the front of the queue if it cannot yet.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use super::feedback::SavedFeedback;
+use super::feedback::Feedback;
 use super::limiter::{Limiter, State};
 use super::rate::{DayCount, RateState};
 use super::reservation::Reservation;
@@ -83,21 +83,47 @@ impl Limiter {
         }
     }
 
-    pub(super) fn publish_feedback_of(&self, member: &str, state: &State) {
-        if let Some((fleet, feedback)) = self.fleet.as_ref().zip(state.rate.feedback.as_ref()) {
-            let saved = serde_json::to_string(&feedback.saved(now())).expect("plain data");
-            fleet.publish_feedback(&self.names(member), &saved);
-        }
+    /// If another gate has changed the site's feedback meanwhile, the two are merged and shared again.
+    pub(super) fn share_feedback(self: &Arc<Self>, member: &str, state: &State) {
+        let Some((fleet, feedback)) = self.fleet.as_ref().zip(state.rate.feedback.as_ref()) else {
+            return;
+        };
+        let conflict =
+            fleet.publish_feedback(&self.names(member), feedback.version, &feedback.to_json(now()));
+        let (host, member) = (self.clone(), member.to_owned());
+        tokio::spawn(async move {
+            let Some(theirs) =
+                conflict.await.and_then(|(text, age)| Feedback::from_json(&text, age, now()))
+            else {
+                return;
+            };
+            let mut state = host.state.lock();
+            state.rate.feedback.get_or_insert_default().absorb(&theirs, now());
+            host.share_feedback(&member, &state);
+        });
     }
 
-    /// Takes what another gate has learned of the site, unless this gate's is newer.
+    /// Takes what other gates have learned of the site, if that is newer.
     fn adopt_feedback(&self, state: &mut State, text: &str, age: Duration) {
-        let Ok(saved) = serde_json::from_str::<SavedFeedback>(text) else { return };
-        let feedback = state.rate.feedback.get_or_insert_default();
-        if saved.version >= feedback.version {
-            feedback.restore(saved, age, now());
-            feedback.apply_factor(self.settings.load().pacing.latency_factor);
+        let own_version = state.rate.feedback.as_ref().map_or(0, |it| it.version);
+        if let Some(mut theirs) =
+            Feedback::from_json(text, age, now()).filter(|it| it.version > own_version)
+        {
+            theirs.apply_factor(self.settings.load().pacing.latency_factor);
+            state.rate.feedback = Some(theirs.into());
         }
+    }
+}
+
+impl Feedback {
+    fn to_json(&self, now: Instant) -> String {
+        serde_json::to_string(&self.saved(now)).expect("plain data")
+    }
+
+    fn from_json(text: &str, age: Duration, now: Instant) -> Option<Self> {
+        let saved =
+            Some(text).filter(|it| !it.is_empty()).and_then(|it| serde_json::from_str(it).ok());
+        Some(Self::restore(saved?, age, now))
     }
 }
 
@@ -113,6 +139,7 @@ impl Reservation {
             LeaseRequest {
                 names: host.names(&self.member),
                 gaps: asked.numbered(),
+                usual_gaps: self.pace.numbered(),
                 max_in_flight: asked.max_in_flight,
                 has_more: !state.queue.is_empty(),
                 weight: state.queue.weight_with(&self.flow),
@@ -127,8 +154,10 @@ impl Reservation {
                 Offer::Go { lease, ask_again, count, feedback: (text, age) } => {
                     host.adopt_feedback(&mut state, &text, age);
                     let slowed = state.rate.slowed(&self.pace, now());
-                    // The lease is for gaps that another gate has found too short.
-                    if slowed.gaps().iter().zip(asked.gaps()).any(|(new, old)| new.1 > old.1) {
+                    // The lease is for a pace that another gate has found too quick.
+                    if slowed.max_in_flight < asked.max_in_flight
+                        || slowed.gaps().iter().zip(asked.gaps()).any(|(new, old)| new.1 > old.1)
+                    {
                         return Leasing::Later;
                     }
                     state.rate.defer(&self.pace, ask_again);
@@ -165,7 +194,11 @@ impl Pacer {
             if state.rate.pause.left(now()).is_some() {
                 host.publish_pause_of(host.any_member(&state), &state);
             }
-            host.publish_feedback_of(host.any_member(&state), &state);
+            // If Redis has its own, that is at least as new.
+            if let Some(feedback) = &state.rate.feedback {
+                let names = host.names(host.any_member(&state));
+                fleet.offer_feedback(&names, feedback.version, &feedback.to_json(now()));
+            }
             if let sent @ 1.. = state.rate.count.on(Timestamp::now()) {
                 let names = host.names(host.any_member(&state));
                 fleet.publish_count(&names, state.rate.count.day_ends.as_second(), sent);

@@ -22,6 +22,8 @@ use crate::store::{Pending, Store};
 pub(super) const DOMAIN_MARK: &str = ".";
 pub(super) const CRAWLER_MARK: &str = "@";
 
+const SAVE_INTERVAL_PER_MEMBER: Duration = Duration::from_micros(100);
+
 /// For a site, several that share a pace, a domain, or a crawler's daily count.
 pub(super) struct Limiter {
     pub key: Arc<str>,
@@ -53,8 +55,10 @@ pub(super) struct State {
     pub reserved: DayCount,
     /// How much of that is known to have been written.
     pub reserved_on_disk: DayCount,
-    /// At a domain, the hash of the host whose robots.txt was the last thing sent.
+    /// At a domain, the hash of the site whose robots.txt was the last thing sent.
     pub after_robots_txt: Option<u64>,
+    /// When an answer last made it save.
+    learned_at: Option<Instant>,
     /// Until when the site's bandwidth is booked.
     booked_until: Option<Instant>,
 }
@@ -108,24 +112,30 @@ impl Limiter {
 
     /// Acts on the answer to a request for `member`.
     pub fn learn(
-        &self,
+        self: &Arc<Self>,
         state: &mut State,
         member: &str,
         answer: &Answer,
         sent_at: Instant,
-        max_in_flight: u32,
     ) -> Option<Paused> {
         let (settings, now) = (self.settings.load(), now());
-        let changes = state.rate.learn(answer, sent_at, max_in_flight, &settings.pacing, now);
+        let changes = state.rate.learn(answer, sent_at, &settings.pacing, now);
         let left = state.rate.pause.left(now).filter(|_| changes.cause.is_some());
         if left.is_some() || changes.has_new_backoff {
             self.publish_pause_of(member, state);
         }
         if changes.has_new_feedback {
-            self.publish_feedback_of(member, state);
+            self.share_feedback(member, state);
+        }
+        // A row lists every member, so a large shared pace saves its feedback less often.
+        let interval = SAVE_INTERVAL_PER_MEMBER * state.members.len() as u32;
+        if left.is_some()
+            || changes.has_new_feedback && state.learned_at.is_none_or(|at| at + interval <= now)
+        {
+            state.learned_at = Some(now);
+            self.save(state).detach();
         }
         if left.is_some() || changes.has_new_feedback {
-            self.save(state).detach();
             state.advance(|| now);
         }
         Some(Paused { cause: changes.cause?, left: left.unwrap_or_default() })

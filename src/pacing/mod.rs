@@ -26,7 +26,7 @@ pub use pace::{Clock, Flow, Pace, Quota, Quotas};
 pub use pacer::Pacer;
 pub use permit::Permit;
 pub use queue::FAR_OFF;
-pub use reservation::{CommitOutcome, Progress, Reservation};
+pub use reservation::{CommitOutcome, DIAL_AHEAD, Progress, Reservation};
 pub use status::{HostState, Load};
 
 #[cfg(test)]

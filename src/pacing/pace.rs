@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 /// How many clocks one request can wait on. Raise it to give a request another.
-const MAX_CLOCKS: usize = 3;
+const MAX_CLOCKS: usize = 4;
 
 /// One of a host's clocks: the time of the last request of some kind. policy/pace.rs chooses
 /// a request's clocks, and the pacer treats them all alike. The numbers are stored, so they never change.

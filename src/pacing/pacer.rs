@@ -11,7 +11,6 @@ use foldhash::fast::RandomState;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use super::feedback::Feedback;
 use super::limiter::{CRAWLER_MARK, DOMAIN_MARK, InFlight, Limiter};
 use super::rate::DayCount;
 use super::reservation::Reservation;
@@ -139,7 +138,7 @@ impl Pacer {
         }
         drop(state);
         let member = if key == host { paced.key.clone() } else { host.into() };
-        Some(Permit::new(Reservation::new(paced, member, flow, pace, None)))
+        Some(Permit::new(Reservation::new(paced, member, flow, pace, None, None)))
     }
 
     /// How much of a pause is left, and its cause.
@@ -154,7 +153,12 @@ impl Pacer {
         let limiter = answer.asks_for_pause().then(|| self.host(key))?;
         let (mut state, member) = (limiter.state.lock(), site_name(host));
         state.members.extend(limiter.is_shared().then(|| member.into()));
-        limiter.learn(&mut state, member, answer, now(), 1)
+        limiter.learn(&mut state, member, answer, now())
+    }
+
+    /// How many requests are waiting for a slot at a domain.
+    pub fn waiting_at_domain(&self, name: &str) -> usize {
+        self.domain(name).state.lock().queue.len()
     }
 
     pub fn is_used_up(&self, key: &str, quota: Quota, wall: Timestamp) -> bool {
@@ -171,10 +175,7 @@ impl Pacer {
         let mut state = host.state.lock();
         let left = std::mem::take(&mut state.rate.pause).left(now());
         state.rate.deferred.clear();
-        if let Some(feedback) = &mut state.rate.feedback {
-            **feedback = Feedback::after(feedback.version);
-            host.publish_feedback_of(host.any_member(&state), &state);
-        }
+        state.rate.feedback = None;
         host.save(&mut state).detach();
         state.advance(now);
         left

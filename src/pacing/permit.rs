@@ -10,11 +10,12 @@ use std::time::Duration;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::limiter::Limiter;
+use super::queue::Ticket;
 use super::reservation::{CommitOutcome, Progress, Reservation};
 use super::{Flow, Pace, Pacer, Quotas};
 use crate::fleet::Pairing;
 use crate::store::StoreError;
-use crate::target::Target;
+use crate::target::{Target, site_name};
 
 #[derive(Default)]
 pub struct Permit {
@@ -29,15 +30,24 @@ struct Domain {
     flow: Flow,
     pace: Pace,
     pairing: Pairing,
+    /// The place that it has given up while it dials.
+    old_ticket: Option<Ticket>,
     /// `None` while the site's slot is still to come.
     reservation: Option<Reservation>,
 }
 
 impl Domain {
     fn join(&mut self) -> &mut Reservation {
-        let Self { limiter, flow, pace, pairing, reservation } = self;
+        let Self { limiter, flow, pace, pairing, old_ticket, reservation } = self;
         reservation.get_or_insert_with(|| {
-            Reservation::new(limiter.clone(), limiter.key.clone(), flow, *pace, Some(*pairing))
+            Reservation::new(
+                limiter.clone(),
+                limiter.key.clone(),
+                flow,
+                *pace,
+                Some(*pairing),
+                old_ticket.take(),
+            )
         })
     }
 }
@@ -80,9 +90,17 @@ impl Permit {
                 let Some(limiter) = host.domain().map(|name| pacer.domain(name)) else { return };
                 let pairing =
                     if target.is_robots_txt() { Pairing::RobotsTxt } else { Pairing::Page };
-                let pairing = pairing(xxh3_64(host.as_str().as_bytes()));
+                let pairing = pairing(xxh3_64(site_name(host.as_str()).as_bytes()));
                 self.domain = Some(
-                    Domain { limiter, flow: flow.clone(), pace, pairing, reservation: None }.into(),
+                    Domain {
+                        limiter,
+                        flow: flow.clone(),
+                        pace,
+                        pairing,
+                        old_ticket: None,
+                        reservation: None,
+                    }
+                    .into(),
                 );
             }
         }
@@ -96,6 +114,13 @@ impl Permit {
     /// Its place in its domain's queue, once the site has granted its slot.
     pub fn domain(&self) -> Option<&Reservation> {
         self.domain.as_ref()?.reservation.as_ref()
+    }
+
+    /// Lets the domain's other names go first, until it is next polled. For a dial that is slow.
+    pub fn step_aside(&mut self) {
+        if let Some(domain) = &mut self.domain {
+            domain.old_ticket = domain.reservation.take().map(|it| it.ticket);
+        }
     }
 
     /// Moves on to the domain's queue if it can, and says whether every slot has come.
@@ -139,15 +164,25 @@ impl Permit {
         }
         let Some(site) = &mut self.site else { return Ok(CommitOutcome::Go) };
         let mut outcome = site.commit(quotas.site).await?;
-        if outcome == CommitOutcome::Go && quotas.crawler.is_some() {
-            let limiter = pacer.crawler(&site.flow.name);
-            let key = limiter.key.clone();
-            let count = Reservation::new(limiter, key, &site.flow, Pace::new(u32::MAX), None);
-            let count = self.crawler.insert(count.into());
-            outcome = Box::pin(count.commit_when_granted(quotas.crawler)).await?;
+        if outcome == CommitOutcome::Go {
+            if quotas.crawler.is_some() {
+                let limiter = pacer.crawler(&site.flow.name);
+                let key = limiter.key.clone();
+                let count =
+                    Reservation::new(limiter, key, &site.flow, Pace::new(u32::MAX), None, None);
+                let count = self.crawler.insert(count.into());
+                outcome = Box::pin(count.commit_when_granted(quotas.crawler)).await?;
+            }
+            // A later part may have taken so long that an earlier one's lease has run out.
+            let domain = self.domain.as_ref().and_then(|it| it.reservation.as_ref());
+            if outcome == CommitOutcome::Go
+                && !(site.is_in_time() && domain.is_none_or(Reservation::is_in_time))
+            {
+                outcome = CommitOutcome::Later;
+            }
             if outcome != CommitOutcome::Go {
                 self.crawler = None;
-                site.roll_back(quotas.site);
+                site.roll_back();
             }
         }
         if let Some(domain) = self.domain.as_mut().filter(|_| outcome != CommitOutcome::Go) {

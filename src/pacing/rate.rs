@@ -58,8 +58,9 @@ impl RateState {
         let is_reserved = |&(clock, delay): &(Clock, Duration)| {
             !delay.is_zero() && self.find(clock).is_some_and(|stamp| stamp.reservations > 0)
         };
-        let blocked = self.in_flight >= pace.max_in_flight
-            || self.slowed(pace, now).gaps().iter().any(is_reserved);
+        let slowed = self.slowed(pace, now);
+        let blocked =
+            self.in_flight >= slowed.max_in_flight || slowed.gaps().iter().any(is_reserved);
         (!blocked).then(|| self.earliest(pace, now))
     }
 
@@ -71,7 +72,9 @@ impl RateState {
     /// Whether an answer that came after a slot was granted has taken that slot back.
     pub fn is_held_back(&self, pace: &Pace, now: impl Fn() -> Instant) -> bool {
         self.pause.until.is_some_and(|until| until > now())
-            || self.feedback.is_some() && self.clocks_allow(pace, now()) > now()
+            || self.feedback.is_some()
+                && (self.clocks_allow(pace, now()) > now()
+                    || self.in_flight > self.slowed(pace, now()).max_in_flight)
     }
 
     /// When the clocks and the pause allow a request, whatever is in flight.

@@ -17,7 +17,7 @@ use crate::store::{Pending, StoreError};
 use crate::upstream::Throttle;
 
 /// How long before its slot the next waiter may dial.
-const DIAL_AHEAD: Duration = Duration::from_millis(250);
+pub const DIAL_AHEAD: Duration = Duration::from_millis(250);
 /// How far ahead a stamp is stored, to cover the time from storing to sending.
 const STORE_AHEAD: Duration = Duration::from_secs(2);
 /// Between a regrouping and the new settings coming into force, a request can only try again.
@@ -33,8 +33,10 @@ pub struct Reservation {
     gap: Duration,
     /// Set at a domain.
     pub(super) pairing: Option<Pairing>,
-    ticket: Ticket,
+    pub(super) ticket: Ticket,
     stage: Stage,
+    /// Whether its commit has added to the day's count.
+    is_counted: bool,
     /// Set only in a fleet.
     lease: Option<Box<Lease>>,
 }
@@ -64,15 +66,17 @@ pub enum CommitOutcome {
 }
 
 impl Reservation {
+    /// With an `old_ticket`, it gets back a place at the front that it had given up.
     pub(super) fn new(
         host: Arc<Limiter>,
         member: Arc<str>,
         flow: &Flow,
         pace: Pace,
         pairing: Option<Pairing>,
+        old_ticket: Option<Ticket>,
     ) -> Self {
         let mut state = host.state.lock();
-        let ticket = state.queue.ticket();
+        let ticket = old_ticket.unwrap_or_else(|| state.queue.ticket());
         let shares_slot =
             matches!(pairing, Some(Pairing::Page(own)) if state.after_robots_txt == Some(own));
         let stage = if shares_slot && !state.rate.is_reserved() {
@@ -80,11 +84,22 @@ impl Reservation {
             state.rate.reserve(&pace);
             Stage::Reserved
         } else {
-            enter(&mut state, ticket, flow, pace, false)
+            enter(&mut state, ticket, flow, pace, old_ticket.is_some())
         };
         drop(state);
         let (flow, gap) = (flow.clone(), Duration::ZERO);
-        Self { host, member, flow, pace, gap, pairing, ticket, stage, lease: None }
+        Self {
+            host,
+            member,
+            flow,
+            pace,
+            gap,
+            pairing,
+            ticket,
+            stage,
+            is_counted: false,
+            lease: None,
+        }
     }
 
     pub fn gap(&self) -> Duration {
@@ -110,12 +125,13 @@ impl Reservation {
         }
     }
 
-    /// Takes back a commit, and what it has counted.
-    pub fn roll_back(&mut self, quota: Option<Quota>) {
-        if quota.is_some() {
-            let count = &mut self.host.state.lock().rate.count;
-            count.sent = count.sent.saturating_sub(1);
-        }
+    /// False if it has a lease from Redis, and is too late for that lease's window.
+    pub(super) fn is_in_time(&self) -> bool {
+        self.lease.as_ref().is_none_or(|it| now() < it.window.end)
+    }
+
+    /// Takes back a commit.
+    pub(super) fn roll_back(&mut self) {
         self.rejoin(self.pace);
     }
 
@@ -123,6 +139,7 @@ impl Reservation {
         self.end_flight();
         let mut state = self.host.state.lock();
         self.withdraw(&mut state);
+        self.is_counted = false;
         self.pace = pace;
         let was_granted = self.is_granted();
         self.stage = enter(&mut state, self.ticket, &self.flow, pace, was_granted);
@@ -133,8 +150,9 @@ impl Reservation {
         match self.stage {
             Stage::Waiting(_) if state.queue.leave(self.ticket).is_some() => {}
             Stage::Waiting(_) | Stage::Reserved => state.rate.release(&self.pace),
-            Stage::Sent(_) => state.rate.finish(),
+            Stage::Sent(_) => return state.rate.finish(),
         }
+        state.rate.count.sent = state.rate.count.sent.saturating_sub(self.is_counted.into());
     }
 
     pub fn is_granted(&self) -> bool {
@@ -210,12 +228,11 @@ impl Reservation {
                 Leasing::Later => {}
             }
         }
-        let mut stamp_is_stored = false;
+        let (has_quota, mut stamp_is_stored) = (quota.is_some(), false);
         loop {
             let (write, reserved) = {
                 let mut state = self.host.state.lock();
-                let has_window =
-                    !needs_lease || self.lease.as_ref().is_some_and(|it| now() < it.window.end);
+                let has_window = !needs_lease || self.lease.is_some() && self.is_in_time();
                 if !has_window
                     || state.rate.is_held_back(&self.pace, now)
                     || !self.host.paces(&self.member)
@@ -245,6 +262,7 @@ impl Reservation {
                             is_sent: false,
                             successors: Vec::new(),
                         });
+                        self.is_counted = has_quota;
                         self.gap = match &state.rate.feedback {
                             Some(feedback) => feedback.slow(self.pace, now()).longest(),
                             None => self.pace.longest(),
@@ -330,7 +348,7 @@ impl Reservation {
     }
 
     /// Marks it as sent, and changes its own limiter and any that its host has moved to since the commit.
-    fn in_each_limiter(&self, mut change: impl FnMut(&Limiter, &mut State)) {
+    fn in_each_limiter(&self, mut change: impl FnMut(&Arc<Limiter>, &mut State)) {
         let mut state = self.host.state.lock();
         change(&self.host, &mut state);
         let Some(flight) = state.flight(self.ticket) else { return };
@@ -360,7 +378,7 @@ impl Reservation {
     pub fn answered(&self, answer: &Answer) -> Option<Paused> {
         let (sent_at, mut paused) = (self.sent_at()?, None);
         self.in_each_limiter(|host, state| {
-            paused = host.learn(state, &self.member, answer, sent_at, self.pace.max_in_flight);
+            paused = host.learn(state, &self.member, answer, sent_at);
         });
         paused
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::feedback::SavedFeedback;
+use super::feedback::{Feedback, SavedFeedback};
 use super::pause::Pause;
 use super::rate::{DayCount, LastSend, RateState};
 use super::{Cause, Clock};
@@ -66,7 +66,9 @@ impl Saved {
             ..LastSend::default()
         };
         let until = self.paused_until.map(instant);
-        let mut rate = RateState {
+        let age = wall.duration_since(self.saved_at).unsigned_abs();
+        RateState {
+            feedback: self.feedback.take().map(|it| Feedback::restore(*it, age, now).into()),
             clocks: self.clocks.iter().map(stamp).collect(),
             pause: Pause {
                 until,
@@ -77,11 +79,6 @@ impl Saved {
             crashed_before: self.crashed_before.map(instant),
             count: self.count,
             ..RateState::default()
-        };
-        if let Some(saved) = self.feedback.take() {
-            let age = wall.duration_since(self.saved_at).unsigned_abs();
-            rate.feedback.get_or_insert_default().restore(*saved, age, now);
         }
-        rate
     }
 }

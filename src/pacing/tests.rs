@@ -340,7 +340,7 @@ async fn the_daily_count_is_exact_over_a_stop_and_never_low_after_a_crash() {
         let quota = Quota { limit: 300, day_ends: Timestamp::now() + seconds(3600) };
         let spend = async |pacer: &Pacer| {
             let quotas = Quotas { site: Some(quota), crawler: None };
-            it.permit(pacer, "a.test", 0).commit(pacer, quotas).await.unwrap() == CommitOutcome::Go
+            it.spend(pacer, quotas).await
         };
         let pacer = it.start().await;
         for _ in 0..3 {
@@ -358,6 +358,15 @@ async fn the_daily_count_is_exact_over_a_stop_and_never_low_after_a_crash() {
 }
 
 impl Fixture {
+    async fn spend(&self, pacer: &Pacer, quotas: Quotas) -> bool {
+        let mut permit = self.permit(pacer, "a.test", 0);
+        let goes = permit.commit(pacer, quotas).await.unwrap() == CommitOutcome::Go;
+        if goes {
+            permit.stamp();
+        }
+        goes
+    }
+
     /// Sends to a URL whose domain has a gap of two seconds, and returns when that was.
     async fn send_in_domain(&self, pacer: &Pacer, url: &str, delay: u64) -> Instant {
         let target = Target::parse(url).unwrap();
@@ -484,8 +493,21 @@ proptest! {
             };
             futures_util::future::join_all(latencies.iter().cycle().take(60).map(|&it| fetch(it))).await;
         });
-        // Until a window's first answer, the gate knows nothing that would hold back a second request.
-        prop_assert!(counts.borrow().values().all(|&used| used <= limit.max(2)), "{counts:?}");
+        // Until the first answer, the gate knows nothing that would hold back a second request.
+        let is_kept = |(&window, &used): (&u64, &u64)| used <= limit.max(if window == 0 { 2 } else { 0 });
+        prop_assert!(counts.borrow().iter().all(is_kept), "{counts:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_with_a_reset_pauses_for_at_least_the_backoff() {
+    for (reset, pause) in [("0", 10), ("40", 41)] {
+        let it = Fixture::new();
+        let (permit, _) = it.send(&it.start().await, "a.test", 0).await;
+        assert_eq!(
+            answer(&permit, "/", 429, &[("ratelimit-remaining", "0"), ("ratelimit-reset", reset)]),
+            pause
+        );
     }
 }
 
@@ -501,17 +523,16 @@ async fn every_waiter_hears_of_a_long_pause() {
 }
 
 #[tokio::test]
-async fn a_request_that_its_crawlers_limit_stops_is_not_counted_at_its_site() {
+async fn a_request_that_is_not_sent_is_counted_nowhere() {
     let it = Fixture::new();
     let pacer = it.start().await;
     let quota = |limit| Some(Quota { limit, day_ends: Timestamp::now() + seconds(3600) });
+    let unsent = Quotas { site: quota(2), crawler: quota(1) };
+    it.permit(&pacer, "a.test", 0).commit(&pacer, unsent).await.unwrap();
     let mut outcomes = Vec::new();
     for crawler in [quota(1), quota(1), None, None] {
         let quotas = Quotas { site: quota(2), crawler };
-        outcomes.push(
-            it.permit(&pacer, "a.test", 0).commit(&pacer, quotas).await.unwrap()
-                == CommitOutcome::Go,
-        );
+        outcomes.push(it.spend(&pacer, quotas).await);
     }
     assert_eq!(outcomes, [true, false, true, false]);
 }

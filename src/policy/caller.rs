@@ -105,8 +105,8 @@ impl Caller {
             is_gate: true,
             // The crawler's `hosts` and `daily_limit` are for its pages.
             entry: None,
-            // The gate's fetches do not queue behind a crawler's.
-            flow: "(gate)".into(),
+            // The gate's fetches do not queue behind the crawler's pages, but have its weight.
+            flow: Flow { name: format!("(gate) {}", self.crawler).into(), ..self.flow },
             is_redirected: false,
             is_internal: false,
             mode: Mode::Enforce,

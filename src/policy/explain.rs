@@ -139,11 +139,9 @@ pub fn cut_off(cause: crate::fleet::Unavailable) -> Refusal {
 /// As in "it takes one request every 4 s, and 2 at once".
 fn pace_in_words((pace, slowdown): (Pace, Option<Slowdown>)) -> String {
     let why = match slowdown {
-        Some(Slowdown::Latency(it)) => {
-            format!(" while it needs about {} to answer", format_duration(it))
-        }
-        Some(Slowdown::RateLimit) => " so that its rate limit lasts".into(),
-        None => String::new(),
+        Some(Slowdown::Latency) => " while it is slow to answer",
+        Some(Slowdown::RateLimit) => " so that its rate limit lasts",
+        None => "",
     };
     let gap = format_duration(pace.longest());
     format!("it takes one request every {gap}{why}, and {} at once", pace.max_in_flight)

@@ -42,6 +42,13 @@ impl PolicyRequest<'_> {
         if site_delay.is_none() && self.site.is_some_and(|site| site.shared_pace) {
             return pace;
         }
+        // Twins may put one agent in two groups, which are two clocks. Its own name is one for both.
+        let agent = self.caller.agent.as_deref().map(str::as_bytes);
+        if let Some((agent, delay)) =
+            agent.filter(|it| !it.eq_ignore_ascii_case(owner)).zip(site_delay)
+        {
+            pace = pace.with(Clock::group(agent), delay);
+        }
         pace.with(Clock::group(owner), site_delay.unwrap_or_default())
     }
 
@@ -79,18 +86,19 @@ impl PolicyRequest<'_> {
         is_used_up: impl FnOnce(Quota) -> bool,
         now: Timestamp,
     ) -> Result<Option<Quota>, Refusal> {
-        let Some(site) = self.site else { return Ok(None) };
         let host = self.target.origin.host();
-        let opening = |from| site.hours.as_ref().and_then(|hours| hours.closed_until(from));
+        let hours = self.site.and_then(|site| site.hours.as_ref());
+        let opening = |from| hours.and_then(|hours| hours.closed_until(from));
         let until = |at: Timestamp| now.duration_until(at).unsigned_abs();
-        let quota = site
-            .daily_limit
-            .map(|limit| Quota { limit: limit.get(), day_ends: site.end_of_day(now) });
+        let limited = self.caller.policy.settings.limited_site(host.as_str());
+        let quota = limited.and_then(|site| {
+            Some(Quota { limit: site.daily_limit?.get(), day_ends: site.end_of_day(now) })
+        });
         if let Some(quota) = quota.filter(|&quota| is_used_up(quota)) {
             let resets_at = opening(quota.day_ends).unwrap_or(quota.day_ends);
             return Err(explain::daily_limit(host, quota.limit, until(resets_at)));
         }
-        match (&site.hours, opening(now)) {
+        match (hours, opening(now)) {
             (Some(hours), Some(opens)) => Err(explain::outside_hours(host, hours, until(opens))),
             _ => Ok(quota),
         }

@@ -344,6 +344,7 @@ impl ClientRequest {
         let request = PolicyRequest::new(caller, target, false);
         // Boxed, so that other requests do not carry the state of a dial.
         if request.site_objection().is_none()
+            && request.check_denial().is_ok()
             && Box::pin(request.route.proxy_wants_credentials(&target.origin)).await
         {
             return Err(Refusal::new(

@@ -15,6 +15,11 @@ pub fn with_parents(name: &str) -> impl Iterator<Item = &str> {
     std::iter::successors(Some(name), |name| Some(name.split_once('.')?.1))
 }
 
+/// Such as `co.uk` or `github.io`, under which unrelated people have their names.
+pub fn is_public_suffix(name: &str) -> bool {
+    psl::suffix_str(name) == Some(name)
+}
+
 /// The domain that a name is registered under. A name that is itself a public suffix is its own.
 ///
 /// The private section of the Public Suffix List is passed over, since it tells apart the tenants

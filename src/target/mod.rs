@@ -14,7 +14,7 @@ use hyper::header::HeaderValue;
 use hyper::http::uri::PathAndQuery;
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode, utf8_percent_encode};
 
-pub use domain::{site_name, with_parents};
+pub use domain::{is_public_suffix, site_name, with_parents};
 pub use origin::{Host, Origin, Scheme};
 pub use pattern::{Pattern, Spelling, Subject, spell_pattern};
 

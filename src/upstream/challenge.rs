@@ -2,6 +2,7 @@
 
 use hyper::header::CONTENT_ENCODING;
 use hyper::{HeaderMap, StatusCode};
+use memchr::{memmem, memrchr2};
 
 use super::decode_start;
 use crate::http::headers;
@@ -16,6 +17,7 @@ enum Sign {
     /// A header that counts only with this status.
     HeaderWithStatus(&'static str, u16),
     Status(u16),
+    /// An attribute of some tag, and not the same words in a page about that vendor.
     InPage(&'static str),
 }
 
@@ -39,7 +41,9 @@ pub fn challenger(status: StatusCode, fields: &HeaderMap, page: &[u8]) -> Option
         Sign::HeaderWithStatus(name, code) => status == code && has(name),
         Sign::Status(code) => status == code,
         Sign::InPage(text) => {
-            !page.is_empty() && memchr::memmem::find(page, text.as_bytes()).is_some()
+            let is_in_tag =
+                |at| memrchr2(b'<', b'>', &page[..at]).is_some_and(|it| page[it] == b'<');
+            !page.is_empty() && memmem::find(page, text.as_bytes()).is_some_and(is_in_tag)
         }
     };
     SIGNS.iter().find(|(_, sign)| shows(sign)).map(|&(vendor, _)| vendor)

@@ -27,7 +27,7 @@ fn a_challenge_or_a_402_reaches_the_client_and_pauses_the_site() {
         ("202 Accepted\r\nx-amzn-waf-action: challenge", b"", "challenge: AWS WAF"),
         ("200 OK\r\nContent-Type: text/html", anubis, "challenge: Anubis"),
         ("200 OK\r\nContent-Encoding: gzip", &gzipped, "challenge: Anubis"),
-        ("402 Pay", b"pay", "payment_required"),
+        ("402 Pay\r\ncrawler-price: USD 0.01", b"pay", "payment_required"),
     ] {
         let answer = respond(status, body);
         let (gate, site) =
@@ -38,6 +38,14 @@ fn a_challenge_or_a_402_reaches_the_client_and_pauses_the_site() {
         assert_eq!(gate.get(&site.url_at("www.site.test", "/b")).outcome(), "429 wait_exceeded");
         assert_eq!(site.log().len(), 2);
     }
+}
+
+#[test]
+fn a_page_about_a_challenge_is_not_one() {
+    let site =
+        Site::with_pages("http", |_| ok(r#"<p>Look for <code>id="anubis_challenge"</code>"#));
+    let gate = Gate::start(NO_WAITING);
+    assert_eq!(["/a", "/b"].map(|path| gate.get(&site.url(path)).status()), [200; 2]);
 }
 
 #[test]

@@ -37,12 +37,15 @@ fn twins_keep_one_pace_and_each_its_own_robots_txt() {
     let gate = Gate::start("");
     let site = Site::answering("http", |seen| match (seen.path(), seen.host()) {
         ("/robots.txt", "site.test") => ok("User-agent: *\nCrawl-delay: 0.2\nDisallow: /x"),
-        ("/robots.txt", _) => ok("User-agent: *\nCrawl-delay: 0.2"),
+        ("/robots.txt", _) => ok("User-agent: TestBot\nCrawl-delay: 0.2"),
         _ => ok(""),
     });
     let began = Instant::now();
-    gate.client().get_all((0..6).map(|page| site.url_at(TWINS[page % 2], &format!("/{page}"))));
+    gate.client()
+        .as_agent("TestBot")
+        .get_all((0..6).map(|page| site.url_at(TWINS[page % 2], &format!("/{page}"))));
     assert_paced(&[&gate.home], began, &site.pages(), Duration::from_millis(200));
+    assert!(gate.home.run(&["report", "--host", "site.test"]).out.contains("was sent 8 requests"));
     assert_eq!(TWINS.map(|it| gate.get(&site.url_at(it, "/x")).status()), [403, 200]);
 }
 
@@ -80,8 +83,9 @@ fn an_entry_covers_the_twin_except_for_what_loosens_a_rule() {
 
 #[test]
 fn twins_have_one_daily_count() {
-    let gate =
-        Gate::start("pacing.max_wait = '0s'\nsite = [{ hosts = ['site.test'], daily_limit = 2 }]");
+    let gate = Gate::start(
+        "pacing.max_wait = '0s'\nsite = [{ hosts = ['site.test'], daily_limit = 2 }, { hosts = ['www.site.test'] }]",
+    );
     let site = Site::with_robots("http", "");
     let outcomes = [0, 1, 1].map(|at| gate.get(&site.url_at(TWINS[at], "/")).outcome());
     assert_eq!(outcomes, ["200", "200", "429 daily_limit"]);
@@ -157,4 +161,33 @@ fn a_first_page_a_shorter_delay_and_an_address_do_not_wait_for_the_domain() {
         );
     }
     assert!(site.log().iter().all(|seen| seen.host() != "1.new.test"));
+}
+
+#[test]
+fn a_name_whose_dial_hangs_does_not_hold_its_domain_up() {
+    let (names, site) = (blogs(2), Site::with_robots("https", ""));
+    let settings =
+        "pacing.domain_delay = '50ms'\nnetwork.connect_timeout = '1h'\nrobots.timeout = '1h'";
+    let gate = Gate::start(&(pinned(&names) + settings));
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("https://0.new.test:{}/", silent.local_addr().unwrap().port());
+    let _hanging = (gate.client().start("GET", &url), silent.accept().unwrap());
+    assert_eq!(gate.get(&site.url_at("1.new.test", "/")).status(), 200);
+}
+
+#[test]
+fn a_redirect_of_robots_txt_outlasts_a_domain_delay_that_is_longer_than_its_timeout() {
+    let gate = Gate::start(
+        &(pinned(&blogs(2))
+            + "pacing.domain_delay = '1s'\nrobots = { timeout = '1s', hold = '0s' }"),
+    );
+    let site = Site::answering("http", |seen| match (seen.host(), seen.path()) {
+        ("0.new.test", "/robots.txt") => {
+            let port = seen.request.header("host").unwrap().split(':').nth(1).unwrap();
+            respond(&format!("301 Moved\r\nLocation: http://1.new.test:{port}/rules"), "")
+        }
+        (_, "/rules") => ok(NO_CART),
+        _ => ok(""),
+    });
+    assert_eq!(gate.get(&site.url_at("0.new.test", "/cart/1")).outcome(), "403 robots_disallow");
 }

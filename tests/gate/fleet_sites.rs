@@ -102,3 +102,25 @@ fn a_denial_reaches_every_gate_outlives_redis_and_stays_lifted() {
     wait_for(&away.serve(), "200");
     assert_eq!(first.get(&site.url("/")).status(), 200);
 }
+
+#[test]
+#[ignore = "needs Redis: tests/fleet"]
+fn failures_that_two_gates_see_at_once_both_count() {
+    let ((_redis, gates), both) = (two_gates(NO_WAITING), std::sync::Barrier::new(2));
+    let site = Site::with_pages("http", move |seen| {
+        if seen.path().starts_with("/pair") {
+            both.wait();
+        }
+        respond("403 Forbidden", "")
+    });
+    for round in 0..5 {
+        std::thread::scope(|scope| {
+            for (number, gate) in gates.iter().enumerate() {
+                let url = site.url(&format!("/pair/{round}/{number}"));
+                scope.spawn(move || (gate.get(&url), gate.home.records(round + 1)));
+            }
+        });
+    }
+    gates[0].get(&site.url("/last"));
+    assert_eq!(gates[0].get(&site.url("/more")).outcome(), "429 wait_exceeded");
+}

@@ -35,7 +35,7 @@ struct Chain<'a> {
     origin: &'a Origin,
     context: &'a Arc<FetchContext>,
     known: Option<&'a CachedRobots>,
-    /// `robots.timeout` counts from here.
+    /// `robots.timeout` counts from here. It moves on by the time that a domain's pace takes.
     began: Instant,
     target: Target,
     redirects: usize,
@@ -76,6 +76,9 @@ impl<'a> Chain<'a> {
             let is_new = seen.insert((self.target.to_string(), self.cookies.header(&self.target)));
             if !is_new {
                 break;
+            }
+            if self.needs_slot() {
+                self.began += self.context.backlog_at_domain(&self.target);
             }
             if let Some(shared) = self.learn_rules().await? {
                 return Ok(shared);
@@ -143,7 +146,7 @@ impl<'a> Chain<'a> {
 
     /// The last third of `robots.timeout` is left for the answer.
     fn time_to_wait(&self) -> Duration {
-        (self.context.settings().timeout.0 * 2 / 3).saturating_sub(now() - self.began)
+        (self.began + self.context.settings().timeout.0 * 2 / 3).saturating_duration_since(now())
     }
 
     fn blocked_by(&self, refusal: Refusal) -> Unreachable {

@@ -170,6 +170,17 @@ impl FetchContext {
         self.caller.policy.settings.pacing.max_wait.0.max(self.settings().timeout.0)
     }
 
+    /// How long its domain may hold a hop up. The slot at its site may be with the last in that queue.
+    pub(super) fn backlog_at_domain(&self, target: &Target) -> Duration {
+        let gap = PolicyRequest::new(&self.caller, target, false).domain_gap(None);
+        let Some((domain, (_, gap))) = target.origin.host().domain().zip(gap) else {
+            return Duration::ZERO;
+        };
+        // One slot for the rules of the hop's origin, and one for the hop.
+        let slots = self.worker.gate.pacer.waiting_at_domain(domain) as u32 + 2;
+        gap.saturating_mul(slots).min(self.max_wait_at_domain().max(gap * 2))
+    }
+
     pub(super) async fn get(self: &Arc<Self>, hop: Hop<'_>) -> Result<Answer, SendError> {
         let client = OwnClient {
             context: self.clone(),
