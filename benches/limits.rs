@@ -12,10 +12,11 @@ use support::{
 
 fn main() {
     crawlgate::util::descriptors::raise_limit();
-    let parts: [(&str, fn()); 5] = [
+    let parts: [(&str, fn()); 6] = [
         ("wildcards", wildcards),
         ("held", || held(9000)),
         ("hosts", || hosts(1_000_000)),
+        ("domain", one_domain),
         ("crashes", crashes),
         ("growth", growth),
     ];
@@ -116,6 +117,17 @@ fn held(count: usize) {
 
 /// Through an upstream proxy that plays every site, since a million hosts cannot listen here.
 fn hosts(count: usize) {
+    after_a_broad_crawl(crawl_new_hosts(count, "test", ""));
+}
+
+/// The domain's delay is as short as can be, so that only the cost of its queue shows.
+fn one_domain() {
+    for count in [1000, 100_000] {
+        crawl_new_hosts(count, "platform.test", "pacing.domain_delay = '1us'");
+    }
+}
+
+fn crawl_new_hosts(count: usize, parent: &str, settings: &str) -> Gate {
     const CLIENTS: usize = 16;
     let web = Site::start("127.0.0.1:0", None, |seen, wire| {
         let host = seen.request.header("host").unwrap();
@@ -132,7 +144,7 @@ fn hosts(count: usize) {
             .is_closed()
     });
     let settings = format!(
-        "pacing.default_delay = '1s'\nsite = [{{ hosts = ['*'], upstream = 'web' }}]\nupstream = [{{ name = 'web', urls = ['{}'] }}]",
+        "{settings}\npacing.default_delay = '1s'\nsite = [{{ hosts = ['*'], upstream = 'web' }}]\nupstream = [{{ name = 'web', urls = ['{}'] }}]",
         web.url("")
     );
     let (gate, began) = (Gate::start(&settings), Instant::now());
@@ -142,7 +154,7 @@ fn hosts(count: usize) {
             scope.spawn(move || {
                 for number in (first..count).step_by(CLIENTS) {
                     assert_eq!(
-                        wire.ask(format!("GET http://shop-{number}.test/ HTTP/1.1\r\n\r\n"))
+                        wire.ask(format!("GET http://shop-{number}.{parent}/ HTTP/1.1\r\n\r\n"))
                             .status(),
                         200
                     );
@@ -156,10 +168,10 @@ fn hosts(count: usize) {
         memory_kib(gate.process.id(), "VmHWM") >> 10,
     );
     println!(
-        "{count} new hosts in {:.1?}: {cpu:.0?} of CPU each, {mib} MiB at the peak",
+        "{count} new hosts under {parent} in {:.1?}: {cpu:.0?} of CPU each, {mib} MiB at the peak",
         began.elapsed()
     );
-    after_a_broad_crawl(gate);
+    gate
 }
 
 /// What the operator then waits for.
