@@ -104,9 +104,7 @@ impl Session {
             Request::Denials => channel.reply(ready(Ok(app.gate.denials()))).await,
             Request::CacheStatus => channel.reply(cache_status(&app.gate)).await,
             Request::Purge { what } => channel.reply(purge(&app.gate, what)).await,
-            Request::Resume { host } => {
-                channel.reply(async { app.gate.resume(&host.parse()?).await }).await
-            }
+            Request::Resume { host } => channel.reply(resume(&app.gate, &host)).await,
         }
     }
 
@@ -267,6 +265,12 @@ async fn status(app: &App) -> Status {
         listen: app.address(),
         journal_problem: if is_failing { journal.clone().problem().await } else { None },
     }
+}
+
+async fn resume(gate: &Gate, host: &str) -> Result<(Option<Duration>, bool)> {
+    let host = host.parse()?;
+    let is_known = gate.knows(&host).await?;
+    Ok((gate.resume(&host).await?, is_known))
 }
 
 async fn cache_status(gate: &Gate) -> Result<CacheStatus> {

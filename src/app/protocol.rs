@@ -37,7 +37,7 @@ pub enum Request {
     CheckBrief { options: RunOptions, urls: Vec<String> },
     /// Answered with what `SiteSummary::gather` returns. An audit is journalled.
     SiteSummary { options: RunOptions, origin: String, is_audit: bool },
-    /// Answered with how much of a pause was left, if any.
+    /// Answered with how much of a pause was left, if any, and whether the gate knew the host.
     Resume { host: String },
     /// Answered with the `Denial`, and whether the fleet, if any, can be told now.
     Deny { domain: String, why: String, length: Option<Duration> },

@@ -134,6 +134,7 @@ impl GlobalArgs {
 }
 
 pub fn main() -> ExitCode {
+    variables::restore_system_roots();
     let Cli { command, global } = Cli::parse();
     if matches!(command, Command::OnDemand | Command::CaptureStandby { .. }) {
         // It outlives its parent, so it must not keep the parent's locks and pipes open.

@@ -31,6 +31,7 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
     let states = args.scope.states(global).await?;
     let mut filter = args.scope.filter()?;
     filter.own_fetches = filter.host.is_some();
+    filter.with_twin = true;
     let mut reader = Reader::new(states.iter().map(StateDir::journal), filter.clone());
     // It draws only on a terminal.
     let style =

@@ -19,7 +19,13 @@ pub struct Args {
 
 pub async fn execute(Args { host }: Args, global: &GlobalArgs) -> Result<()> {
     let mut gate = attach(global).await?;
-    let left: Option<Duration> = gate.call(&Request::Resume { host: host.to_string() }).await?;
+    let (left, is_known): (Option<Duration>, bool) =
+        gate.call(&Request::Resume { host: host.to_string() }).await?;
+    if !is_known {
+        return Ok(output::print(format_args!(
+            "{host} is unknown: this gate has no pause and no robots.txt for it. Check its spelling."
+        ))?);
+    }
     let pause = left.map_or("was not paused".into(), |left| {
         format!("is resumed, {} early", format_duration(left))
     });

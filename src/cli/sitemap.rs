@@ -40,7 +40,10 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
             Progress::Allowed(url) => writeln!(out, "{}", printable(url))?,
             Progress::Read(file) => {
                 out.flush()?;
-                if let Some(problem) = &file.problem {
+                let is_empty = file.urls + file.sitemaps == 0;
+                if let Some(problem) =
+                    file.problem.as_deref().or(is_empty.then_some("it lists no URL"))
+                {
                     spinner.0.suspend(|| eprint(printable(&format!("{}: {problem}", file.url))));
                 }
             }

@@ -27,6 +27,8 @@ const CA_VARIABLES: [&str; 11] = [
     "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
     "DENO_CERT",
 ];
+/// What `SSL_CERT_FILE` was before it was pointed at a gate's bundle.
+const OUTER_CERT_FILE: &str = "CRAWLGATE_OUTER_CERT_FILE";
 pub const LOCALHOST: &str = "localhost,127.0.0.1,::1";
 
 pub type Variables = Vec<(&'static str, String)>;
@@ -35,6 +37,22 @@ pub type Variables = Vec<(&'static str, String)>;
 pub fn inherited(name: &str) -> Option<String> {
     let get = |name: &str| std::env::var(name).ok().filter(|it| !it.trim().is_empty());
     get(name).or_else(|| get(&name.to_uppercase()))
+}
+
+/// Undoes `crawlgate env` for this process, which would otherwise take a gate's bundle for the
+/// system's roots, and so trust that gate's CA for every site. No other thread may have started.
+#[expect(unsafe_code, reason = "the crates that find the system's roots read the environment")]
+pub fn restore_system_roots() {
+    let Some(file) = std::env::var_os("SSL_CERT_FILE") else { return };
+    if Some(file) == std::env::var_os(CA_VARIABLES[0]) {
+        // SAFETY: the process has one thread, so nothing else reads the environment.
+        unsafe {
+            match std::env::var_os(OUTER_CERT_FILE) {
+                Some(outer) => std::env::set_var("SSL_CERT_FILE", outer),
+                None => std::env::remove_var("SSL_CERT_FILE"),
+            }
+        }
+    }
 }
 
 /// The proxies that this process was given, for http and for https.
@@ -77,6 +95,9 @@ pub fn for_gate(
     // Any other host listed here would silently bypass the gate.
     set(&["no_proxy", "NO_PROXY"], if direct_localhost { LOCALHOST } else { "" }.into());
     set(&CA_VARIABLES, path(&files.bundle));
+    if let Ok(outer) = std::env::var("SSL_CERT_FILE") {
+        set(&[OUTER_CERT_FILE], outer);
+    }
     set(&["SYSTEM_WGETRC"], path(&files.wgetrc));
     set(&["NODE_USE_ENV_PROXY", "PERL_LWP_ENV_PROXY"], "1".into());
     set(&["CRAWLGATE_CA_SPKI"], files.public_key_hash()?);

@@ -35,13 +35,6 @@ const SETTABLE: &[(&str, Setter)] = settable![
     run.capture, run.capture_ports,
 ];
 
-/// The table that has this key.
-pub fn table_of(key: &str) -> Option<&'static str> {
-    let dotted =
-        SETTABLE.iter().filter_map(|(name, _)| name.strip_prefix("crawlgate_")?.split_once('_'));
-    dotted.filter(|(_, known)| *known == key).map(|(table, _)| table).next()
-}
-
 /// Reads a value written as in the file, as bare text, or as a list with commas.
 fn read<T: DeserializeOwned>(text: &str) -> Result<T, toml::de::Error> {
     let as_written = text.parse::<Value>().unwrap_or_else(|_| text.into());

@@ -274,6 +274,24 @@ fn odd_space(text: &str, offset: usize) -> Option<String> {
     Some(format!("U+{:04X} is not a plain space: type the line's spaces again", u32::from(space)))
 }
 
+/// Where a key is known, by the reference's own lines. As in "under [pacing]".
+fn tables_with(key: &str) -> Vec<String> {
+    let mut place = String::from("at the top, before any table");
+    let mut places = Vec::new();
+    for line in
+        include_str!("../../config/full.toml").lines().map(|it| it.trim_start_matches("#> "))
+    {
+        if line.starts_with('[') {
+            place = format!("under {line}");
+        } else if line.split_once(" = ").is_some_and(|(name, _)| name == key)
+            && !places.contains(&place)
+        {
+            places.push(place.clone());
+        }
+    }
+    places
+}
+
 /// Adds a likely fix to a message from serde or toml. `is_about` says whether it concerns a given key.
 fn with_likely_fix(message: &str, is_about: impl Fn(&'static str) -> bool) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
@@ -282,10 +300,13 @@ fn with_likely_fix(message: &str, is_about: impl Fn(&'static str) -> bool) -> St
         && let Some(word) = quoted.next()
     {
         let known: Vec<_> = quoted.collect();
-        let guess = match environment::table_of(word).filter(|_| *kind == "key") {
-            Some(table) if known.contains(&table) => format!(": it belongs under [{table}]."),
-            _ => nearest(word, known.iter().copied())
-                .map_or(".".into(), |it| format!(": did you mean `{it}`?")),
+        let tables = if *kind == "key" { tables_with(word) } else { Vec::new() };
+        let guess = match nearest(word, known.iter().copied()) {
+            Some(near) if tables.is_empty() || near.ends_with(&format!("_{word}")) => {
+                format!(": did you mean `{near}`?")
+            }
+            _ if !tables.is_empty() => format!(": it belongs {}.", tables.join(" or ")),
+            _ => ".".into(),
         };
         return format!("unknown {kind} `{word}`{guess} Known here: {}", known.join(", "));
     }
@@ -299,6 +320,8 @@ fn with_likely_fix(message: &str, is_about: impl Fn(&'static str) -> bool) -> St
         "write true or false, without quotes"
     } else if message.ends_with("expected a nonzero u32") {
         return "expected a whole number from 1 up, without quotes".into();
+    } else if message.ends_with("expected f64") {
+        return "expected a number, without quotes".into();
     } else if message.ends_with("expected a string") {
         "write text in quotes"
     } else {

@@ -21,6 +21,12 @@ fn load(text: &str) -> Result<Settings, ConfigError> {
 fn a_mistake_gets_its_file_line_and_fix() {
     for (text, line, fix) in [
         ("\n[pacing]\ndefault_dealy = '1s'", 3, "did you mean `default_delay`?"),
+        ("[pacing]\ndaily_limit = 5", 2, "it belongs under [[crawler]] or under [[site]]."),
+        (
+            "[[site]]\nhosts = ['a.test']\nrequire_review = true",
+            3,
+            "it belongs at the top, before any table.",
+        ),
         ("[pacing]\ndelay = '1s'", 2, "did you mean `default_delay`?"),
         ("[pacing]\nmax_wait = 30", 2, "write \"30s\""),
         ("[pacing]\nmax_wait = '-3s'", 2, "is not a duration"),

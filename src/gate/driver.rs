@@ -387,7 +387,7 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
             self.admission.connection.take().expect("both end states have a dial's outcome");
         // The site may have seen a dial that failed, so that uses the slot too.
         if let (Err(error), Some(permit)) = (&connection, &mut self.context.permit)
-            && !error.is_guard()
+            && !error.is_local()
         {
             permit.stamp();
         }

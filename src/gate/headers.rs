@@ -128,9 +128,14 @@ pub fn downstream_response<B>(
     let received = std::mem::replace(response.version_mut(), Version::HTTP_11);
     let fields = response.headers_mut();
     let nominated = headers::nominated(fields);
-    let coding = fields.get(header::TRANSFER_ENCODING);
-    let is_coded = coding.is_some();
-    let is_only_chunked = coding.is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"chunked"));
+    let is_coded = fields.contains_key(header::TRANSFER_ENCODING);
+    // Servers repeat `chunked` when a script has set it too, but frame the body once.
+    let is_only_chunked = is_coded && {
+        let is = |coding: &str, name: &str| coding.eq_ignore_ascii_case(name);
+        let codings = || headers::list(fields, header::TRANSFER_ENCODING);
+        let is_framed = codings().last().is_some_and(|it| is(it, "chunked"));
+        codings().all(|it| is(it, "identity") || is_framed && is(it, "chunked"))
+    };
     if is_coded && !is_only_chunked && request.version != Version::HTTP_11 {
         let cause = "the site used a transfer coding, which only HTTP/1.1 can pass on";
         return Err(Refusal::new(Reason::UpstreamFailed, cause));

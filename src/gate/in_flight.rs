@@ -12,7 +12,7 @@ use crate::http::headers::is_event_stream;
 use crate::pacing::{Answer, CauseKind, Paused, Permit, now};
 use crate::policy::Caller;
 use crate::target::Target;
-use crate::upstream::{Download, ErrorKind, Exchange, PageScan, Peer, UpstreamError, challenger};
+use crate::upstream::{Download, ErrorKind, Exchange, PageScan, UpstreamError, challenger};
 use crate::util::text::format_duration;
 
 type Outcome = Result<Response<Download>, UpstreamError>;
@@ -41,12 +41,12 @@ impl<C: Client> Drop for Unanswered<'_, C> {
         };
         let Some(permit) = context.permit.take_if(|it| it.site().is_some()) else { return };
         let (worker, identity) = (context.client.worker(), identity.clone());
-        let (gate, peer) = (worker.gate.clone(), context.peer.clone());
+        let gate = worker.gate.clone();
         let (target, has_body) = (self.target.clone(), self.has_body);
         worker.runtime.spawn(async move {
             let (outcome, caller) = (exchange.await, (*identity).borrow());
             let latency = latency(Some(&permit));
-            if let Some(answer) = read(&outcome, &peer, caller, &target, latency, has_body) {
+            if let Some(answer) = read(&outcome, caller, &target, latency, has_body) {
                 gate.learn(Some(&permit), caller, &target, &answer);
             }
         });
@@ -57,10 +57,9 @@ fn latency(permit: Option<&Permit>) -> Option<Duration> {
     Some(now() - permit?.site()?.sent_at()?)
 }
 
-/// What an outcome says of the site. `None` if the client or an upstream proxy may be to blame.
+/// What an outcome says of the site. `None` if the client, the network or an upstream proxy may be to blame.
 fn read<'a>(
     outcome: &Outcome,
-    peer: &Peer,
     caller: &'a Caller,
     target: &'a Target,
     latency: Option<Duration>,
@@ -70,7 +69,7 @@ fn read<'a>(
         Answer::new(target, &caller.crawler, outcome.as_ref().ok().map(Response::status));
     answer.latency = latency.filter(|_| !has_body);
     match outcome {
-        Ok(response) if peer.own_answer(response).is_none() => {
+        Ok(response) => {
             answer.challenger = challenger(response.status(), response.headers(), b"");
             answer.read_fields(response.headers());
             Some(answer)
@@ -96,7 +95,7 @@ impl<C: Client> RequestContext<C> {
 
         let latency = latency(self.permit.as_ref());
         let gate = &self.client.worker().gate;
-        if let Some(mut answer) = read(&outcome, &self.peer, caller, target, latency, has_body) {
+        if let Some(mut answer) = read(&outcome, caller, target, latency, has_body) {
             self.unread_page = outcome.as_ref().ok().and_then(|response| {
                 let may_be_challenge =
                     latency.is_some() && !caller.is_gate && answer.refusal().is_none();

@@ -15,6 +15,7 @@ use crate::policy::explain;
 use crate::policy::{CachedRobots, Caller, Lookup, PolicyRequest, Verdict};
 use crate::signals::TdmRep;
 use crate::target::Host;
+use crate::upstream::UpstreamError;
 
 /// Even a request that will not wait gives a file this long to arrive.
 const MIN_WAIT: Duration = Duration::from_secs(1);
@@ -128,7 +129,7 @@ impl Worker {
                 _ => None,
             },
         };
-        failure.filter(|it| it.is_guard()).map_or(Ok(lookup), |failure| Err(failure.into()))
+        failure.filter(UpstreamError::is_local).map_or(Ok(lookup), |failure| Err(failure.into()))
     }
 
     pub(super) async fn tdm_rep(

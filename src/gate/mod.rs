@@ -134,6 +134,13 @@ impl Gate {
         self.current_policy.rcu(|old| next(old)).superseded.cancel();
     }
 
+    /// Whether this gate has a pace or a copy of robots.txt for a host.
+    pub async fn knows(&self, host: &Host) -> Result<bool> {
+        let is_paced = self.pacer.knows(self.policy().settings.pace_key(host.as_str()));
+        let is_fetching = || self.robots.origins().iter().any(|(origin, _)| origin.host() == host);
+        Ok(is_paced || self.store.has_robots_copy(host.to_string()).await? || is_fetching())
+    }
+
     /// Ends a host's pause and drops its robots.txt copies. Returns how much of the pause was left.
     pub async fn resume(&self, host: &Host) -> Result<Option<Duration>> {
         let policy = self.policy();

@@ -13,8 +13,9 @@ use crate::target::{Host, site_name};
 pub struct Filter {
     /// Refusals, and what report mode would have refused.
     pub denied: bool,
-    /// It includes its twin.
     pub host: Option<Host>,
+    /// Whether `host` stands for its twin too.
+    pub with_twin: bool,
     pub crawler: Option<String>,
     pub reason: Option<Reason>,
     pub since: Option<Timestamp>,
@@ -36,12 +37,13 @@ impl Filter {
             .is_none_or(|it| memmem::find(line, site_name(it.as_str()).as_bytes()).is_some())
     }
 
+    fn is_host(&self, wanted: &str, found: &str) -> bool {
+        wanted == found || self.with_twin && site_name(wanted) == site_name(found)
+    }
+
     pub fn matches(&self, record: &Record) -> bool {
         (!self.denied || matches!(record.decision, Decision::Deny | Decision::WouldDeny))
-            && self
-                .host
-                .as_ref()
-                .is_none_or(|host| site_name(host.as_str()) == site_name(record.host()))
+            && self.host.as_ref().is_none_or(|host| self.is_host(host.as_str(), record.host()))
             && self.crawler.as_ref().is_none_or(|it| it.eq_ignore_ascii_case(&record.crawler))
             && self.reason.is_none_or(|reason| record.reason == Some(reason))
             && self.since.is_none_or(|since| record.time.0 >= since)

@@ -47,6 +47,10 @@ impl State {
 }
 
 impl Pacer {
+    pub fn knows(&self, key: &str) -> bool {
+        self.known(key).is_some()
+    }
+
     pub fn state_of(&self, key: &str) -> HostState {
         self.known(key).map(|host| host.state.lock().status(now())).unwrap_or_default()
     }

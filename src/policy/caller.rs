@@ -15,7 +15,7 @@ use crate::http::headers::basic_credentials;
 use crate::http::refusal::{Reason, Refusal};
 use crate::pacing::Flow;
 use crate::target::Scheme;
-use crate::upstream::{self, Proxies};
+use crate::upstream::{self, Proxies, split_session};
 use crate::util::text::nearest;
 
 /// A client can make up any name, and the journal should not have to hold all of it.
@@ -92,6 +92,8 @@ pub struct Caller {
     pub(super) cache_digest: u64,
     pub(super) allow_private: bool,
     pub(super) proxies: Option<[Arc<Proxies>; 2]>,
+    /// Its requests keep one exit of an upstream pool.
+    pub(super) session: Option<Arc<str>>,
     /// The proxy that the scraper's own code names. It comes before any in the settings.
     pub(super) client_proxy: Option<Arc<Proxies>>,
     /// The hosts that its run passes through.
@@ -158,6 +160,9 @@ impl Policy {
     ) -> Result<Caller, Refusal> {
         let basic = client.authorization.and_then(basic_credentials);
         let credentials = basic.map(|(user, password)| Credentials { user, password });
+        let named = credentials.as_ref().filter(|it| self.named(&it.user).is_none());
+        let session =
+            named.and_then(|it| split_session(&it.user)).map(|(_, session)| session.into());
         let run_name = options.and_then(|options| options.crawler.as_deref());
         let crawler = match run_name {
             Some(name) => self.for_run(name)?,
@@ -176,7 +181,7 @@ impl Policy {
                 format!("the proxy {url} is at {kind} address"),
             ));
         }
-        Ok(self.caller(crawler, label, client, options))
+        Ok(Caller { session, ..self.caller(crawler, label, client, options) })
     }
 
     /// For a command that sends no request of its own.
@@ -248,6 +253,7 @@ impl Policy {
             is_internal,
             is_gate: false,
             is_redirected: false,
+            session: None,
             client_proxy: client.proxy.as_ref().map(|url| self.network.client_proxy(url)),
             pass_through: options.map(|it| it.pass_through.clone()).unwrap_or_default(),
             cache_digest: xxh3_64_with_seed(user_agent_bytes, owner),
@@ -315,7 +321,8 @@ impl Policy {
 
     fn select(&self, address: IpAddr, credentials: Option<&Credentials>) -> Matched<'_> {
         if let Some(offered) = credentials
-            && let Some(crawler) = self.named(&offered.user)
+            && let Some(crawler) =
+                self.named(&offered.user).or_else(|| self.named(split_session(&offered.user)?.0))
         {
             let password_fits =
                 crawler.password.as_ref().is_none_or(|password| password.is(&offered.password));

@@ -10,7 +10,7 @@ use crate::config::{self, Purposes, is_name_byte};
 use crate::http::refusal::{Reason, Refusal};
 use crate::robots::{Citation, Note, RobotsTxt};
 use crate::signals::{Signal, in_robots_txt};
-use crate::target::Target;
+use crate::target::{Host, Target};
 use crate::util::text::{format_duration, printable};
 
 /// One line of `check --json`. Scripts rely on these names.
@@ -83,7 +83,14 @@ impl CheckResult {
         Self { url, reason: Some(refusal.reason), detail: Some(refusal.cause), ..Self::default() }
     }
 
-    pub fn target(url: String) -> Result<(Target, String), Box<Self>> {
+    /// A URL that starts with a host is taken for https.
+    pub fn target(mut url: String) -> Result<(Target, String), Box<Self>> {
+        let start = url.trim().split(['/', '?', '#']).next().unwrap_or_default();
+        // A lone word, such as a column's heading, is no host.
+        let is_host = start.contains(['.', ':']) && !start.ends_with(':') && !start.contains('@');
+        if is_host && Host::with_port(start).is_ok() {
+            url = format!("https://{}", url.trim());
+        }
         match Target::parse(&url) {
             Ok(target) => Ok((target, url)),
             Err(fault) => {

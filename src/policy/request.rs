@@ -26,9 +26,9 @@ impl<'a> PolicyRequest<'a> {
             .or(caller.proxies(target.origin.scheme()));
         let route = Route {
             network: policy.network.clone(),
-            proxies: proxies.cloned(),
+            proxies: proxies.map(|it| it.for_session(caller.session.as_deref(), &caller.crawler)),
             allow_private: caller.allow_private,
-            http2,
+            http2: http2 && policy.network.may_use_http2(&target.origin),
         };
         Self { caller, target, site, route }
     }

@@ -48,7 +48,10 @@ impl Unreachable {
     /// Whether a retry within seconds stands a chance.
     pub fn may_pass(&self) -> bool {
         !self.failure.is_guard()
-            && !matches!(self.failure.kind, ErrorKind::UnknownName | ErrorKind::Certificate)
+            && !matches!(
+                self.failure.kind,
+                ErrorKind::UnknownName | ErrorKind::Certificate | ErrorKind::Tls
+            )
     }
 }
 

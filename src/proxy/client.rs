@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 
+use super::bad_url::Parsing;
 use super::heartbeat::Heartbeat;
 use super::hints::Hints;
 use super::identity::Identity;
@@ -47,6 +48,7 @@ pub struct ClientConnection {
     pub run_authorization: Option<HeaderValue>,
     pub heartbeat: Arc<Heartbeat>,
     pub flags: Arc<SocketFlags>,
+    pub parsing: Parsing,
     /// Child of the listener's shutdown token, to avoid a shared lock.
     pub closing: CancellationToken,
     /// `None` past the limit on connections. Its first request is then refused.
@@ -84,6 +86,7 @@ impl ClientConnection {
             address_text: address.to_string(),
             connection_permit,
             flags: Arc::default(),
+            parsing: Parsing::default(),
             tunnel: None,
             captured: None,
             purposes: Purposes::default(),

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use super::bad_url::ExplainBadUrl;
 use super::client::{ClientConnection, ClientRequest, bad_request};
 use super::heartbeat::{self, WithHeartbeat};
 use super::pipeline;
@@ -32,8 +34,11 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
 pub async fn serve_http1(client: ClientConnection, io: impl Io) {
     let client = Arc::new(client);
     let has_permit = client.connection_permit.is_some();
-    let service =
-        service_fn(|request| pipeline::answer(client.clone(), request).map(Ok::<_, Infallible>));
+    let service = service_fn(|request| {
+        client.parsing.has_request.store(true, Relaxed);
+        pipeline::answer(client.clone(), request).map(Ok::<_, Infallible>)
+    });
+    let io = ExplainBadUrl::new(WithHeartbeat::new(io, client.heartbeat.clone()), &client);
     let connection = http1::Builder::new()
         .preserve_header_case(true)
         .title_case_headers(true)
@@ -41,11 +46,13 @@ pub async fn serve_http1(client: ClientConnection, io: impl Io) {
         .timer(TokioTimer::new())
         .keep_alive(has_permit)
         .header_read_timeout(if has_permit { IDLE_TIME } else { IDLE_TIME_WHEN_FULL })
-        .serve_connection(TokioIo::new(WithHeartbeat::new(io, client.heartbeat.clone())), service)
+        .serve_connection(TokioIo::new(io), service)
         .with_upgrades();
     let ended = until_closed(&client, pin!(connection), |it| it.graceful_shutdown()).await;
     // hyper has answered by itself, before any request reached the pipeline.
-    if let Some(error) = ended.err().filter(hyper::Error::is_parse) {
+    if let Some(error) =
+        ended.err().filter(|it| it.is_parse() && !client.parsing.is_explained.load(Relaxed))
+    {
         let status = match error.to_string() {
             text if text.contains("URI too long") => StatusCode::URI_TOO_LONG,
             _ if error.is_parse_too_large() => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,

@@ -1,8 +1,10 @@
 //! The proxy: what faces the clients. `pipeline` is the way of a request, and the place to start reading.
 
+mod bad_url;
 mod captured;
 mod client;
 mod connection;
+mod final_url;
 mod heartbeat;
 mod hints;
 mod identity;

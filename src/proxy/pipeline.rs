@@ -1,9 +1,10 @@
 //! The way of a client's request, from top to bottom.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::FutureExt;
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper::header::{CONNECTION, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode};
@@ -11,7 +12,7 @@ use tracing::Instrument;
 
 use super::client::{ClientConnection, ClientRequest};
 use super::response::ResponseBody;
-use super::{local_responses, relay, response_signals, tunnel};
+use super::{final_url, local_responses, relay, response_signals, tunnel};
 use crate::gate::is_asset;
 use crate::http::refusal::Refusal;
 use crate::target::Target;
@@ -29,6 +30,9 @@ pub fn answer(
     }
     if let Some(page) = local_responses::about_the_gate(&client, &head) {
         return page.left_future();
+    }
+    if !body.is_end_stream() {
+        client.flags.has_uploaded.store(true, Relaxed);
     }
     let mut context = ClientRequest::begin(client, &head);
     let (target, span) = (context.open(&head), context.span.clone());
@@ -64,6 +68,7 @@ async fn forward(
         return Ok(copy);
     }
     let mut response = context.send(head, target, upload).await?.map(ResponseBody::from);
+    final_url::check(context, target, response.headers()).await?;
     response_signals::check(context, target, &mut response).await?;
     // Its browser may have closed meanwhile. Crawlee then keeps the socket, and cannot exit until the gate closes it.
     if context.client.tunnel.is_none()

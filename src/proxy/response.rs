@@ -3,6 +3,7 @@
 use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
@@ -87,6 +88,21 @@ impl ClientRequest {
         response
     }
 
+    /// A body that fails once the client has all that came before. hyper would throw that away.
+    fn after_flush(&self, failure: UpstreamError) -> UnsyncBoxBody<Bytes, UpstreamError> {
+        /// An HTTP/2 stream cannot tell when its frames have been written.
+        const TIME_TO_FLUSH: Duration = Duration::from_millis(200);
+        let (flags, version) = (self.client.flags.clone(), self.version);
+        let failing = async move {
+            match version {
+                Version::HTTP_2 => tokio::time::sleep(TIME_TO_FLUSH).await,
+                _ => flags.flushed().await,
+            }
+            Err(failure)
+        };
+        StreamBody::new(futures_util::stream::once(failing)).boxed_unsync()
+    }
+
     /// hyper leaves the body out of an answer to HEAD over HTTP/1 only.
     fn fit_to_method(&self, response: &mut Response<ResponseBody>) {
         if self.method == Some(Method::HEAD) && !response.body().text.is_empty() {
@@ -120,6 +136,11 @@ impl ResponseBody {
         };
         self.text = start.into();
         Ok(self.text.clone())
+    }
+
+    /// All of a page that the gate has made.
+    pub fn text(&self) -> &[u8] {
+        &self.text
     }
 
     pub fn take_download(&mut self) -> Option<Download> {
@@ -183,7 +204,12 @@ impl Body for ResponseBody {
                 None => Some(Ok(())),
             };
         }
-        this.context.take_if(|context| context.outcome.is_some());
+        let ended = this.context.take_if(|context| context.outcome.is_some());
+        if let (Some(Err(failure)), Some(context)) = (&next, ended) {
+            this.rest = Some(Either::Right(context.after_flush(failure.clone())));
+            drop(context);
+            return Pin::new(this).poll_frame(cx);
+        }
         Poll::Ready(next)
     }
 

@@ -1,6 +1,9 @@
 //! A client's socket, which gives up on a client that has stopped reading.
 
+use std::future::poll_fn;
 use std::io::{self, IoSlice};
+use std::net::Shutdown;
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,9 +13,11 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::time::Sleep;
+use tokio::time::{Sleep, timeout};
 
 const SMALL_WRITE: usize = 4096;
+const MAX_LINGER: Duration = Duration::from_secs(30);
+const MAX_SILENT_LINGER: Duration = Duration::from_secs(2);
 
 type Polled<T> = Poll<io::Result<T>>;
 
@@ -26,6 +31,19 @@ pub struct SocketFlags {
     pub is_waiting: AtomicBool,
     /// Close with RST, so that an HTTP/1.0 client sees that the body was cut short.
     pub must_reset: AtomicBool,
+    /// The client has sent a body, of which some may still be on its way.
+    pub has_uploaded: AtomicBool,
+    /// Set by `flushed`, and cleared once all that hyper holds has been written.
+    wants_flush: AtomicBool,
+}
+
+impl SocketFlags {
+    /// Only the connection's own task may await this, as that is the one which is woken.
+    pub async fn flushed(&self) {
+        self.wants_flush.store(true, Relaxed);
+        poll_fn(|_| if self.wants_flush.load(Relaxed) { Poll::Pending } else { Poll::Ready(()) })
+            .await
+    }
 }
 
 pub struct Socket {
@@ -70,8 +88,21 @@ impl Drop for Socket {
     fn drop(&mut self) {
         if self.flags.must_reset.load(Relaxed) {
             _ = self.stream.set_zero_linger();
+        } else if self.flags.has_uploaded.load(Relaxed)
+            && let Ok(copy) = self.stream.as_fd().try_clone_to_owned()
+        {
+            tokio::spawn(timeout(MAX_LINGER, linger(copy.into())));
         }
     }
+}
+
+/// Reads what is left of an upload. Closing with bytes unread would reset the connection, and most
+/// clients read their answer only once they have sent everything.
+async fn linger(stream: std::net::TcpStream) -> io::Result<()> {
+    stream.shutdown(Shutdown::Write)?;
+    let (mut stream, mut unread) = (TcpStream::from_std(stream)?, vec![0; 16 << 10]);
+    while timeout(MAX_SILENT_LINGER, stream.read(&mut unread)).await?? > 0 {}
+    Ok(())
 }
 
 impl AsyncRead for Socket {
@@ -120,6 +151,10 @@ impl AsyncWrite for Socket {
         let is_waiting = self.flags.is_waiting.load(Relaxed);
         if is_waiting && self.stream.poll_read_ready(cx).is_ready() && has_hung_up() {
             return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
+        }
+        if self.flags.wants_flush.load(Relaxed) {
+            self.flags.wants_flush.store(false, Relaxed);
+            cx.waker().wake_by_ref();
         }
         Pin::new(&mut self.stream).poll_flush(cx)
     }

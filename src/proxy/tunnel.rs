@@ -24,6 +24,7 @@ use crate::gate::Client;
 use crate::http::refusal::Refusal;
 use crate::policy::PolicyRequest;
 use crate::target::{BadTarget, Host, Origin, Scheme, Target};
+use crate::upstream::check_tls_name;
 
 pub const TLS_HANDSHAKE: u8 = 0x16;
 /// Enough for a ClientHello. Larger reads go straight past it.
@@ -47,6 +48,12 @@ pub async fn open(client: Arc<ClientConnection>, mut head: Parts) -> Response<Re
     let request = PolicyRequest::new(&identity.caller, &target, false);
     if request.passes_through() {
         return relay::pass_through(context, &request, head).await;
+    }
+    // No handshake could get far enough for an answer inside the tunnel.
+    if !matches!(target.origin.port(), 80 | 8080)
+        && let Err(error) = check_tls_name(target.origin.host())
+    {
+        return context.refuse(error.into(), &head.headers);
     }
     // Each request inside the tunnel is recorded, so the CONNECT is not.
     context.is_recorded = true;
@@ -133,6 +140,9 @@ fn intercept(
 }
 
 async fn serve_tls(client: ClientConnection, host: &Host, io: impl Io) {
+    if let Err(error) = check_tls_name(host) {
+        return ClientRequest::unparsed(client.into(), error.into());
+    }
     let acceptor = match client.gate().certificates.acceptor(host) {
         Ok(acceptor) => acceptor,
         Err(error) => return tracing::error!("cannot make a certificate for {host}: {error}"),

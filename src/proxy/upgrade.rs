@@ -11,6 +11,7 @@ use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tracing::Instrument;
 
+use super::bad_url::ExplainBadUrl;
 use super::captured;
 use super::client::ClientConnection;
 use super::heartbeat::WithHeartbeat;
@@ -62,10 +63,10 @@ pub fn answer(
     let serving = async move {
         // Back to the bare socket, so that repeated upgrades do not pile up.
         if let Ok(Ok(parts)) =
-            upgrade.await.map(|it| it.downcast::<TokioIo<WithHeartbeat<Socket>>>())
+            upgrade.await.map(|it| it.downcast::<TokioIo<ExplainBadUrl<WithHeartbeat<Socket>>>>())
             && parts.read_buf.is_empty()
         {
-            captured::serve(client, parts.io.into_inner().io).await;
+            captured::serve(client, parts.io.into_inner().io.io).await;
         }
     };
     listener.tasks.spawn(serving.in_current_span());

@@ -68,6 +68,12 @@ pub(super) fn key(url: &Target) -> (&str, String) {
 }
 
 impl Store {
+    pub fn has_robots_copy(&self, host: String) -> Pending<bool> {
+        self.run(move |database| {
+            database.prepare("SELECT 1 FROM robots_copies WHERE host = ?")?.exists([host])
+        })
+    }
+
     pub fn robots_copies(&self, url: Target) -> Pending<Vec<StoredCopy>> {
         self.run(move |database| {
             let mut select = database.prepare_cached(

@@ -5,7 +5,8 @@ use std::io::{self, BufRead, BufReader, Read};
 use anyhow::{Result, bail, ensure};
 use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use quick_xml::events::Event;
+use quick_xml::escape::unescape;
+use quick_xml::events::{BytesStart, Event};
 
 use crate::upstream::gunzipped;
 use crate::util::text::counted;
@@ -35,7 +36,11 @@ pub struct Xml<'a> {
     reader: quick_xml::Reader<Text<'a>>,
     buffer: Vec<u8>,
     open: Vec<Element>,
+    /// Of the element that is open.
     text: String,
+    /// What the open entry lists if it has no address: its permalink, or its own text.
+    fallback: Option<String>,
+    has_address: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,6 +49,10 @@ enum Element {
     Page,
     Sitemap,
     Address,
+    /// An RSS `guid` that may be the item's URL.
+    Permalink,
+    /// `urlset` or `sitemapindex`, with whether it is the second.
+    List(bool),
     Other,
 }
 
@@ -83,7 +92,7 @@ impl<'a> Sitemap<'a> {
         let mut start = Vec::new();
         text.by_ref().take(MAX_BEFORE_ROOT).read_to_end(&mut start)?;
         ensure!(!start.is_empty(), "it is empty");
-        let roots = ["<urlset", "<sitemapindex"].map(str::as_bytes);
+        let roots = ["<urlset", "<sitemapindex", "<rss", "<feed"].map(str::as_bytes);
         let root = roots.iter().find_map(|root| memchr::memmem::find(&start, root));
         start.drain(..root.unwrap_or(0));
         let is_xml = start.starts_with(b"<");
@@ -95,7 +104,14 @@ impl<'a> Sitemap<'a> {
         let mut reader = quick_xml::Reader::from_reader(text);
         reader.config_mut().allow_dangling_amp = true;
         reader.config_mut().check_end_names = false;
-        let xml = Xml { reader, buffer: Vec::new(), open: Vec::new(), text: String::new() };
+        let xml = Xml {
+            reader,
+            buffer: Vec::new(),
+            open: Vec::new(),
+            text: String::new(),
+            fallback: None,
+            has_address: false,
+        };
         Ok(Self::Xml(xml.into()))
     }
 
@@ -108,7 +124,7 @@ impl<'a> Sitemap<'a> {
                 let line = line.collect::<io::Result<Vec<_>>>()?;
                 ensure!(line.len() < MAX_URL_BYTES, "it is neither XML nor a list of URLs");
                 let line = String::from_utf8_lossy(line.trim_ascii());
-                if line.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("http")) {
+                if is_url(&line) {
                     return Ok(Some(Listed::Page(line.into())));
                 }
                 *others += u64::from(!line.is_empty() && !line.starts_with('#'));
@@ -122,64 +138,89 @@ impl<'a> Sitemap<'a> {
     }
 }
 
+/// Sites write HTML's entities too. One that is unknown is a bare `&` that happens to be followed by a `;`.
+fn unescaped(text: &str) -> String {
+    let mut pieces = text.split('&');
+    let mut plain = String::from(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        let entity = piece.split_once(';').and_then(|(name, rest)| {
+            Some((unescape(&format!("&{name};")).ok()?.into_owned(), rest))
+        });
+        plain.extend(entity.as_ref().map_or(["&", piece], |(text, rest)| [text, rest]));
+    }
+    plain
+}
+
+fn is_url(text: &str) -> bool {
+    text.get(..4).is_some_and(|start| start.eq_ignore_ascii_case("http"))
+}
+
+impl Element {
+    /// `parent` is `None` for the root.
+    fn of(tag: &BytesStart, parent: Option<Self>) -> Result<Self> {
+        let name = tag.local_name();
+        let is = |names: &[&str]| names.iter().any(|it| it.eq_ignore_ascii_case(name.as_ref()));
+        Ok(match parent {
+            _ if is(&["urlset", "sitemapindex"]) => Self::List(is(&["sitemapindex"])),
+            _ if is(&["rss", "feed", "rdf"]) => Self::Other,
+            None => bail!("it is not a sitemap: it starts with <{:.40}>", name.as_ref()),
+            Some(Self::List(true)) if is(&["url"]) => Self::Sitemap,
+            // In a feed, a `url` is that of its logo.
+            _ if is(&["url"]) && parent != Some(Self::Other) => Self::Page,
+            _ if is(&["item", "entry"]) => Self::Page,
+            _ if is(&["sitemap"]) => Self::Sitemap,
+            // An image's `loc` is in an element of its own.
+            Some(Self::Page | Self::Sitemap) if is(&["loc", "link"]) => Self::Address,
+            Some(Self::List(_)) if is(&["loc"]) => Self::Address,
+            Some(Self::Page) if is(&["guid"]) => match tag.try_get_attribute("isPermaLink")? {
+                Some(it) if it.value.eq_ignore_ascii_case("false") => Self::Other,
+                _ => Self::Permalink,
+            },
+            _ => Self::Other,
+        })
+    }
+}
+
 impl Xml<'_> {
     fn next(&mut self) -> Result<Option<Listed>> {
         loop {
             self.buffer.clear();
-            let is_in_address =
-                self.open.last() == Some(&Element::Address) && self.text.len() <= MAX_URL_BYTES;
+            let parent = self.open.last().copied();
+            let is_wanted = matches!(
+                parent,
+                Some(Element::Address | Element::Permalink | Element::Page | Element::Sitemap)
+            );
+            let is_wanted = is_wanted && self.text.len() <= MAX_URL_BYTES;
             match self.reader.read_event_into(&mut self.buffer)? {
                 // An Atom link. A sitemap's `xhtml:link` does not match, because of its prefix.
                 ref event @ (Event::Start(ref tag) | Event::Empty(ref tag))
                     if tag.name().as_ref() == "link"
-                        && self.open.last() == Some(&Element::Page)
-                        && tag.try_get_attribute("href")?.is_some() =>
+                        && parent == Some(Element::Page)
+                        && let Some(href) = tag.try_get_attribute("href")? =>
                 {
                     self.open.extend(matches!(event, Event::Start(_)).then_some(Element::Other));
-                    let href = tag.try_get_attribute("href")?;
-                    let rel = tag.try_get_attribute("rel")?;
-                    if let Some(href) = href
-                        && rel.is_none_or(|it| it.value == "alternate")
-                    {
-                        let url = href.value.replace("&amp;", "&");
-                        return Ok(Some(Listed::Page(url)));
+                    if tag.try_get_attribute("rel")?.is_none_or(|it| it.value == "alternate") {
+                        self.has_address = true;
+                        return Ok(Some(Listed::Page(unescaped(href.value.trim()))));
                     }
                 }
                 Event::Start(tag) => {
-                    let is_in_entry =
-                        matches!(self.open.last(), Some(Element::Page | Element::Sitemap));
                     ensure!(self.open.len() < MAX_DEPTH, "its elements nest too deeply");
-                    self.open.push(match tag.local_name().as_ref() {
-                        "urlset" | "sitemapindex" | "rss" | "feed" | "RDF" => Element::Other,
-                        root if self.open.is_empty() => {
-                            bail!("it is not a sitemap: it starts with <{root:.40}>")
-                        }
-                        "url" | "item" | "entry" => Element::Page,
-                        "sitemap" => Element::Sitemap,
-                        // An image's `loc` is in an element of its own.
-                        "loc" | "link" if is_in_entry => Element::Address,
-                        _ => Element::Other,
-                    });
-                }
-                Event::Text(text) if is_in_address => self.text.push_str(&text),
-                Event::CData(text) if is_in_address => self.text.push_str(&text),
-                Event::GeneralRef(name) if is_in_address => {
-                    match (name.resolve_char_ref(), quick_xml::escape::resolve_xml_entity(&name)) {
-                        (Ok(Some(character)), _) => self.text.push(character),
-                        (_, Some(text)) => self.text.push_str(text),
-                        // A bare `&` that happened to be followed by a `;`.
-                        _ => self.text.extend(["&", &name, ";"]),
+                    let element = Element::of(&tag, parent)?;
+                    if matches!(element, Element::Page | Element::Sitemap) {
+                        (self.has_address, self.fallback) = (false, None);
                     }
+                    self.open.push(element);
+                    self.text.clear();
+                }
+                Event::Text(text) if is_wanted => self.text.push_str(&text),
+                Event::CData(text) if is_wanted => self.text.push_str(&text),
+                Event::GeneralRef(name) if is_wanted => {
+                    self.text += &unescaped(&format!("&{};", &*name))
                 }
                 Event::End(_) => {
-                    let closed = self.open.pop();
-                    if closed == Some(Element::Address) && !self.text.is_empty() {
-                        let url = self.text.trim().to_owned();
-                        self.text.clear();
-                        return Ok(Some(match self.open.last() {
-                            Some(Element::Sitemap) => Listed::Sitemap(url),
-                            _ => Listed::Page(url),
-                        }));
+                    if let Some(listed) = self.close() {
+                        return Ok(Some(listed));
                     }
                 }
                 Event::Eof if self.open.is_empty() => return Ok(None),
@@ -187,6 +228,29 @@ impl Xml<'_> {
                 _ => {}
             }
         }
+    }
+
+    /// Ends the open element, and returns what it lists.
+    fn close(&mut self) -> Option<Listed> {
+        let text = self.text.trim().to_owned();
+        self.text.clear();
+        let (entry, url) = match self.open.pop()? {
+            Element::Address if !text.is_empty() => (*self.open.last()?, text),
+            Element::Permalink => {
+                self.fallback = Some(text).filter(|it| is_url(it));
+                return None;
+            }
+            entry @ (Element::Page | Element::Sitemap) if !self.has_address => {
+                (entry, self.fallback.take().or(Some(text).filter(|it| is_url(it)))?)
+            }
+            _ => return None,
+        };
+        self.has_address = true;
+        Some(if matches!(entry, Element::Sitemap | Element::List(true)) {
+            Listed::Sitemap(url)
+        } else {
+            Listed::Page(url)
+        })
     }
 }
 
@@ -225,6 +289,13 @@ mod tests {
             "<urlset><url><i:image><i:loc>no</i:loc></i:image><x:link href='no'/><loc>http://a.test/?a=1&#38;b=2</loc></url></urlset>",
             "<b>Warning</b>: oops\n<urlset><url><loc>http://a.test/?a=1&amp;b=2</loc></url></urlset>",
             "<feed><entry><link href='http://a.test/?a=1&amp;b=2'></link></entry></feed>",
+            "<feed><entry><link href='http://a.test/?a=1&#038;b=2'/></entry></feed>",
+            "<feed><entry><link href='http://a.test/?a=1&b=2'/></entry></feed>",
+            "oops<rss><channel><image><url>http://no</url></image><item><guid>http://a.test/?a=1&amp;b=2</guid></item></channel></rss>",
+            "<rss><item><guid>http://no</guid><link>http://a.test/?a=1&amp;b=2</link></item><item><guid isPermaLink='false'>http://no</guid></item></rss>",
+            "<URLSET><URL><LOC>http://a.test/?a&equals;1&amp;b=2</LOC></URL></URLSET>",
+            "<urlset><loc>http://a.test/?a=1&amp;b=2</loc></urlset>",
+            "<urlset><url> http://a.test/?a=1&amp;b=2 </url></urlset>",
             "# list\rhttp://a.test/?a=1&b=2\r",
             "<rss><channel><link>no</link><item><link>http://a.test/?a=1&amp;b=2</link></item></channel></rss>",
             "<feed><entry><link rel='edit' href='no'/><link href='http://a.test/?a=1&amp;b=2'/></entry></feed>",
@@ -232,7 +303,8 @@ mod tests {
         ] {
             let with_bom = format!("\u{feff}{}", text.trim_start_matches('\u{feff}'));
             let utf16: Vec<_> = with_bom.encode_utf16().flat_map(u16::to_le_bytes).collect();
-            for body in [text.as_bytes(), &gzip(text.as_bytes()), &utf16] {
+            let with_comment = [gzip(text.as_bytes()), b"\n<!-- cached -->".into()].concat();
+            for body in [text.as_bytes(), &with_comment, &utf16] {
                 assert_eq!(read(body), ["http://a.test/?a=1&b=2"], "{text}");
             }
         }

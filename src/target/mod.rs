@@ -39,7 +39,7 @@ pub struct Target {
 }
 
 /// What a typed URL may hold and a request line may not.
-const NOT_ON_THE_WIRE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
+pub const NOT_ON_THE_WIRE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
 
 impl Target {
     pub fn new(origin: Origin, sent: Option<&PathAndQuery>) -> Result<Self, BadTarget> {

@@ -7,11 +7,17 @@ use anyhow::{Context, Result, ensure};
 use base64::prelude::*;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose,
-    PublicKeyData,
+    PublicKeyData, SigningKey,
 };
-use rustls::pki_types::CertificateDer;
+use rustls::RootCertStore;
+use rustls::client::verify_server_cert_signed_by_trust_anchor;
+use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::server::ParsedCertificate;
+use x509_parser::prelude::{FromDer, Validity, X509Certificate};
 
+use super::intermediates::fields;
 use super::roots::{read_certificates, read_pem};
 use super::sha256_hex;
 use crate::config::Tls;
@@ -23,7 +29,7 @@ const CA_DAYS: u32 = 3650;
 pub struct Authority {
     /// The CA first, then any that it is signed by.
     pub chain: Vec<CertificateDer<'static>>,
-    pub(super) issuer: Issuer<'static, KeyPair>,
+    issuer: Issuer<'static, KeyPair>,
 }
 
 impl Authority {
@@ -43,12 +49,75 @@ impl Authority {
 
     fn read(certificate: &Path, key_file: &Path) -> Result<Self> {
         let chain = read_certificates(certificate)?;
-        let key = KeyPair::from_pem(&read_pem(key_file)?)
-            .with_context(|| format!("{} is not an unencrypted PEM key", key_file.display()))?;
+        let key = PrivateKeyDer::from_pem_slice(read_pem(key_file)?.as_bytes()).ok();
+        let key = key.and_then(|it| KeyPair::try_from(&it).ok()).with_context(|| {
+            format!(
+                "{} is not an unencrypted PEM key of RSA, P-256, P-384, P-521 or Ed25519",
+                key_file.display()
+            )
+        })?;
         let public_key = ParsedCertificate::try_from(&chain[0])?.subject_public_key_info();
         let is_pair = *public_key == key.subject_public_key_info();
         ensure!(is_pair, "{} is not the key of {}", key_file.display(), certificate.display());
-        Ok(Self { issuer: Issuer::from_ca_cert_der(&chain[0], key)?, chain })
+        let authority = Self { issuer: Issuer::from_ca_cert_der(&chain[0], key)?, chain };
+        authority.check().with_context(|| {
+            format!("no client would accept what {} signs", certificate.display())
+        })?;
+        Ok(authority)
+    }
+
+    /// Signs a trial certificate and verifies it, so that a fault shows now and not at each client.
+    fn check(&self) -> Result<()> {
+        let (_, ca) = X509Certificate::from_der(&self.chain[0])?;
+        let Validity { not_before, not_after } = ca.validity();
+        ensure!(ca.validity().is_valid(), "it is valid only from {not_before} to {not_after}");
+        ensure!(ca.is_ca(), "it is not a CA: it lacks basicConstraints=CA:TRUE");
+        ensure!(
+            ca.key_usage()?.is_none_or(|it| it.value.key_cert_sign()),
+            "its keyUsage lacks keyCertSign"
+        );
+        let leaf = self.sign(&params(vec!["trial.test".into()], 1)?, &KeyPair::generate()?)?;
+        let mut roots = RootCertStore::empty();
+        roots.add(self.chain[0].clone())?;
+        // It may well be limited to names other than the trial's.
+        roots.roots[0].name_constraints = None;
+        let algorithms = default_provider().signature_verification_algorithms.all;
+        Ok(verify_server_cert_signed_by_trust_anchor(
+            &(&leaf).try_into()?,
+            &roots,
+            &[],
+            UnixTime::now(),
+            algorithms,
+        )?)
+    }
+
+    /// rcgen keeps one value of each kind in a name, so an issuer such as `DC=com,DC=acme` comes
+    /// out wrong. Then the CA's own bytes are put in its place, and it is signed again.
+    pub(super) fn sign(
+        &self,
+        params: &CertificateParams,
+        key: &KeyPair,
+    ) -> Result<CertificateDer<'static>> {
+        /// Its place in the signed part, after the version, the serial number and the algorithm.
+        const ISSUER: usize = 3;
+        let leaf = params.signed_by(key, &self.issuer)?;
+        let (_, ca) = X509Certificate::from_der(&self.chain[0])?;
+        let parts: Vec<_> = fields(leaf.der()).collect();
+        let mut signed_fields: Vec<_> = fields(parts[0]).collect();
+        if signed_fields[ISSUER] == ca.subject().as_raw() {
+            return Ok(leaf.der().clone());
+        }
+        signed_fields[ISSUER] = ca.subject().as_raw();
+        let sequence = |fields: &[&[u8]]| {
+            yasna::construct_der(|out| {
+                out.write_sequence(|out| fields.iter().for_each(|it| out.next().write_der(it)))
+            })
+        };
+        let signed_part = sequence(&signed_fields);
+        let signature = self.issuer.key().sign(&signed_part)?;
+        let signature =
+            yasna::construct_der(|out| out.write_bitvec_bytes(&signature, signature.len() * 8));
+        Ok(sequence(&[&signed_part, parts[1], &signature]).into())
     }
 }
 

@@ -52,20 +52,20 @@ impl CertCache {
         Ok(Self { authority, key, signer, base, acceptors })
     }
 
-    pub fn acceptor(&self, host: &Host) -> Result<TlsAcceptor, Arc<rcgen::Error>> {
+    pub fn acceptor(&self, host: &Host) -> Result<TlsAcceptor, Arc<anyhow::Error>> {
         self.acceptors.try_get_with_by_ref(host, || self.issue(host.unbracketed()))
     }
 
-    fn issue(&self, name: &str) -> Result<TlsAcceptor, rcgen::Error> {
+    fn issue(&self, name: &str) -> Result<TlsAcceptor> {
         let mut params = authority::params(vec![name.into()], VALID_DAYS)?;
         let common_name = &name[..name.len().min(MAX_COMMON_NAME)];
         params.distinguished_name.push(DnType::CommonName, common_name);
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let leaf = params.signed_by(&self.key, &self.authority.issuer)?;
+        let leaf = self.authority.sign(&params, &self.key)?;
         // The CA is sent too, since Chromium looks for a trusted key only in what it receives.
-        let chain = std::iter::once(leaf.der()).chain(&self.authority.chain).cloned().collect();
+        let chain = std::iter::once(&leaf).chain(&self.authority.chain).cloned().collect();
         let mut config = self.base.clone();
         config.cert_resolver =
             Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, self.signer.clone())));

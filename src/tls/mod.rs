@@ -3,12 +3,15 @@
 mod authority;
 mod cert_cache;
 mod client_files;
+mod intermediates;
+mod legacy;
 mod origins;
 mod roots;
 
 pub use authority::{Authority, fingerprint};
 pub use cert_cache::CertCache;
 pub use client_files::ClientFiles;
+pub use intermediates::{MAX_MISSING, MissingIssuer};
 pub use origins::OriginTls;
 pub use roots::read_certificates;
 

@@ -12,10 +12,13 @@ use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_t
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, OtherError, RootCertStore,
+    SignatureScheme,
 };
 use tokio_rustls::TlsConnector;
 
+use super::intermediates::Intermediates;
+use super::legacy;
 use super::roots::{SYSTEM, read_certificates};
 use crate::config::Settings;
 use crate::target::Host;
@@ -25,14 +28,19 @@ const SESSIONS_KEPT: usize = 16_384;
 pub struct OriginTls {
     http1: TlsConnector,
     http2: TlsConnector,
+    pub intermediates: Arc<Intermediates>,
 }
 
 impl OriginTls {
     pub fn new(settings: Arc<Settings>) -> Result<Self> {
+        let intermediates = Arc::<Intermediates>::default();
         let mut config = ClientConfig::builder_with_provider(default_provider().into())
             .with_safe_default_protocol_versions()?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(Verifier::new(settings)?))
+            .with_custom_certificate_verifier(Arc::new(Verifier::new(
+                settings,
+                intermediates.clone(),
+            )?))
             .with_no_client_auth();
         config.resumption = Resumption::in_memory_sessions(SESSIONS_KEPT);
         let offering = |protocols: &[&[u8]]| {
@@ -40,7 +48,11 @@ impl OriginTls {
             config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
             TlsConnector::from(Arc::new(config))
         };
-        Ok(Self { http1: offering(&[b"http/1.1"]), http2: offering(&[b"h2", b"http/1.1"]) })
+        Ok(Self {
+            http1: offering(&[b"http/1.1"]),
+            http2: offering(&[b"h2", b"http/1.1"]),
+            intermediates,
+        })
     }
 
     pub fn connector(&self, offer_http2: bool) -> &TlsConnector {
@@ -71,11 +83,12 @@ struct Verifier {
     settings: Arc<Settings>,
     for_all: Anchors,
     by_trust_file: HashMap<PathBuf, Anchors>,
+    intermediates: Arc<Intermediates>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
 impl Verifier {
-    fn new(settings: Arc<Settings>) -> Result<Self> {
+    fn new(settings: Arc<Settings>, intermediates: Arc<Intermediates>) -> Result<Self> {
         let mut by_trust_file = HashMap::new();
         for site in settings.sites.iter().map(|site| site.get_ref()) {
             if let Some(path) = site.trust.as_ref().filter(|&it| !by_trust_file.contains_key(it)) {
@@ -87,7 +100,41 @@ impl Verifier {
         let algorithms = default_provider().signature_verification_algorithms;
         let for_all =
             Anchors::new(&SYSTEM, &settings.tls.extra_roots).context("tls.extra_roots")?;
-        Ok(Self { settings, for_all, by_trust_file, algorithms })
+        Ok(Self { settings, for_all, by_trust_file, intermediates, algorithms })
+    }
+
+    /// Returns whether it leads to the site's `own` anchors, and not to those for all.
+    fn verify_chain(
+        &self,
+        leaf: &CertificateDer,
+        sent: &[CertificateDer],
+        own: Option<&Anchors>,
+        now: UnixTime,
+    ) -> Result<bool, Error> {
+        let parsed = ParsedCertificate::try_from(leaf)?;
+        let verify = |chain: &[CertificateDer]| {
+            let against = |it: &Anchors| {
+                verify_server_cert_signed_by_trust_anchor(
+                    &parsed,
+                    &it.roots,
+                    chain,
+                    now,
+                    self.algorithms.all,
+                )
+            };
+            against(&self.for_all)
+                .map(|()| false)
+                .or_else(|error| own.map_or(Err(error), against).map(|()| true))
+        };
+        match verify(sent) {
+            Err(Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {}
+            verdict => return verdict,
+        }
+        let mut chain = sent.to_vec();
+        let missing = self.intermediates.complete(leaf, &mut chain);
+        verify(&chain).map_err(|error| {
+            missing.map_or(error, |it| CertificateError::Other(OtherError(Arc::new(it))).into())
+        })
     }
 
     fn for_site(&self, name: &ServerName<'_>) -> Option<&Anchors> {
@@ -105,21 +152,20 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let parsed = ParsedCertificate::try_from(leaf)?;
-        let algorithms = self.algorithms.all;
-        let against = |Anchors { roots, named }: &Anchors| {
-            match verify_server_cert_signed_by_trust_anchor(&parsed, roots, chain, now, algorithms)
-            {
-                // A self-signed certificate usually calls itself a CA, which webpki refuses in a
-                // leaf. It checks the dates first, so these errors mean that the dates are good.
-                Err(Error::InvalidCertificate(
-                    CertificateError::Other(_) | CertificateError::UnknownIssuer,
-                )) if named.contains(leaf) => Ok(()),
-                verdict => verdict,
-            }
-        };
-        against(&self.for_all).or_else(|error| self.for_site(name).map_or(Err(error), against))?;
-        verify_server_name(&parsed, name).map(|()| ServerCertVerified::assertion())
+        let own = self.for_site(name);
+        let is_pinned = own.into_iter().chain([&self.for_all]).any(|it| it.named.contains(leaf));
+        // A self-signed certificate often calls itself a CA, or is of version 1, and webpki refuses both.
+        let is_own = if is_pinned {
+            legacy::check_dates(leaf, now).map(|()| true)
+        } else {
+            self.verify_chain(leaf, chain, own, now)
+        }?;
+        if !(is_own && legacy::has_common_name(leaf, name)) {
+            let parsed =
+                ParsedCertificate::try_from(leaf).map_err(|_| CertificateError::NotValidForName)?;
+            verify_server_name(&parsed, name)?;
+        }
+        Ok(ServerCertVerified::assertion())
     }
 
     fn verify_tls12_signature(
@@ -128,7 +174,10 @@ impl ServerCertVerifier for Verifier {
         leaf: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, leaf, signed, &self.algorithms)
+        match ParsedCertificate::try_from(leaf) {
+            Ok(_) => verify_tls12_signature(message, leaf, signed, &self.algorithms),
+            Err(_) => legacy::verify_signature(message, leaf, signed, &self.algorithms),
+        }
     }
 
     fn verify_tls13_signature(
@@ -137,7 +186,10 @@ impl ServerCertVerifier for Verifier {
         leaf: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, leaf, signed, &self.algorithms)
+        match ParsedCertificate::try_from(leaf) {
+            Ok(_) => verify_tls13_signature(message, leaf, signed, &self.algorithms),
+            Err(_) => legacy::verify_signature(message, leaf, signed, &self.algorithms),
+        }
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

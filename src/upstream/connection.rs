@@ -156,7 +156,7 @@ impl UpstreamConnection {
     }
 
     pub fn matches_route(&self, route: &Route) -> bool {
-        self.key.route == route.key()
+        self.key.route == route.key() && (route.http2 || !self.is_shared())
     }
 
     /// Whether the site may close it at any moment, before it sees the next request.

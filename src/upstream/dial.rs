@@ -8,14 +8,12 @@ use tokio_socks::TargetAddr;
 
 use super::connection::{Opened, Peer};
 use super::error::Result;
-use super::proxies::Proxy;
-use super::{ErrorKind, Route, Stream, UpstreamConnection, UpstreamError, stream};
+use super::proxies::{MAX_PROXIES_TRIED, Proxy};
+use super::{ErrorKind, Pool, Route, Stream, UpstreamConnection, UpstreamError, stream};
 use crate::config::ProxyKind;
 use crate::target::{Origin, Scheme};
+use crate::tls::MAX_MISSING;
 use crate::util::text::format_duration;
-
-/// So that a large pool that is wholly down fails in a bounded time.
-const MAX_PROXIES_TRIED: usize = 8;
 
 impl Route {
     pub fn pick_proxy(&self) -> Option<&Arc<Proxy>> {
@@ -29,18 +27,45 @@ impl Route {
 
     pub(super) async fn dial(
         &self,
+        pool: &Arc<Pool>,
         origin: &Origin,
         proxy: Option<&Arc<Proxy>>,
     ) -> Result<UpstreamConnection> {
-        let is_secure = origin.scheme() == Scheme::Https;
-        let opened = self.open(origin, proxy, is_secure).await?;
-        if !is_secure {
-            return UpstreamConnection::new(self, origin, opened, None).await;
+        if origin.scheme() == Scheme::Http {
+            return UpstreamConnection::new(
+                self,
+                origin,
+                self.open(origin, proxy, false).await?,
+                None,
+            )
+            .await;
         }
-        let connector = self.network.tls.connector(self.http2);
-        let handshake = stream::secure(connector, origin.host(), opened.stream);
-        let (stream, tls) = self.in_time("finish a TLS handshake with", origin, handshake).await?;
-        UpstreamConnection::new(self, origin, Opened { stream, ..opened }, Some(tls)).await
+        stream::check_tls_name(origin.host())?;
+        // A handshake cannot wait for a fetch, so one that needs a certificate is made again.
+        for _ in 0..=MAX_MISSING {
+            let opened = self.open(origin, proxy, true).await?;
+            let connector = self.network.tls.connector(self.http2);
+            let handshake =
+                async { Ok(stream::secure(connector, origin.host(), opened.stream).await) };
+            match self.in_time("finish a TLS handshake with", origin, handshake).await? {
+                Ok((stream, tls)) => {
+                    return UpstreamConnection::new(
+                        self,
+                        origin,
+                        Opened { stream, ..opened },
+                        Some(tls),
+                    )
+                    .await;
+                }
+                Err(error) => match stream::missing_issuer(&error) {
+                    Some(url) => self.fetch_issuer(pool, url, proxy).await,
+                    None => return Err(stream::explain(origin.host(), &error)),
+                },
+            }
+        }
+        let message =
+            format!("the certificate chain of {} lacks too many certificates", origin.host());
+        Err(UpstreamError::new(ErrorKind::Certificate, message))
     }
 
     async fn in_time<T>(
@@ -99,7 +124,10 @@ impl Route {
         let is_socks = matches!(proxy.url.kind, ProxyKind::Socks5 | ProxyKind::Socks5h);
         let ends_at_proxy = !is_socks && !tunnel;
         let open = async {
-            let stream = self.connect_to_proxy(proxy).await.map_err(|error| proxy.down(error))?;
+            let stream = self.connect_to_proxy(proxy).await.map_err(|error| match error.kind {
+                ErrorKind::Overloaded => error,
+                _ => proxy.down(error),
+            })?;
             let target = match address {
                 _ if ends_at_proxy => return Ok(stream),
                 _ if !is_socks => return proxy.http_tunnel(stream, origin).await,
@@ -129,6 +157,7 @@ impl Route {
         if !matches!(url.kind, ProxyKind::Https) {
             return Ok(stream);
         }
-        Ok(stream::secure(self.network.tls.connector(false), &url.host, stream).await?.0)
+        let secured = stream::secure(self.network.tls.connector(false), &url.host, stream).await;
+        Ok(secured.map_err(|error| stream::explain(&url.host, &error))?.0)
     }
 }

@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use rustix::io::Errno;
+
 use crate::http::refusal::{Reason, Refusal};
 
 pub type Result<T> = std::result::Result<T, UpstreamError>;
@@ -16,6 +18,10 @@ pub enum ErrorKind {
     Denied,
     UnknownName,
     Certificate,
+    /// The site's TLS is of a kind that the gate does not speak.
+    Tls,
+    /// The gate has no file descriptor left.
+    Overloaded,
     Timeout,
     /// An upstream proxy could not be used, so another of its pool is worth trying.
     ProxyDown,
@@ -23,7 +29,7 @@ pub enum ErrorKind {
     ProxyRefused,
     /// An upstream proxy answered 407. Another of its pool is worth trying.
     ProxyAuth,
-    /// A reused connection broke before any answer, most likely because it was being closed.
+    /// Another connection may do: a reused one broke before any answer, or the site's HTTP/2 is broken.
     Stale,
     /// The client's own body broke off.
     Client,
@@ -46,6 +52,19 @@ impl UpstreamError {
         Self::new(ErrorKind::Other, message)
     }
 
+    /// Finds out by opening a file.
+    pub fn if_out_of_descriptors() -> Option<Self> {
+        let errno = Errno::from_io_error(&std::fs::File::open("/dev/null").err()?)?;
+        let message = "the gate has no file descriptor left for a connection";
+        matches!(errno, Errno::MFILE | Errno::NFILE)
+            .then(|| Self::new(ErrorKind::Overloaded, message))
+    }
+
+    /// Whether the gate itself stood in the way, so that the site is not to blame.
+    pub fn is_local(&self) -> bool {
+        self.is_guard() || self.kind == ErrorKind::Overloaded
+    }
+
     pub fn is_proxy_down(&self) -> bool {
         matches!(self.kind, ErrorKind::ProxyDown | ErrorKind::ProxyAuth)
     }
@@ -64,6 +83,12 @@ impl UpstreamError {
                  or as `trust` in the site's [[site]] entry."
             }
             ErrorKind::Denied => "The gate's operator can end that with `crawlgate deny --lift`.",
+            ErrorKind::Tls => {
+                "A client can reach it by its own TLS if the site has `pass_through`, but is then not judged or paced."
+            }
+            ErrorKind::Overloaded => {
+                "Send fewer requests at once, or raise the gate's limit on open files."
+            }
             ErrorKind::UnknownName => "Check the host's spelling.",
             ErrorKind::Timeout => {
                 "The limits are network.connect_timeout and network.read_timeout."
@@ -80,6 +105,7 @@ impl From<UpstreamError> for Refusal {
     fn from(error: UpstreamError) -> Self {
         let reason = match error.kind {
             ErrorKind::Private | ErrorKind::Loop => Reason::PrivateAddress,
+            ErrorKind::Overloaded => Reason::Overloaded,
             ErrorKind::Denied => Reason::SiteDenied,
             ErrorKind::Timeout => Reason::UpstreamTimeout,
             ErrorKind::Client => Reason::Abandoned,

@@ -52,8 +52,16 @@ impl Future for Exchange {
         };
         let response = answer.map_err(|error| connection.classify(&error, *idle))?;
         connection.stated_timeout = headers::seconds_in(response.headers(), KEEP_ALIVE, "timeout");
-        if let Some(error) = connection.forwarder().and_then(|proxy| proxy.own_answer(&response)) {
-            return Poll::Ready(Err(error));
+        if let Some(proxy) = &connection.peer.proxy {
+            proxy.recognise_vendor(response.headers());
+            // Inside a tunnel, any other mark may be that of the site's own CDN.
+            let is_in_tunnel = connection.forwarder().is_none();
+            let own = if is_in_tunnel {
+                proxy.vendor_answer(&response)
+            } else {
+                proxy.own_answer(&response)
+            };
+            own.map_or(Ok(()), Err)?;
         }
         let is_delimited = connection.is_shared()
             || response.body().size_hint().exact().is_some()
@@ -104,6 +112,9 @@ impl UpstreamConnection {
         if let Some(authorization) = self.forwarder().and_then(|it| it.authorization.as_ref()) {
             request.headers_mut().insert(PROXY_AUTHORIZATION, authorization.clone());
         }
+        if let Some(proxy) = &self.peer.proxy {
+            proxy.forbid_redirects(request.headers_mut());
+        }
         let came_as_http2 = request.version() == Version::HTTP_2;
         *request.version_mut() = if self.is_shared() { Version::HTTP_2 } else { Version::HTTP_11 };
         if self.is_shared() {
@@ -121,6 +132,9 @@ impl UpstreamConnection {
     fn classify(&self, error: &hyper::Error, idle: Option<Duration>) -> UpstreamError {
         let kind = if self.upload.as_ref().is_some_and(Activity::has_broken) {
             return UpstreamError::new(ErrorKind::Client, "the request's body broke off");
+        } else if self.is_shared() && needs_http1(error) {
+            self.network.http1_only.insert(self.key.origin.clone(), ());
+            ErrorKind::Stale
         } else if let Some(idle) = idle.filter(|_| !error.is_parse()) {
             self.network.idle_timeouts.observe(&self.key.origin, idle);
             ErrorKind::Stale
@@ -131,8 +145,23 @@ impl UpstreamConnection {
             Some(proxy) => format!("the upstream proxy {}", proxy.url),
             None => self.key.origin.authority().into(),
         };
-        UpstreamError::new(kind, format!("no usable answer from {peer}: {}", with_causes(error)))
+        let cause = with_causes(error);
+        UpstreamError::new(
+            kind,
+            match error.is_parse() {
+                true => format!("the answer from {peer} is not valid HTTP: {cause}"),
+                false => format!("no usable answer from {peer}: {cause}"),
+            },
+        )
     }
+}
+
+/// Whether the site asks for HTTP/1.1, or breaks HTTP/2's rules, as by sending `Connection` or `Upgrade`.
+fn needs_http1(error: &hyper::Error) -> bool {
+    let cause = std::error::Error::source(error).and_then(|it| it.downcast_ref::<h2::Error>());
+    cause
+        .and_then(h2::Error::reason)
+        .is_some_and(|it| matches!(it, h2::Reason::PROTOCOL_ERROR | h2::Reason::HTTP_1_1_REQUIRED))
 }
 
 /// HTTP/2 may split Cookie into several fields, and HTTP/1 may not (RFC 9113 8.2.3).

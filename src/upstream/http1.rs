@@ -1,7 +1,12 @@
 //! An HTTP/1 connection to a site or an upstream proxy.
 
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
 use hyper::client::conn::http1::{Builder, Connection, SendRequest};
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::{Stream, Upload};
 
@@ -11,7 +16,7 @@ pub const MAX_RESPONSE_HEADER_BYTES: u32 = 256 << 10;
 /// The parser is as lenient as real sites need.
 pub async fn handshake(
     stream: Stream,
-) -> hyper::Result<(SendRequest<Upload>, Connection<TokioIo<Stream>, Upload>)> {
+) -> hyper::Result<(SendRequest<Upload>, Connection<TokioIo<HalfClosable>, Upload>)> {
     Builder::new()
         // A request is mostly its head alone, for which a plain write is quicker.
         .writev(false)
@@ -22,6 +27,46 @@ pub async fn handshake(
         .ignore_invalid_headers_in_responses(true)
         .max_headers(MAX_RESPONSE_HEADERS)
         .max_header_size(MAX_RESPONSE_HEADER_BYTES as usize)
-        .handshake(TokioIo::new(stream))
+        .handshake(TokioIo::new(HalfClosable(stream)))
         .await
+}
+
+/// A site may answer an upload early, and close. hyper would stop at the failed write, and never
+/// read that answer. So such writes are dropped, and the reading side tells how the connection ended.
+pub struct HalfClosable(Stream);
+
+fn unless_closed<T>(written: io::Result<T>, otherwise: T) -> Poll<io::Result<T>> {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset};
+    Poll::Ready(match written {
+        Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => Ok(otherwise),
+        written => written,
+    })
+}
+
+impl AsyncRead for HalfClosable {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(cx, buf)
+    }
+}
+
+impl AsyncWrite for HalfClosable {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        unless_closed(ready!(Pin::new(&mut self.0).poll_write(cx, buf)), buf.len())
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        unless_closed(ready!(Pin::new(&mut self.0).poll_flush(cx)), ())
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(cx)
+    }
 }

@@ -63,7 +63,7 @@ impl Pool {
 
     /// Boxed, so that every request's future does not carry a handshake's worth of state.
     pub fn dial<'a>(
-        &'a self,
+        self: &'a Arc<Self>,
         route: &'a Route,
         origin: &'a Origin,
         proxy: Option<&'a Arc<Proxy>>,
@@ -71,7 +71,7 @@ impl Pool {
         Box::pin(async move {
             let url = proxy.map(|it| tracing::field::display(&it.url));
             tracing::debug!(proxy = url, "dialling {}", origin.authority());
-            let connection = Box::new(route.dial(origin, proxy).await?);
+            let connection = Box::new(route.dial(self, origin, proxy).await?);
             if let Some(shared) = connection.share() {
                 self.0.lock().keep(shared);
             }

@@ -1,11 +1,11 @@
 //! Pools of upstream proxies, and how to get through each kind.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use hyper::header::{HOST, HeaderValue, PROXY_AUTHORIZATION};
-use hyper::{Request, Response, StatusCode};
+use hyper::{HeaderMap, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio_socks::TargetAddr;
@@ -13,11 +13,13 @@ use tokio_socks::tcp::Socks5Stream;
 
 use super::error::Result;
 use super::{ErrorKind, Stream, Upload, UpstreamError, http1};
-use crate::config::ProxyUrl;
+use crate::config::{ProxyUrl, is_name_byte};
 use crate::http::headers;
-use crate::target::Origin;
+use crate::target::{Origin, with_parents};
 use crate::util::text::with_causes;
 
+/// So that a large pool that is wholly down fails in a bounded time.
+pub(super) const MAX_PROXIES_TRIED: usize = 8;
 /// How long a member that failed is skipped.
 const COOLDOWN: Duration = Duration::from_secs(30);
 
@@ -25,6 +27,18 @@ const COOLDOWN: Duration = Duration::from_secs(30);
 /// also arrive inside a tunnel.
 const VENDOR_MARKS: [(&str, &str); 3] =
     [("Zyte", "zyte-error-type"), ("Zyte", "x-crawlera-error"), ("Bright Data", "x-brd-err-code")];
+
+/// In a member's user name or password, this stands for the name of a crawler's session.
+const SESSION: &str = "{session}";
+const MAX_SESSION_BYTES: usize = 64;
+const MAX_SESSIONS: u64 = 10_000;
+
+/// A crawler's name and its session, from a proxy user name such as `prices-session-42`.
+pub fn split_session(user: &str) -> Option<(&str, &str)> {
+    let is_plain =
+        |it: &str| (1..=MAX_SESSION_BYTES).contains(&it.len()) && it.bytes().all(is_name_byte);
+    user.split_once("-session-").filter(|(_, session)| is_plain(session))
+}
 
 /// A number above zero that nothing else in this process has.
 pub(super) fn unique_id() -> u32 {
@@ -38,6 +52,10 @@ pub struct Proxies {
     pub(super) digest: u64,
     members: Vec<Arc<Proxy>>,
     next: AtomicUsize,
+    /// The pool as each session sees it. `None` in such a view, which keeps to its first member.
+    sessions: Option<moka::sync::Cache<String, Arc<Self>>>,
+    /// Whether a member's credentials need a session's name.
+    needs_session: bool,
     pub(super) wants_credentials: tokio::sync::OnceCell<bool>,
 }
 
@@ -46,6 +64,7 @@ pub struct Proxy {
     pub url: ProxyUrl,
     pub authorization: Option<HeaderValue>,
     failed_at: Mutex<Option<Instant>>,
+    is_zyte: AtomicBool,
 }
 
 impl Proxies {
@@ -55,6 +74,9 @@ impl Proxies {
             url: url.clone(),
             authorization: url.authorization(),
             failed_at: Mutex::default(),
+            is_zyte: with_parents(url.host.as_str())
+                .any(|it| matches!(it, "zyte.com" | "crawlera.com"))
+                .into(),
         };
         let members = urls.iter().map(member).map(Arc::new).collect();
         // Vendors choose the country by the user name or the password.
@@ -65,12 +87,55 @@ impl Proxies {
             digest,
             members,
             next: AtomicUsize::new(0),
+            sessions: Some(moka::sync::Cache::new(MAX_SESSIONS)),
+            needs_session: urls
+                .iter()
+                .flat_map(|it| &it.credentials)
+                .any(|(user, password)| user.contains(SESSION) || password.contains(SESSION)),
             wants_credentials: Default::default(),
         }
     }
 
+    /// The pool for one session, which keeps one exit. A crawler that names none has its own name
+    /// for one, if the credentials need it.
+    pub fn for_session(self: &Arc<Self>, session: Option<&str>, crawler: &str) -> Arc<Self> {
+        let (Some(sessions), Some(session)) =
+            (&self.sessions, session.or(self.needs_session.then_some(crawler)))
+        else {
+            return self.clone();
+        };
+        sessions.get_with_by_ref(session, || {
+            // Vendors read their options from the user name, so a crawler's name must not add any.
+            let name: String = session.chars().filter(char::is_ascii_alphanumeric).collect();
+            let with_name = |member: &Arc<Proxy>| {
+                let mut url = member.url.clone();
+                url.credentials = url.credentials.map(|(user, password)| {
+                    (user.replace(SESSION, &name), password.replace(SESSION, &name))
+                });
+                url
+            };
+            let first =
+                xxhash_rust::xxh3::xxh3_64(session.as_bytes()) as usize % self.members.len();
+            let members = self
+                .members
+                .iter()
+                .cycle()
+                .skip(first)
+                .take(self.members.len().min(MAX_PROXIES_TRIED));
+            let urls: Vec<_> = members.map(with_name).collect();
+            Self { digest: self.digest, sessions: None, ..Self::new(&urls) }.into()
+        })
+    }
+
     /// The next member that is not down, or just the next if all are.
     pub(super) fn pick(&self) -> &Arc<Proxy> {
+        if self.sessions.is_none() {
+            return self
+                .members
+                .iter()
+                .find(|member| !member.is_down())
+                .unwrap_or(&self.members[0]);
+        }
         let next = || &self.members[self.next.fetch_add(1, Ordering::Relaxed) % self.members.len()];
         let mut round = std::iter::repeat_with(next).take(self.members.len());
         round.find(|member| !member.is_down()).unwrap_or_else(next)
@@ -117,6 +182,39 @@ impl Proxy {
         }
     }
 
+    /// Zyte may be reached under another name, and shows itself in each answer.
+    pub(super) fn recognise_vendor(&self, answer: &HeaderMap) {
+        if answer.keys().any(|name| name.as_str().starts_with("zyte-")) {
+            self.is_zyte.store(true, Ordering::Relaxed);
+        }
+    }
+
+    /// A proxy that follows a redirect by itself fetches a page that the gate has not judged.
+    pub(super) fn forbid_redirects(&self, request: &mut HeaderMap) {
+        if self.is_zyte.load(Ordering::Relaxed) {
+            request.insert("zyte-disable-follow-redirect", HeaderValue::from_static("true"));
+        }
+    }
+
+    /// The failure that an answer stands for, if a commercial proxy has marked it as its own.
+    pub(super) fn vendor_answer<B>(&self, response: &Response<B>) -> Option<UpstreamError> {
+        let (status, fields) = (response.status(), response.headers());
+        if status.as_u16() < 400 {
+            return None;
+        }
+        let by_header = VENDOR_MARKS.iter().find_map(|&(vendor, name)| {
+            Some((vendor, fields.get(name)?.to_str().unwrap_or_default()))
+        });
+        let by_status = || {
+            let last = headers::list(fields, "proxy-status").last()?;
+            let is_own =
+                last.contains("error=") && last.trim_start_matches('"').starts_with("brd.");
+            is_own.then_some(("Bright Data", last))
+        };
+        let (vendor, detail) = by_header.or_else(by_status)?;
+        Some(self.refused(format!("{status}, as an error of {vendor}'s own ({detail:.200})")))
+    }
+
     /// The failure that an answer stands for, if it is marked as the proxy's own.
     pub fn own_answer<B>(&self, response: &Response<B>) -> Option<UpstreamError> {
         let status = response.status();
@@ -127,8 +225,8 @@ impl Proxy {
         if status.as_u16() < 400 {
             return None;
         }
-        if let Some((vendor, _)) = VENDOR_MARKS.iter().find(|(_, it)| headers.contains_key(*it)) {
-            return Some(self.refused(format!("{status}, as an error of {vendor}'s own")));
+        if let Some(error) = self.vendor_answer(response) {
+            return Some(error);
         }
         // Only the last member of Proxy-Status is this proxy's (RFC 9209 2).
         let last = headers::list(headers, "proxy-status").last().unwrap_or_default();

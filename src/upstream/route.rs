@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
 use foldhash::HashMap;
+use foldhash::fast::RandomState;
 use futures_util::future::BoxFuture;
 
 use super::dns::Dns;
@@ -17,6 +18,9 @@ use crate::target::{Host, Origin};
 use crate::tls::OriginTls;
 
 const MAX_CLIENT_PROXIES: u64 = 10_000;
+const MAX_ISSUER_FETCHES: u64 = 1000;
+const MAX_HTTP1_ONLY: u64 = 100_000;
+const RETRY_HTTP2_AFTER: Duration = Duration::from_hours(24);
 
 pub struct Network {
     id: u32,
@@ -25,6 +29,10 @@ pub struct Network {
     pub own: Arc<OwnAddresses>,
     pub denials: Arc<Denials>,
     pub(super) idle_timeouts: IdleTimeouts,
+    /// The origins whose HTTP/2 is broken.
+    pub(super) http1_only: Arc<moka::sync::Cache<Origin, (), RandomState>>,
+    /// A lock for each URL of a missing certificate.
+    pub(super) issuer_fetches: moka::sync::Cache<String, Arc<tokio::sync::Mutex<()>>>,
     dns: OnceLock<Dns>,
     proxies: HashMap<String, Arc<Proxies>>,
     /// By URL with credentials, so that connections to each are reused.
@@ -34,6 +42,12 @@ pub struct Network {
 impl Network {
     /// `old` is the network that this one replaces. What is not in the settings carries over.
     pub fn new(settings: Arc<Settings>, old: Option<&Self>) -> anyhow::Result<Self> {
+        let http1_only = || {
+            let builder = moka::sync::Cache::builder()
+                .max_capacity(MAX_HTTP1_ONLY)
+                .time_to_live(RETRY_HTTP2_AFTER);
+            builder.build_with_hasher(RandomState::default()).into()
+        };
         let pools = settings.upstreams.iter().map(|entry| entry.get_ref());
         Ok(Self {
             id: unique_id(),
@@ -41,6 +55,8 @@ impl Network {
             own: old.map(|it| it.own.clone()).unwrap_or_default(),
             denials: old.map(|it| it.denials.clone()).unwrap_or_default(),
             idle_timeouts: IdleTimeouts::default(),
+            http1_only: old.map_or_else(http1_only, |it| it.http1_only.clone()),
+            issuer_fetches: moka::sync::Cache::new(MAX_ISSUER_FETCHES),
             dns: OnceLock::new(),
             client_proxies: moka::sync::Cache::new(MAX_CLIENT_PROXIES),
             proxies: pools.map(|it| (it.name.clone(), Arc::new(Proxies::new(&it.urls)))).collect(),
@@ -63,6 +79,10 @@ impl Network {
         } else {
             &self.settings.network.allow_private
         }
+    }
+
+    pub fn may_use_http2(&self, origin: &Origin) -> bool {
+        !self.http1_only.contains_key(origin)
     }
 
     pub(super) fn read_timeout(&self) -> Duration {

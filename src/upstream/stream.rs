@@ -10,6 +10,8 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use rustls::CertificateError;
+use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -18,6 +20,7 @@ use tokio_rustls::client::TlsStream;
 use super::error::Result;
 use super::{ErrorKind, UpstreamError};
 use crate::target::Host;
+use crate::tls::MissingIssuer;
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
@@ -31,7 +34,10 @@ const TLS_READ_BUFFER: usize = 32 << 10;
 
 pub async fn connect(addresses: Vec<SocketAddr>) -> Result<(TcpStream, SocketAddr)> {
     let attempt = |address| async move {
-        let failed = |error| UpstreamError::other(format!("cannot connect to {address}: {error}"));
+        let failed = |error| {
+            let other = || UpstreamError::other(format!("cannot connect to {address}: {error}"));
+            UpstreamError::if_out_of_descriptors().unwrap_or_else(other)
+        };
         let stream = TcpStream::connect(address).await.map_err(failed)?;
         stream.set_nodelay(true).map(|()| (stream, address)).map_err(failed)
     };
@@ -58,30 +64,76 @@ pub struct TlsInfo {
     pub ended_abruptly: Arc<AtomicBool>,
 }
 
-pub async fn secure(tls: &TlsConnector, host: &Host, stream: Stream) -> Result<(Stream, TlsInfo)> {
-    let failed = |error: io::Error| match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        Some(rustls::Error::InvalidCertificate(why)) => {
+/// Browsers accept a label that starts or ends with a hyphen, and rustls does not.
+pub fn check_tls_name(host: &Host) -> Result<()> {
+    ServerName::try_from(host.unbracketed()).map(drop).map_err(|_| {
+        let message = format!(
+            "the gate cannot use TLS with {host}: a part of the name starts or ends with a hyphen"
+        );
+        UpstreamError::new(ErrorKind::Tls, message)
+    })
+}
+
+fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
+    error.get_ref()?.downcast_ref()
+}
+
+/// The URL of a certificate that may complete the chain which a handshake failed on.
+pub fn missing_issuer(error: &io::Error) -> Option<String> {
+    let rustls::Error::InvalidCertificate(CertificateError::Other(other)) = tls_error(error)?
+    else {
+        return None;
+    };
+    other.0.downcast_ref().map(|MissingIssuer(url)| url.clone())
+}
+
+pub fn explain(host: &Host, error: &io::Error) -> UpstreamError {
+    use rustls::AlertDescription::{HandshakeFailure, InsufficientSecurity, ProtocolVersion};
+    use rustls::Error::{AlertReceived, InvalidCertificate, InvalidMessage, PeerIncompatible};
+    let failed = format!("the TLS handshake with {host} failed");
+    match tls_error(error) {
+        Some(InvalidCertificate(why)) => {
             let message = format!("the certificate of {host} is not trusted: {}", in_words(why));
             UpstreamError::new(ErrorKind::Certificate, message)
         }
-        _ => UpstreamError::other(format!("the TLS handshake with {host} failed: {error}")),
-    };
-    let name = host.unbracketed().to_owned().try_into();
-    let name = name.map_err(|error| UpstreamError::new(ErrorKind::Certificate, error))?;
+        Some(
+            AlertReceived(HandshakeFailure | InsufficientSecurity | ProtocolVersion)
+            | PeerIncompatible(_),
+        ) => {
+            let message = format!(
+                "{failed} ({error}). Most often the site has only old versions or ciphers, or no certificate for this name. \
+                 The gate needs TLS 1.3, or TLS 1.2 with ECDHE and GCM or ChaCha20"
+            );
+            UpstreamError::new(ErrorKind::Tls, message)
+        }
+        Some(InvalidMessage(_)) => {
+            UpstreamError::other(format!("{failed}: it answered with something that is not TLS"))
+        }
+        _ => UpstreamError::other(format!("{failed}: {error}")),
+    }
+}
+
+pub async fn secure(
+    tls: &TlsConnector,
+    host: &Host,
+    stream: Stream,
+) -> io::Result<(Stream, TlsInfo)> {
+    let name = host.unbracketed().to_owned().try_into().map_err(io::Error::other)?;
     let stream = BufReader::with_capacity(TLS_READ_BUFFER, stream);
-    let stream = tls.connect(name, stream).await.map_err(failed)?;
+    let stream = tls.connect(name, stream).await?;
     let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
     let ended_abruptly = Arc::<AtomicBool>::default();
     Ok((Box::new(AbruptEnd(stream, ended_abruptly.clone())), TlsInfo { http2, ended_abruptly }))
 }
 
-fn in_words(error: &rustls::CertificateError) -> String {
+fn in_words(error: &CertificateError) -> String {
     // rustls has no variant for the first of these, and no readable message for the second.
     match error.to_string() {
         text if text.contains("CaUsedAsEndEntity") => "it is self-signed".into(),
         text if text.contains("UnknownIssuer") => {
             "it is self-signed, or its issuer is unknown".into()
         }
+        text if text.contains("UnsupportedCertVersion") => "it is of X.509 version 1".into(),
         text => text,
     }
 }

@@ -9,6 +9,7 @@ mod capture;
 mod clock;
 mod recipes;
 mod scrapy;
+mod system;
 mod tools;
 mod upstreams;
 mod waiting;

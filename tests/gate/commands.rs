@@ -67,7 +67,7 @@ fn check_reads_a_list_however_it_was_saved_and_goes_on_past_a_bad_line() {
         check(&sloppy.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()).out,
         clean.out
     );
-    let bad = check(b"a.test/b\nhttp://a.test/b\n");
+    let bad = check(b"ftp://a.test/b\nhttp://a.test/b\n");
     assert_eq!((bad.code, bad.json_lines().len()), (Some(2), 2));
     assert!(bad.out.contains("must start with http://"));
     assert!(!home.path("state").exists(), "no gate is needed");
@@ -181,4 +181,15 @@ fn bash_completes_commands_and_flags() {
         ["re", "log --de", "log --st", "on"].map(offered),
         ["report resume\n", "--denied\n", "--state-dir\n", "\n"]
     );
+}
+
+#[test]
+fn check_assumes_https_and_resume_names_an_unknown_host() {
+    let (home, site) =
+        (Home::new(""), Site::with_robots("https", "User-agent: *\nDisallow: /cart"));
+    let url = site.url("/cart");
+    let checked = home.run(&["check", &url["https://".len()..]]);
+    assert_eq!((checked.code, checked.out.contains(&url)), (Some(1), true), "{checked:?}");
+    assert!(home.run(&["resume", "site.test"]).success().out.contains("was not paused"));
+    assert!(home.run(&["resume", "stie.test"]).success().out.contains("stie.test is unknown"));
 }

@@ -8,17 +8,17 @@ use crate::running::Run;
 use crate::support::*;
 
 /// A proxy that relays every host, for one user.
-fn exit() -> Gate {
+pub fn exit() -> Gate {
     Gate::start(
         "crawler = [{ name = 'user', password = 'secret' }]\nsite = [{ hosts = ['*'], pass_through = true }]",
     )
 }
 
-fn url_of(exit: &Gate) -> String {
+pub fn url_of(exit: &Gate) -> String {
     format!("http://user:secret@{}", exit.address)
 }
 
-fn through(urls: &[String], more: &str) -> Gate {
+pub fn through(urls: &[String], more: &str) -> Gate {
     Gate::start(&format!(
         "{more}\nsite = [{{ hosts = ['*'], upstream = 'out' }}]\nupstream = [{{ name = 'out', urls = {urls:?} }}]"
     ))

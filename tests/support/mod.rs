@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 pub use client::{Client, trusting};
 pub use clock::FakeClock;
 pub use crowd::{gaps, while_crawling};
-pub use dns::name_server;
+pub use dns::{asks_for_ipv4, dns_answer, name_server};
 pub use gate::{Gate, Home, Ran};
 pub use pace::{assert_arrivals, assert_gaps, assert_paced};
 pub use redis::{Redis, free_port};
