@@ -57,9 +57,11 @@ impl<T> ExplainBadUrl<T> {
         let target = client.target(&head);
         context.set_url(target.map_or_else(|_| client.tunnel_url(), |it| it.masked()));
         _ = context.identify(&HeaderMap::new());
-        let cause = match sent
-            .iter()
-            .find(|byte| b"\"<>` ".contains(byte) || byte.is_ascii_control())
+        // A quote is at fault only in a query, so any other cause comes first.
+        let raw = sent.iter().find(|byte| b"<>` ".contains(byte) || byte.is_ascii_control());
+        let cause = match raw
+            .or(str::from_utf8(sent).is_ok().then_some(&b'"'))
+            .filter(|it| sent.contains(it))
         {
             Some(&byte) => format!(
                 "the URL holds a raw {:?}, which must be written as %{byte:02X}",

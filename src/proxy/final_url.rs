@@ -35,6 +35,8 @@ pub async fn check(
     if end == *target {
         return Ok(());
     }
+    // The proxy has done with the site, and judging may need the very slot that this request holds.
+    context.permit = None;
     let explain = |refusal: Refusal| {
         let cause = format!(
             "the upstream proxy followed a redirect to {}: {}",

@@ -125,14 +125,20 @@ impl ResponseBody {
                 Either::Left(download) => download.frame().await,
                 Either::Right(other) => other.frame().await,
             };
-            match next.transpose()?.map(Frame::into_data) {
-                Some(Ok(data)) => start.extend_from_slice(&data),
-                Some(Err(trailers)) => {
-                    let stream = futures_util::stream::iter([Ok(trailers)]);
-                    break Some(Either::Right(StreamBody::new(stream).boxed_unsync()));
+            let last = match next.map(|frame| frame.map(Frame::into_data)) {
+                Some(Ok(Ok(data))) => {
+                    start.extend_from_slice(&data);
+                    continue;
                 }
+                Some(Ok(Err(trailers))) => Ok(trailers),
+                Some(Err(failure)) if start.is_empty() => return Err(failure),
+                // What has come is delivered, and then the cut.
+                Some(Err(failure)) => Err(failure),
                 None => break None,
-            }
+            };
+            break Some(Either::Right(
+                StreamBody::new(futures_util::stream::iter([last])).boxed_unsync(),
+            ));
         };
         self.text = start.into();
         Ok(self.text.clone())

@@ -92,7 +92,8 @@ impl<'a> Sitemap<'a> {
         let mut start = Vec::new();
         text.by_ref().take(MAX_BEFORE_ROOT).read_to_end(&mut start)?;
         ensure!(!start.is_empty(), "it is empty");
-        let roots = ["<urlset", "<sitemapindex", "<rss", "<feed"].map(str::as_bytes);
+        let roots =
+            ["<urlset", "<sitemapindex", "<rss ", "<rss>", "<feed ", "<feed>"].map(str::as_bytes);
         let root = roots.iter().find_map(|root| memchr::memmem::find(&start, root));
         start.drain(..root.unwrap_or(0));
         let is_xml = start.starts_with(b"<");
@@ -156,25 +157,29 @@ fn is_url(text: &str) -> bool {
 }
 
 impl Element {
-    /// `parent` is `None` for the root.
-    fn of(tag: &BytesStart, parent: Option<Self>) -> Result<Self> {
+    /// `open` holds the elements that it is in, from the root down.
+    fn of(tag: &BytesStart, open: &[Self]) -> Result<Self> {
         let name = tag.local_name();
         let is = |names: &[&str]| names.iter().any(|it| it.eq_ignore_ascii_case(name.as_ref()));
-        Ok(match parent {
+        Ok(match open.last() {
             _ if is(&["urlset", "sitemapindex"]) => Self::List(is(&["sitemapindex"])),
             _ if is(&["rss", "feed", "rdf"]) => Self::Other,
             None => bail!("it is not a sitemap: it starts with <{:.40}>", name.as_ref()),
             Some(Self::List(true)) if is(&["url"]) => Self::Sitemap,
             // In a feed, a `url` is that of its logo.
-            _ if is(&["url"]) && parent != Some(Self::Other) => Self::Page,
+            _ if is(&["url"]) && open.iter().any(|it| matches!(it, Self::List(_))) => Self::Page,
             _ if is(&["item", "entry"]) => Self::Page,
             _ if is(&["sitemap"]) => Self::Sitemap,
             // An image's `loc` is in an element of its own.
             Some(Self::Page | Self::Sitemap) if is(&["loc", "link"]) => Self::Address,
             Some(Self::List(_)) if is(&["loc"]) => Self::Address,
-            Some(Self::Page) if is(&["guid"]) => match tag.try_get_attribute("isPermaLink")? {
-                Some(it) if it.value.eq_ignore_ascii_case("false") => Self::Other,
-                _ => Self::Permalink,
+            Some(Self::Page) if is(&["guid"]) => match tag.try_get_attribute("isPermaLink") {
+                Ok(flag)
+                    if flag.as_ref().is_none_or(|it| !it.value.eq_ignore_ascii_case("false")) =>
+                {
+                    Self::Permalink
+                }
+                _ => Self::Other,
             },
             _ => Self::Other,
         })
@@ -206,7 +211,7 @@ impl Xml<'_> {
                 }
                 Event::Start(tag) => {
                     ensure!(self.open.len() < MAX_DEPTH, "its elements nest too deeply");
-                    let element = Element::of(&tag, parent)?;
+                    let element = Element::of(&tag, &self.open)?;
                     if matches!(element, Element::Page | Element::Sitemap) {
                         (self.has_address, self.fallback) = (false, None);
                     }
@@ -294,6 +299,8 @@ mod tests {
             "oops<rss><channel><image><url>http://no</url></image><item><guid>http://a.test/?a=1&amp;b=2</guid></item></channel></rss>",
             "<rss><item><guid>http://no</guid><link>http://a.test/?a=1&amp;b=2</link></item><item><guid isPermaLink='false'>http://no</guid></item></rss>",
             "<URLSET><URL><LOC>http://a.test/?a&equals;1&amp;b=2</LOC></URL></URLSET>",
+            "<urlset><br><url><loc>http://a.test/?a=1&amp;b=2</loc></url></br></urlset>",
+            "<rdf:RDF><feedburner:info/><item><guid isPermaLink=false>1</guid><link>http://a.test/?a=1&amp;b=2</link></item></rdf:RDF>",
             "<urlset><loc>http://a.test/?a=1&amp;b=2</loc></urlset>",
             "<urlset><url> http://a.test/?a=1&amp;b=2 </url></urlset>",
             "# list\rhttp://a.test/?a=1&b=2\r",

@@ -2,10 +2,8 @@
 //!
 //! None is trusted for being here. Each only helps to find a path to a trusted root.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use moka::Expiry;
 use moka::sync::Cache;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -15,61 +13,69 @@ use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509Certificat
 
 /// How many certificates one chain may lack.
 pub const MAX_MISSING: usize = 3;
+/// As in webpki.
+const MAX_CHAIN: usize = 6;
 const MAX_BYTES_KEPT: u64 = 8 << 20;
 const MAX_IN_ONE_FILE: usize = 8;
 const KEPT_FOR: Duration = Duration::from_hours(24);
-const RETRY_AFTER: Duration = Duration::from_mins(1);
 
-type Certificates = Arc<[CertificateDer<'static>]>;
-
-/// By URL. A failed fetch leaves an empty list.
+/// By URL.
 #[derive(Debug)]
-pub struct Intermediates(Cache<String, Certificates>);
+pub struct Intermediates(Cache<String, Vec<CertificateDer<'static>>>);
 
-/// The verifier's error when a fetch from this URL may complete the chain.
-#[derive(Debug, thiserror::Error)]
+/// The verifier's error when a fetch may complete the chain.
+#[derive(Debug, Clone, thiserror::Error)]
 #[error("its chain lacks a certificate")]
-pub struct MissingIssuer(pub String);
-
-struct Lifetimes;
-
-impl Expiry<String, Certificates> for Lifetimes {
-    fn expire_after_create(
-        &self,
-        _: &String,
-        found: &Certificates,
-        _: Instant,
-    ) -> Option<Duration> {
-        Some(if found.is_empty() { RETRY_AFTER } else { KEPT_FOR })
-    }
+pub struct MissingIssuer {
+    pub url: String,
+    child: CertificateDer<'static>,
 }
 
 impl Default for Intermediates {
     fn default() -> Self {
-        let weigh = |url: &String, found: &Certificates| {
+        let weigh = |url: &String, found: &Vec<CertificateDer>| {
             (url.len() + found.iter().map(|it| it.len()).sum::<usize>()) as u32
         };
         Self(
             Cache::builder()
                 .max_capacity(MAX_BYTES_KEPT)
                 .weigher(weigh)
-                .expire_after(Lifetimes)
+                .time_to_live(KEPT_FOR)
                 .build(),
         )
     }
 }
 
+fn parse<'a>(certificate: &'a CertificateDer) -> Option<X509Certificate<'a>> {
+    Some(X509Certificate::from_der(certificate).ok()?.1)
+}
+
+impl MissingIssuer {
+    /// The signature is checked, so that one wrong answer cannot stand in for the right one.
+    fn is(&self, candidate: &CertificateDer) -> bool {
+        parse(&self.child).zip(parse(candidate)).is_some_and(|(child, candidate)| {
+            child.issuer() == candidate.subject()
+                && child.verify_signature(Some(candidate.public_key())).is_ok()
+        })
+    }
+}
+
 impl Intermediates {
-    pub fn has(&self, url: &str) -> bool {
-        self.0.contains_key(url)
+    pub fn find(&self, missing: &MissingIssuer) -> Option<CertificateDer<'static>> {
+        self.0.get(&missing.url)?.into_iter().find(|it| missing.is(it))
     }
 
-    /// `file` is DER, PEM or PKCS #7. Anything else counts as a failed fetch.
-    pub fn add(&self, url: String, file: &[u8]) {
+    /// `file` is DER, PEM or PKCS #7. False if it does not hold the missing certificate.
+    pub fn add(&self, missing: &MissingIssuer, file: &[u8]) -> bool {
         let from_pem = CertificateDer::pem_slice_iter(file).flatten();
         let from_der = [file].into_iter().chain(in_pkcs7(file)).map(|it| it.to_vec().into());
-        let found = from_pem.chain(from_der).filter(|it| X509Certificate::from_der(it).is_ok());
-        self.0.insert(url, found.take(MAX_IN_ONE_FILE).collect());
+        let found = from_pem.chain(from_der).filter(|it| parse(it).is_some());
+        let found: Vec<_> = found.take(MAX_IN_ONE_FILE).collect();
+        let is_there = found.iter().any(|it| missing.is(it));
+        if is_there {
+            self.0.insert(missing.url.clone(), found);
+        }
+        is_there
     }
 
     /// Adds to `chain` the issuers that have been fetched, going up from `leaf`. Returns the first that has not.
@@ -79,20 +85,22 @@ impl Intermediates {
         chain: &mut Vec<CertificateDer<'a>>,
     ) -> Option<MissingIssuer> {
         let mut current = leaf.clone();
-        let mut fetches = 0;
-        // Certificates can name each other in a ring.
-        for _ in 0..chain.len() + MAX_MISSING {
-            let (_, parsed) = X509Certificate::from_der(&current).ok()?;
-            let is_issuer = |it: &&CertificateDer| {
-                X509Certificate::from_der(it).is_ok_and(|(_, it)| it.subject() == parsed.issuer())
+        for _ in 0..MAX_CHAIN {
+            let parsed = parse(&current).filter(|it| it.subject() != it.issuer())?;
+            let is_issuer =
+                |it: &&CertificateDer| parse(it).is_some_and(|it| it.subject() == parsed.issuer());
+            current = match chain.iter().find(is_issuer) {
+                Some(sent) => sent.clone(),
+                None => {
+                    let missing = MissingIssuer {
+                        url: issuer_url(&parsed)?.into(),
+                        child: current.clone().into_owned(),
+                    };
+                    let Some(fetched) = self.find(&missing) else { return Some(missing) };
+                    chain.push(fetched.clone());
+                    fetched
+                }
             };
-            if !chain.iter().any(|it| is_issuer(&it)) && fetches < MAX_MISSING {
-                let url = issuer_url(&parsed)?;
-                let Some(fetched) = self.0.get(url) else { return Some(MissingIssuer(url.into())) };
-                chain.extend(fetched.iter().cloned());
-                fetches += 1;
-            }
-            current = chain.iter().find(is_issuer)?.clone();
         }
         None
     }

@@ -103,14 +103,14 @@ impl Verifier {
         Ok(Self { settings, for_all, by_trust_file, intermediates, algorithms })
     }
 
-    /// Returns whether it leads to the site's `own` anchors, and not to those for all.
+    /// `own` is the site's `trust`.
     fn verify_chain(
         &self,
         leaf: &CertificateDer,
         sent: &[CertificateDer],
         own: Option<&Anchors>,
         now: UnixTime,
-    ) -> Result<bool, Error> {
+    ) -> Result<(), Error> {
         let parsed = ParsedCertificate::try_from(leaf)?;
         let verify = |chain: &[CertificateDer]| {
             let against = |it: &Anchors| {
@@ -122,19 +122,22 @@ impl Verifier {
                     self.algorithms.all,
                 )
             };
-            against(&self.for_all)
-                .map(|()| false)
-                .or_else(|error| own.map_or(Err(error), against).map(|()| true))
+            against(&self.for_all).or_else(|error| own.map_or(Err(error), against))
         };
-        match verify(sent) {
-            Err(Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {}
-            verdict => return verdict,
-        }
-        let mut chain = sent.to_vec();
+        let Err(error) = verify(sent) else { return Ok(()) };
+        // An intermediate that has expired, or cannot be read, is as good as missing.
+        let is_usable = |it: &&CertificateDer| {
+            ParsedCertificate::try_from(*it).is_ok() && legacy::check_dates(it, now).is_ok()
+        };
+        let mut chain: Vec<_> = sent.iter().filter(is_usable).cloned().collect();
         let missing = self.intermediates.complete(leaf, &mut chain);
-        verify(&chain).map_err(|error| {
-            missing.map_or(error, |it| CertificateError::Other(OtherError(Arc::new(it))).into())
-        })
+        match (verify(&chain), missing) {
+            (Ok(()), _) => Ok(()),
+            (Err(Error::InvalidCertificate(CertificateError::UnknownIssuer)), Some(missing)) => {
+                Err(CertificateError::Other(OtherError(Arc::new(missing))).into())
+            }
+            _ => Err(error),
+        }
     }
 
     fn for_site(&self, name: &ServerName<'_>) -> Option<&Anchors> {
@@ -155,12 +158,12 @@ impl ServerCertVerifier for Verifier {
         let own = self.for_site(name);
         let is_pinned = own.into_iter().chain([&self.for_all]).any(|it| it.named.contains(leaf));
         // A self-signed certificate often calls itself a CA, or is of version 1, and webpki refuses both.
-        let is_own = if is_pinned {
-            legacy::check_dates(leaf, now).map(|()| true)
-        } else {
-            self.verify_chain(leaf, chain, own, now)
-        }?;
-        if !(is_own && legacy::has_common_name(leaf, name)) {
+        match is_pinned {
+            true => legacy::check_dates(leaf, now)?,
+            false => self.verify_chain(leaf, chain, own, now)?,
+        }
+        // Not under a CA, whose name constraints do not cover a common name.
+        if !(is_pinned && legacy::has_common_name(leaf, name)) {
             let parsed =
                 ParsedCertificate::try_from(leaf).map_err(|_| CertificateError::NotValidForName)?;
             verify_server_name(&parsed, name)?;

@@ -13,7 +13,7 @@ use super::{ErrorKind, Pool, Route, Stream, UpstreamConnection, UpstreamError, s
 use crate::config::ProxyKind;
 use crate::target::{Origin, Scheme};
 use crate::tls::MAX_MISSING;
-use crate::util::text::format_duration;
+use crate::util::text::{format_duration, printable};
 
 impl Route {
     pub fn pick_proxy(&self) -> Option<&Arc<Proxy>> {
@@ -58,7 +58,12 @@ impl Route {
                     .await;
                 }
                 Err(error) => match stream::missing_issuer(&error) {
-                    Some(url) => self.fetch_issuer(pool, url, proxy).await,
+                    Some(missing) => self.fetch_issuer(pool, missing, proxy).await.map_err(|error| {
+                        let (host, url) = (origin.host(), printable(&missing.url));
+                        let message = format!("the chain of {host} lacks its issuer's certificate, and that cannot be had from {url}: {error}");
+                        let kind = if error.kind == ErrorKind::Overloaded { error.kind } else { ErrorKind::Certificate };
+                        UpstreamError::new(kind, message)
+                    })?,
                     None => return Err(stream::explain(origin.host(), &error)),
                 },
             }

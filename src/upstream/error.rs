@@ -20,7 +20,7 @@ pub enum ErrorKind {
     Certificate,
     /// The site's TLS is of a kind that the gate does not speak.
     Tls,
-    /// The gate has no file descriptor left.
+    /// The gate has no file descriptor, or no thread for a look-up, left.
     Overloaded,
     Timeout,
     /// An upstream proxy could not be used, so another of its pool is worth trying.

@@ -53,7 +53,7 @@ impl Future for Exchange {
         let response = answer.map_err(|error| connection.classify(&error, *idle))?;
         connection.stated_timeout = headers::seconds_in(response.headers(), KEEP_ALIVE, "timeout");
         if let Some(proxy) = &connection.peer.proxy {
-            proxy.recognise_vendor(response.headers());
+            proxy.recognise_vendor(&connection.key.origin, response.headers());
             // Inside a tunnel, any other mark may be that of the site's own CDN.
             let is_in_tunnel = connection.forwarder().is_none();
             let own = if is_in_tunnel {
@@ -113,7 +113,7 @@ impl UpstreamConnection {
             request.headers_mut().insert(PROXY_AUTHORIZATION, authorization.clone());
         }
         if let Some(proxy) = &self.peer.proxy {
-            proxy.forbid_redirects(request.headers_mut());
+            proxy.forbid_redirects(&target.origin, request.headers_mut());
         }
         let came_as_http2 = request.version() == Version::HTTP_2;
         *request.version_mut() = if self.is_shared() { Version::HTTP_2 } else { Version::HTTP_11 };
@@ -159,9 +159,12 @@ impl UpstreamConnection {
 /// Whether the site asks for HTTP/1.1, or breaks HTTP/2's rules, as by sending `Connection` or `Upgrade`.
 fn needs_http1(error: &hyper::Error) -> bool {
     let cause = std::error::Error::source(error).and_then(|it| it.downcast_ref::<h2::Error>());
-    cause
-        .and_then(h2::Error::reason)
-        .is_some_and(|it| matches!(it, h2::Reason::PROTOCOL_ERROR | h2::Reason::HTTP_1_1_REQUIRED))
+    cause.and_then(h2::Error::reason).is_some_and(|it| {
+        matches!(
+            it,
+            h2::Reason::PROTOCOL_ERROR | h2::Reason::INTERNAL_ERROR | h2::Reason::HTTP_1_1_REQUIRED
+        )
+    })
 }
 
 /// HTTP/2 may split Cookie into several fields, and HTTP/1 may not (RFC 9113 8.2.3).

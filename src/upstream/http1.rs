@@ -1,6 +1,7 @@
 //! An HTTP/1 connection to a site or an upstream proxy.
 
 use std::io;
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -27,20 +28,28 @@ pub async fn handshake(
         .ignore_invalid_headers_in_responses(true)
         .max_headers(MAX_RESPONSE_HEADERS)
         .max_header_size(MAX_RESPONSE_HEADER_BYTES as usize)
-        .handshake(TokioIo::new(HalfClosable(stream)))
+        .handshake(TokioIo::new(HalfClosable { stream, was_reset: false }))
         .await
 }
 
 /// A site may answer an upload early, and close. hyper would stop at the failed write, and never
 /// read that answer. So such writes are dropped, and the reading side tells how the connection ended.
-pub struct HalfClosable(Stream);
+pub struct HalfClosable {
+    stream: Stream,
+    /// The system reports a reset only once, and the reading side must not take it for a clean end.
+    was_reset: bool,
+}
 
-fn unless_closed<T>(written: io::Result<T>, otherwise: T) -> Poll<io::Result<T>> {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset};
-    Poll::Ready(match written {
-        Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => Ok(otherwise),
-        written => written,
-    })
+impl HalfClosable {
+    fn unless_closed<T>(&mut self, written: io::Result<T>, otherwise: T) -> Poll<io::Result<T>> {
+        let kind = written.as_ref().err().map(io::Error::kind);
+        self.was_reset |= kind == Some(ConnectionReset);
+        Poll::Ready(if matches!(kind, Some(BrokenPipe | ConnectionReset)) {
+            Ok(otherwise)
+        } else {
+            written
+        })
+    }
 }
 
 impl AsyncRead for HalfClosable {
@@ -49,7 +58,10 @@ impl AsyncRead for HalfClosable {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(cx, buf)
+        let before = buf.filled().len();
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        let is_cut = self.was_reset && buf.filled().len() == before;
+        Poll::Ready(if is_cut { Err(ConnectionReset.into()) } else { Ok(()) })
     }
 }
 
@@ -59,14 +71,16 @@ impl AsyncWrite for HalfClosable {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        unless_closed(ready!(Pin::new(&mut self.0).poll_write(cx, buf)), buf.len())
+        let written = ready!(Pin::new(&mut self.stream).poll_write(cx, buf));
+        self.unless_closed(written, buf.len())
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        unless_closed(ready!(Pin::new(&mut self.0).poll_flush(cx)), ())
+        let flushed = ready!(Pin::new(&mut self.stream).poll_flush(cx));
+        self.unless_closed(flushed, ())
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(cx)
+        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }

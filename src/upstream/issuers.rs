@@ -1,6 +1,7 @@
 //! Fetches a certificate that a site has left out of its chain, from the address that the chain gives.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use hyper::Request;
@@ -9,40 +10,51 @@ use tokio::time::timeout;
 
 use super::error::Result;
 use super::proxies::Proxy;
-use super::{Pool, Route, Upload, UpstreamError, read_decoded};
+use super::{ErrorKind, Pool, Route, Upload, UpstreamError, read_decoded};
 use crate::target::{Scheme, Target};
+use crate::tls::MissingIssuer;
 use crate::util::text::printable;
 
 const MAX_BYTES: usize = 64 << 10;
 const MAX_REDIRECTS: usize = 3;
+const RETRY_AFTER: Duration = Duration::from_mins(1);
+
+/// Locked while one URL is fetched by one route. It holds the last failure, and its time.
+pub(super) type IssuerFetch = Arc<tokio::sync::Mutex<Option<(Instant, UpstreamError)>>>;
 
 impl Route {
     /// The address is a stranger's choice, so it goes the same way, and past the same guard, as the site itself.
     pub(super) async fn fetch_issuer(
         &self,
         pool: &Arc<Pool>,
-        url: String,
+        missing: &MissingIssuer,
         proxy: Option<&Arc<Proxy>>,
-    ) {
-        let intermediates = &self.network.tls.intermediates;
-        let _one_at_a_time =
-            self.network.issuer_fetches.get_with_by_ref(&url, Arc::default).lock_owned().await;
-        if intermediates.has(&url) {
-            return;
+    ) -> Result<()> {
+        let (intermediates, url) = (&self.network.tls.intermediates, &missing.url);
+        let fetch = self.network.issuer_fetches.get_with((self.key(), url.clone()), Arc::default);
+        let mut last_failure = fetch.lock().await;
+        if intermediates.find(missing).is_some() {
+            return Ok(());
+        }
+        if let Some((_, error)) = last_failure.as_ref().filter(|(at, _)| at.elapsed() < RETRY_AFTER)
+        {
+            return Err(error.clone());
         }
         let fetched =
-            timeout(self.network.settings.network.connect_timeout.0, self.get(pool, &url, proxy))
+            timeout(self.network.settings.network.connect_timeout.0, self.get(pool, url, proxy))
                 .await;
-        let fetched =
+        let file =
             fetched.unwrap_or_else(|_| Err(UpstreamError::other("it did not arrive in time")));
-        let place = printable(&url);
-        match &fetched {
-            Ok(_) => tracing::info!("fetched {place}, which a site's certificate chain lacks"),
-            Err(error) => tracing::warn!(
-                "cannot fetch {place}, which a site's certificate chain lacks: {error}"
-            ),
+        *last_failure = file
+            .clone()
+            .err()
+            .filter(|it| it.kind != ErrorKind::Overloaded)
+            .map(|it| (Instant::now(), it));
+        if !intermediates.add(missing, &file?) {
+            return Err(UpstreamError::other("what is there is not that certificate"));
         }
-        intermediates.add(url, &fetched.unwrap_or_default());
+        tracing::info!("fetched {}, which a site's certificate chain lacks", printable(url));
+        Ok(())
     }
 
     async fn get(&self, pool: &Arc<Pool>, url: &str, proxy: Option<&Arc<Proxy>>) -> Result<Bytes> {

@@ -1,19 +1,21 @@
 //! Pools of upstream proxies, and how to get through each kind.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use hyper::header::{HOST, HeaderValue, PROXY_AUTHORIZATION};
 use hyper::{HeaderMap, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use moka::sync::Cache;
 use parking_lot::Mutex;
 use tokio_socks::TargetAddr;
 use tokio_socks::tcp::Socks5Stream;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::error::Result;
 use super::{ErrorKind, Stream, Upload, UpstreamError, http1};
-use crate::config::{ProxyUrl, is_name_byte};
+use crate::config::ProxyUrl;
 use crate::http::headers;
 use crate::target::{Origin, with_parents};
 use crate::util::text::with_causes;
@@ -30,14 +32,12 @@ const VENDOR_MARKS: [(&str, &str); 3] =
 
 /// In a member's user name or password, this stands for the name of a crawler's session.
 const SESSION: &str = "{session}";
-const MAX_SESSION_BYTES: usize = 64;
 const MAX_SESSIONS: u64 = 10_000;
+const MAX_ZYTE_ORIGINS: u64 = 100_000;
 
 /// A crawler's name and its session, from a proxy user name such as `prices-session-42`.
 pub fn split_session(user: &str) -> Option<(&str, &str)> {
-    let is_plain =
-        |it: &str| (1..=MAX_SESSION_BYTES).contains(&it.len()) && it.bytes().all(is_name_byte);
-    user.split_once("-session-").filter(|(_, session)| is_plain(session))
+    user.split_once("-session-")
 }
 
 /// A number above zero that nothing else in this process has.
@@ -53,7 +53,7 @@ pub struct Proxies {
     members: Vec<Arc<Proxy>>,
     next: AtomicUsize,
     /// The pool as each session sees it. `None` in such a view, which keeps to its first member.
-    sessions: Option<moka::sync::Cache<String, Arc<Self>>>,
+    sessions: Option<Cache<u64, Arc<Self>>>,
     /// Whether a member's credentials need a session's name.
     needs_session: bool,
     pub(super) wants_credentials: tokio::sync::OnceCell<bool>,
@@ -63,31 +63,39 @@ pub struct Proxy {
     pub id: u32,
     pub url: ProxyUrl,
     pub authorization: Option<HeaderValue>,
+    /// Shared with the same member in each session.
+    known: Arc<Known>,
+}
+
+struct Known {
     failed_at: Mutex<Option<Instant>>,
-    is_zyte: AtomicBool,
+    is_zyte: bool,
+    /// Those whose answers came with Zyte's headers. By origin, since a site can send them too.
+    zyte_origins: LazyLock<Cache<Origin, ()>>,
 }
 
 impl Proxies {
     pub fn new(urls: &[ProxyUrl]) -> Self {
-        let member = |url: &ProxyUrl| Proxy {
-            id: unique_id(),
-            url: url.clone(),
-            authorization: url.authorization(),
-            failed_at: Mutex::default(),
-            is_zyte: with_parents(url.host.as_str())
-                .any(|it| matches!(it, "zyte.com" | "crawlera.com"))
-                .into(),
+        let member = |url: &ProxyUrl| {
+            let is_zyte =
+                with_parents(url.host.as_str()).any(|it| matches!(it, "zyte.com" | "crawlera.com"));
+            let known = Known {
+                failed_at: Mutex::default(),
+                is_zyte,
+                zyte_origins: LazyLock::new(|| Cache::new(MAX_ZYTE_ORIGINS)),
+            };
+            Proxy::new(url.clone(), known.into())
         };
-        let members = urls.iter().map(member).map(Arc::new).collect();
+        let members = urls.iter().map(member).collect();
         // Vendors choose the country by the user name or the password.
         let all: Vec<_> = urls.iter().map(ProxyUrl::with_credentials).collect();
-        let digest = xxhash_rust::xxh3::xxh3_64(all.join(" ").as_bytes());
+        let digest = xxh3_64(all.join(" ").as_bytes());
         Self {
             id: unique_id(),
             digest,
             members,
             next: AtomicUsize::new(0),
-            sessions: Some(moka::sync::Cache::new(MAX_SESSIONS)),
+            sessions: Some(Cache::new(MAX_SESSIONS)),
             needs_session: urls
                 .iter()
                 .flat_map(|it| &it.credentials)
@@ -96,34 +104,38 @@ impl Proxies {
         }
     }
 
-    /// The pool for one session, which keeps one exit. A crawler that names none has its own name
-    /// for one, if the credentials need it.
+    /// The pool for one of a crawler's sessions, which keeps one exit. If the credentials need a
+    /// session, a crawler that names none has one.
     pub fn for_session(self: &Arc<Self>, session: Option<&str>, crawler: &str) -> Arc<Self> {
-        let (Some(sessions), Some(session)) =
-            (&self.sessions, session.or(self.needs_session.then_some(crawler)))
+        let Some(sessions) =
+            self.sessions.as_ref().filter(|_| session.is_some() || self.needs_session)
         else {
             return self.clone();
         };
-        sessions.get_with_by_ref(session, || {
-            // Vendors read their options from the user name, so a crawler's name must not add any.
-            let name: String = session.chars().filter(char::is_ascii_alphanumeric).collect();
+        // A hash, because vendors read their options from the user name, and a client must not add any.
+        let hash =
+            xxh3_64_with_seed(session.unwrap_or_default().as_bytes(), xxh3_64(crawler.as_bytes()));
+        sessions.get_with(hash, || {
+            let name = format!("{:012x}", hash >> 16);
             let with_name = |member: &Arc<Proxy>| {
                 let mut url = member.url.clone();
                 url.credentials = url.credentials.map(|(user, password)| {
                     (user.replace(SESSION, &name), password.replace(SESSION, &name))
                 });
-                url
+                Proxy::new(url, member.known.clone())
             };
-            let first =
-                xxhash_rust::xxh3::xxh3_64(session.as_bytes()) as usize % self.members.len();
-            let members = self
-                .members
-                .iter()
-                .cycle()
-                .skip(first)
-                .take(self.members.len().min(MAX_PROXIES_TRIED));
-            let urls: Vec<_> = members.map(with_name).collect();
-            Self { digest: self.digest, sessions: None, ..Self::new(&urls) }.into()
+            let count = self.members.len();
+            let members = self.members.iter().cycle().skip(hash as usize % count);
+            let members = members.take(count.min(MAX_PROXIES_TRIED)).map(with_name).collect();
+            // It is the same route, so an outage of robots.txt counts for all sessions.
+            Self {
+                members,
+                next: 0.into(),
+                sessions: None,
+                wants_credentials: Default::default(),
+                ..**self
+            }
+            .into()
         })
     }
 
@@ -150,12 +162,16 @@ impl Proxies {
 }
 
 impl Proxy {
+    fn new(url: ProxyUrl, known: Arc<Known>) -> Arc<Self> {
+        Self { id: unique_id(), authorization: url.authorization(), url, known }.into()
+    }
+
     fn is_down(&self) -> bool {
-        self.failed_at.lock().is_some_and(|at| at.elapsed() < COOLDOWN)
+        self.known.failed_at.lock().is_some_and(|at| at.elapsed() < COOLDOWN)
     }
 
     pub fn mark_up(&self) {
-        *self.failed_at.lock() = None;
+        *self.known.failed_at.lock() = None;
     }
 
     pub fn down(&self, why: impl std::fmt::Display) -> UpstreamError {
@@ -163,7 +179,7 @@ impl Proxy {
         if !self.is_down() {
             tracing::warn!("{message}");
         }
-        *self.failed_at.lock() = Some(Instant::now());
+        *self.known.failed_at.lock() = Some(Instant::now());
         UpstreamError::new(ErrorKind::ProxyDown, message)
     }
 
@@ -183,15 +199,16 @@ impl Proxy {
     }
 
     /// Zyte may be reached under another name, and shows itself in each answer.
-    pub(super) fn recognise_vendor(&self, answer: &HeaderMap) {
-        if answer.keys().any(|name| name.as_str().starts_with("zyte-")) {
-            self.is_zyte.store(true, Ordering::Relaxed);
+    pub(super) fn recognise_vendor(&self, origin: &Origin, answer: &HeaderMap) {
+        if !self.known.is_zyte && answer.keys().any(|name| name.as_str().starts_with("zyte-")) {
+            self.known.zyte_origins.insert(origin.clone(), ());
         }
     }
 
     /// A proxy that follows a redirect by itself fetches a page that the gate has not judged.
-    pub(super) fn forbid_redirects(&self, request: &mut HeaderMap) {
-        if self.is_zyte.load(Ordering::Relaxed) {
+    pub(super) fn forbid_redirects(&self, origin: &Origin, request: &mut HeaderMap) {
+        let seen = LazyLock::get(&self.known.zyte_origins);
+        if self.known.is_zyte || seen.is_some_and(|it| it.contains_key(origin)) {
             request.insert("zyte-disable-follow-redirect", HeaderValue::from_static("true"));
         }
     }

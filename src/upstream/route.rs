@@ -10,6 +10,7 @@ use futures_util::future::BoxFuture;
 
 use super::dns::Dns;
 use super::error::Result;
+use super::issuers::IssuerFetch;
 use super::keep_alive::IdleTimeouts;
 use super::proxies::unique_id;
 use super::{Denials, ErrorKind, OwnAddresses, Proxies, UpstreamError, guard};
@@ -31,8 +32,7 @@ pub struct Network {
     pub(super) idle_timeouts: IdleTimeouts,
     /// The origins whose HTTP/2 is broken.
     pub(super) http1_only: Arc<moka::sync::Cache<Origin, (), RandomState>>,
-    /// A lock for each URL of a missing certificate.
-    pub(super) issuer_fetches: moka::sync::Cache<String, Arc<tokio::sync::Mutex<()>>>,
+    pub(super) issuer_fetches: moka::sync::Cache<(RouteKey, String), IssuerFetch>,
     dns: OnceLock<Dns>,
     proxies: HashMap<String, Arc<Proxies>>,
     /// By URL with credentials, so that connections to each are reused.

@@ -78,13 +78,13 @@ fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
     error.get_ref()?.downcast_ref()
 }
 
-/// The URL of a certificate that may complete the chain which a handshake failed on.
-pub fn missing_issuer(error: &io::Error) -> Option<String> {
+/// A certificate that may complete the chain which a handshake failed on.
+pub fn missing_issuer(error: &io::Error) -> Option<&MissingIssuer> {
     let rustls::Error::InvalidCertificate(CertificateError::Other(other)) = tls_error(error)?
     else {
         return None;
     };
-    other.0.downcast_ref().map(|MissingIssuer(url)| url.clone())
+    other.0.downcast_ref()
 }
 
 pub fn explain(host: &Host, error: &io::Error) -> UpstreamError {
@@ -92,6 +92,18 @@ pub fn explain(host: &Host, error: &io::Error) -> UpstreamError {
     use rustls::Error::{AlertReceived, InvalidCertificate, InvalidMessage, PeerIncompatible};
     let failed = format!("the TLS handshake with {host} failed");
     match tls_error(error) {
+        Some(InvalidCertificate(
+            why @ (CertificateError::BadSignature
+            | CertificateError::UnsupportedSignatureAlgorithmContext { .. }
+            | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. }),
+        )) => {
+            let why = if *why == CertificateError::BadSignature {
+                "is wrong, or its key is too short"
+            } else {
+                "uses an algorithm that the gate lacks, such as SHA-1"
+            };
+            UpstreamError::new(ErrorKind::Tls, format!("{failed}: a signature {why}"))
+        }
         Some(InvalidCertificate(why)) => {
             let message = format!("the certificate of {host} is not trusted: {}", in_words(why));
             UpstreamError::new(ErrorKind::Certificate, message)
@@ -108,6 +120,15 @@ pub fn explain(host: &Host, error: &io::Error) -> UpstreamError {
         }
         Some(InvalidMessage(_)) => {
             UpstreamError::other(format!("{failed}: it answered with something that is not TLS"))
+        }
+        None if matches!(
+            error.kind(),
+            io::ErrorKind::ConnectionReset | io::ErrorKind::UnexpectedEof
+        ) =>
+        {
+            UpstreamError::other(format!(
+                "{failed}: the site hung up ({error}). If it always does, it may have only old TLS versions or ciphers, which the gate lacks"
+            ))
         }
         _ => UpstreamError::other(format!("{failed}: {error}")),
     }

@@ -86,13 +86,13 @@ fn a_missing_intermediate_is_fetched_once_guarded_and_verified() {
     assert_eq!(gate.get(&site_under(&upper, &url("upper.pem")).url("/")).status(), 200);
 
     let private = Site::answering_at("127.0.0.2:0", "http", |_| ok(""));
-    for (issuer, url) in [
-        (&rogue, url("rogue.pem")),
-        (&upper, url("none")),
-        (&upper, private.url_at("127.0.0.2", "/")),
+    for (issuer, url, cause) in [
+        (&rogue, url("rogue.pem"), "its issuer is unknown"),
+        (&upper, url("lower.der"), "what is there is not that certificate"),
+        (&upper, private.url_at("127.0.0.2", "/"), "is a loopback address"),
     ] {
         let site = site_under(issuer, &url);
-        assert!(gate.get(&site.url("/")).text().contains("its issuer is unknown"), "{url}");
+        assert!(gate.get(&site.url("/")).text().contains(cause), "{url}");
         assert!(site.log().is_empty() && private.log().is_empty());
     }
 }

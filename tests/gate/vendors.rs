@@ -71,25 +71,27 @@ fn a_session_keeps_one_exit_and_reaches_the_vendor() {
     let urls =
         vendors.each_ref().map(|it| format!("http://acme-{{session}}:secret@{}", it.address));
     let gate = through(&urls, "crawler = [{ name = 'prices', password = 'pw' }]");
-    for (user, sent) in [
-        ("prices-session-a1", "acme-a1:secret"),
-        ("prices-session-b2", "acme-b2:secret"),
-        ("prices", "acme-prices:secret"),
-    ] {
+    let mut sent = Vec::new();
+    for user in
+        ["prices-session-a.1", "prices-session-b-country-us", "prices", "prices-session-a.1"]
+    {
         let client = gate.client().as_crawler(&format!("{user}:pw"));
         vendors.iter().for_each(Site::forget);
-        (0..4).for_each(|page| {
+        (0..3).for_each(|page| {
             assert_eq!(client.get(&format!("http://site.test/{page}")).status(), 200)
         });
         let used: Vec<_> = vendors.iter().map(Site::log).filter(|log| !log.is_empty()).collect();
         assert_eq!(used.len(), 1);
-        let expected = format!("Basic {}", BASE64_STANDARD.encode(sent));
-        assert!(
-            used[0]
-                .iter()
-                .all(|seen| seen.request.header("proxy-authorization") == Some(&expected))
-        );
+        let credentials = |seen: &Seen| {
+            BASE64_STANDARD
+                .decode(&seen.request.header("proxy-authorization").unwrap()[6..])
+                .unwrap()
+        };
+        sent.extend(used[0].iter().map(|seen| String::from_utf8(credentials(seen)).unwrap()));
     }
+    sent.dedup();
+    assert!(sent.len() == 4 && sent[0] == sent[3] && sent[0] != sent[2], "{sent:?}");
+    assert!(sent.iter().all(|it| it.len() == "acme-0123456789ab:secret".len()), "{sent:?}");
     assert!(gate.home.records(12).iter().all(|record| record["crawler"] == "prices"));
     assert_eq!(
         gate.client().as_crawler("prices-session-a1:no").get("http://site.test/").status(),

@@ -49,8 +49,9 @@ impl Resolver {
             true => unknown(text),
             false => UpstreamError::other(format!("cannot look up {text}: {error}")),
         };
-        // As plain ASCII, since hickory's IDNA rules refuse an underscore.
-        let name = Name::from_ascii(format!("{text}.")).map_err(|_| unknown(text))?;
+        // As raw bytes, since hickory's rules for text refuse some underscores and hyphens.
+        let name =
+            Name::from_labels(text.split('.').map(str::as_bytes)).map_err(|_| unknown(text))?;
         // hickory would ask DNS for whichever family the hosts file lacks.
         let in_hosts = |kind| self.hosts.lookup_static_host(&Query::query(name.clone(), kind));
         let pinned = [RecordType::A, RecordType::AAAA].into_iter().filter_map(in_hosts);

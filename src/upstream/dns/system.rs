@@ -10,16 +10,19 @@ use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::timeout;
 
 use super::{both_or_ipv4, unknown};
-use crate::upstream::UpstreamError;
 use crate::upstream::error::Result;
+use crate::upstream::{ErrorKind, UpstreamError};
 
 /// The system does not say how long an answer lasts.
 const KEPT_FOR: Duration = Duration::from_secs(30);
 const MAX_KEPT: u64 = 100_000;
 /// Each blocks a thread, and a second one if it is slow.
 const MAX_AT_ONCE: usize = 512;
+/// Within the default `connect_timeout`, which would blame the site.
+const MAX_WAIT: Duration = Duration::from_secs(5);
 
 static LOOKUPS: Semaphore = Semaphore::const_new(MAX_AT_ONCE);
 /// Only its blocking threads are used. It is never dropped, so a slow look-up cannot hold up a stop.
@@ -44,7 +47,14 @@ impl Resolver {
         if let Some(found) = self.0.get(name) {
             return Ok(found);
         }
-        let permit = Arc::new(LOOKUPS.acquire().await.expect("it is never closed"));
+        let permit = timeout(MAX_WAIT, LOOKUPS.acquire()).await.ok().and_then(|it| it.ok());
+        let busy = || {
+            UpstreamError::new(
+                ErrorKind::Overloaded,
+                format!("{MAX_AT_ONCE} other names are being looked up"),
+            )
+        };
+        let permit = Arc::new(permit.ok_or_else(busy)?);
         // The first asks for both at once, or a name in the hosts file would get its other family from DNS.
         let found =
             both_or_ipv4(ask(name, 0, &permit), ask(name, AddrFamily::Inet.into(), &permit))
