@@ -102,10 +102,11 @@ impl Source {
 
     fn layered(&self, text: &str) -> Result<Settings, ConfigError> {
         let mut settings: Settings = toml::from_str(text).map_err(|error| {
-            let offset = error.span().unwrap_or_default().start;
+            let span = error.span().unwrap_or_default();
+            let offset = span.start;
             let is_about = |key| offset_of(text, key) == Some(offset);
-            let message = odd_space(text, offset)
-                .unwrap_or_else(|| with_likely_fix(error.message(), is_about));
+            let message =
+                odd_space(text, span).unwrap_or_else(|| with_likely_fix(error.message(), is_about));
             self.locate(text, Problem(Location::Offset(offset), message))
         })?;
         let folder = self.file.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
@@ -267,10 +268,12 @@ fn offset_of(text: &str, dotted_key: &str) -> Option<usize> {
 }
 
 /// Text pasted from a page often has no-break spaces, which look right and are not TOML.
-fn odd_space(text: &str, offset: usize) -> Option<String> {
-    let line = text.lines().nth(text.get(..offset)?.matches('\n').count())?;
+fn odd_space(text: &str, span: std::ops::Range<usize>) -> Option<String> {
+    let line = text.lines().nth(text.get(..span.start)?.matches('\n').count())?;
     let before_text = line.split(['"', '\'', '#']).next()?;
-    let space = before_text.chars().find(|it| it.is_whitespace() && !it.is_ascii())?;
+    let refused_text = text.get(span).filter(|it| it.starts_with(['"', '\''])).unwrap_or_default();
+    let is_odd = |it: &char| it.is_whitespace() && !it.is_ascii() || *it == '\u{200b}';
+    let space = before_text.chars().chain(refused_text.chars()).find(is_odd)?;
     Some(format!("U+{:04X} is not a plain space: type the line's spaces again", u32::from(space)))
 }
 

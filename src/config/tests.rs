@@ -33,6 +33,8 @@ fn a_mistake_gets_its_file_line_and_fix() {
         ("[pacing]\nmax_in_flight = 0", 2, "from 1 up"),
         ("[pacing]\nmax_wait\u{a0}= '3s'", 2, "U+00A0 is not a plain space"),
         ("[pacing]\n\u{a0} max_wait = '3s'", 2, "U+00A0 is not a plain space"),
+        ("[pacing]\nmax_wait = '3\u{a0}s'", 2, "U+00A0 is not a plain space"),
+        ("[pacing]\nmax_wait\u{200b} = '3s'", 2, "U+200B is not a plain space"),
         ("[pacing]\nmax_wait = 30 # a\u{a0}b", 2, "write \"30s\""),
         ("user_agent = 'a'", 1, "it belongs under [identity]"),
         ("mode = 'Report'", 1, "did you mean `report`?"),

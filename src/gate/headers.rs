@@ -125,6 +125,8 @@ pub fn downstream_response<B>(
         let cause = "the site switched to a protocol that was not asked for";
         return Err(Refusal::new(Reason::UpstreamFailed, cause));
     }
+    // An HTTP/2 client takes a length that is not met for a broken stream.
+    let has_no_content = response.status() == StatusCode::NO_CONTENT;
     let received = std::mem::replace(response.version_mut(), Version::HTTP_11);
     let fields = response.headers_mut();
     let nominated = headers::nominated(fields);
@@ -132,16 +134,15 @@ pub fn downstream_response<B>(
     // Servers repeat `chunked` when a script has set it too, but frame the body once.
     let is_only_chunked = is_coded && {
         let is = |coding: &str, name: &str| coding.eq_ignore_ascii_case(name);
-        let codings = || headers::list(fields, header::TRANSFER_ENCODING);
-        let is_framed = codings().last().is_some_and(|it| is(it, "chunked"));
-        codings().all(|it| is(it, "identity") || is_framed && is(it, "chunked"))
+        headers::list(fields, header::TRANSFER_ENCODING)
+            .all(|it| is(it, "chunked") || is(it, "identity") || is(it, "none"))
     };
     if is_coded && !is_only_chunked && request.version != Version::HTTP_11 {
         let cause = "the site used a transfer coding, which only HTTP/1.1 can pass on";
         return Err(Refusal::new(Reason::UpstreamFailed, cause));
     }
     let stops_here = |name: &&HeaderName| {
-        let is_framing = *name == header::CONTENT_LENGTH && is_coded
+        let is_framing = *name == header::CONTENT_LENGTH && (is_coded || has_no_content)
             || *name == header::TRANSFER_ENCODING && is_only_chunked;
         is_framing || is_hop_by_hop(name) || nominated.contains(name) || is_ours(name)
     };

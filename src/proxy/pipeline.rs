@@ -38,7 +38,9 @@ pub fn answer(
     let (target, span) = (context.open(&head), context.span.clone());
     let answer = async move {
         let answer = match &target {
-            Ok(target) => forward(&mut context, &head, target, Upload::new(body)).await,
+            Ok(target) => {
+                forward(&mut context, &head, target, Upload::new(body, head.version)).await
+            }
             Err(refusal) => Err(refusal.clone()),
         };
         match answer {

@@ -96,8 +96,8 @@ impl Route {
     ) -> Result<Opened> {
         self.network.denials.check(origin.host())?;
         let (Some(first), Some(proxies)) = (first, &self.proxies) else {
-            let connect = async { stream::connect(self.guarded_addresses(origin).await?).await };
-            let (stream, peer) = self.in_time("connect to", origin, connect).await?;
+            let found = self.in_time("look up", origin, self.guarded_addresses(origin)).await?;
+            let (stream, peer) = self.in_time("connect to", origin, stream::connect(found)).await?;
             let peer = Peer { address: Some(peer.ip()), proxy: None };
             return Ok(Opened { stream: Box::new(stream), peer, ends_at_proxy: false });
         };

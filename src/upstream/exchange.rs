@@ -63,9 +63,16 @@ impl Future for Exchange {
             };
             own.map_or(Ok(()), Err)?;
         }
-        let is_delimited = connection.is_shared()
-            || response.body().size_hint().exact().is_some()
-            || headers::list_has(response.headers(), TRANSFER_ENCODING, "chunked");
+        let has_length = connection.is_shared() || response.body().size_hint().exact().is_some();
+        let is_chunked =
+            !has_length && headers::list_has(response.headers(), TRANSFER_ENCODING, "chunked");
+        if is_chunked && !ends_in_chunked(response.headers()) {
+            return Poll::Ready(Err(UpstreamError::other(format!(
+                "the answer from {} is not valid HTTP: its Transfer-Encoding goes on after `chunked`",
+                connection.key.origin.authority()
+            ))));
+        }
+        let is_delimited = has_length || is_chunked;
         let source = source.take().expect("checked above");
         Poll::Ready(Ok(response.map(|body| Download::new(body, is_delimited, source))))
     }
@@ -154,6 +161,13 @@ impl UpstreamConnection {
             },
         )
     }
+}
+
+/// hyper's own test. If it fails, the chunks' sizes would be read as part of the page.
+fn ends_in_chunked(headers: &HeaderMap) -> bool {
+    let line = headers.get_all(TRANSFER_ENCODING).iter().next_back();
+    let last = line.and_then(|it| it.to_str().ok()?.rsplit(',').next());
+    last.is_some_and(|it| it.trim().eq_ignore_ascii_case("chunked"))
 }
 
 /// Whether the site asks for HTTP/1.1, or breaks HTTP/2's rules, as by sending `Connection` or `Upgrade`.

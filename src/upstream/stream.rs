@@ -106,7 +106,18 @@ pub fn explain(host: &Host, error: &io::Error) -> UpstreamError {
         }
         Some(InvalidCertificate(why)) => {
             let message = format!("the certificate of {host} is not trusted: {}", in_words(why));
-            UpstreamError::new(ErrorKind::Certificate, message)
+            // No further trust mends a date or a name.
+            let is_beyond_trust = matches!(
+                why,
+                CertificateError::Expired
+                    | CertificateError::ExpiredContext { .. }
+                    | CertificateError::NotValidYet
+                    | CertificateError::NotValidYetContext { .. }
+                    | CertificateError::NotValidForName
+                    | CertificateError::NotValidForNameContext { .. }
+            );
+            let kind = if is_beyond_trust { ErrorKind::Tls } else { ErrorKind::Certificate };
+            UpstreamError::new(kind, message)
         }
         Some(
             AlertReceived(HandshakeFailure | InsufficientSecurity | ProtocolVersion)
@@ -114,7 +125,7 @@ pub fn explain(host: &Host, error: &io::Error) -> UpstreamError {
         ) => {
             let message = format!(
                 "{failed} ({error}). Most often the site has only old versions or ciphers, or no certificate for this name. \
-                 The gate needs TLS 1.3, or TLS 1.2 with ECDHE and GCM or ChaCha20"
+                 The gate needs TLS 1.3, or TLS 1.2 with ECDHE and GCM or ChaCha20, and lacks P-521 key exchange and RSA-PSS keys"
             );
             UpstreamError::new(ErrorKind::Tls, message)
         }
@@ -150,11 +161,15 @@ pub async fn secure(
 fn in_words(error: &CertificateError) -> String {
     // rustls has no variant for the first of these, and no readable message for the second.
     match error.to_string() {
-        text if text.contains("CaUsedAsEndEntity") => "it is self-signed".into(),
+        text if text.contains("CaUsedAsEndEntity") => {
+            "it is self-signed, or calls itself a CA, and so must itself be named".into()
+        }
         text if text.contains("UnknownIssuer") => {
             "it is self-signed, or its issuer is unknown".into()
         }
-        text if text.contains("UnsupportedCertVersion") => "it is of X.509 version 1".into(),
+        text if text.contains("UnsupportedCertVersion") => {
+            "it is of X.509 version 1, and so must itself be named".into()
+        }
         text => text,
     }
 }

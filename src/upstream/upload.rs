@@ -4,13 +4,15 @@ use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
+use hyper::Version;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 const READ_AHEAD_BYTES: u32 = 8 << 20;
 /// What a frame costs beyond its data, which may be one byte.
@@ -21,12 +23,28 @@ static READ_AHEAD_BUDGET: Semaphore = Semaphore::const_new(128 << 20);
 #[derive(Default)]
 pub struct Upload(Option<Box<Streaming>>);
 
-#[derive(Default)]
 struct Streaming {
     read: VecDeque<(Frame<Bytes>, Option<SemaphorePermit<'static>>)>,
     read_bytes: u64,
     rest: Option<Incoming>,
     activity: Option<Activity>,
+    is_http2: bool,
+}
+
+/// After an early answer, the rest is read and thrown away. Otherwise the stream is reset, and
+/// curl and httpx report that in place of the answer.
+impl Drop for Streaming {
+    fn drop(&mut self) {
+        const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+        const LONGEST: Duration = Duration::from_secs(30);
+        if let Some(mut rest) = self.rest.take().filter(|it| self.is_http2 && !it.is_end_stream())
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn(timeout(LONGEST, async move {
+                while let Ok(Some(Ok(_))) = timeout(LONGEST_PAUSE, rest.frame()).await {}
+            }));
+        }
+    }
 }
 
 /// When the body last moved, or `None` once it has broken off.
@@ -48,8 +66,14 @@ impl Upload {
         Self(None)
     }
 
-    pub fn new(body: Incoming) -> Self {
-        let streaming = |body| Streaming { rest: Some(body), ..Streaming::default() };
+    pub fn new(body: Incoming, version: Version) -> Self {
+        let streaming = |body| Streaming {
+            read: VecDeque::new(),
+            read_bytes: 0,
+            rest: Some(body),
+            activity: None,
+            is_http2: version == Version::HTTP_2,
+        };
         Self((!body.is_end_stream()).then(|| streaming(body).into()))
     }
 

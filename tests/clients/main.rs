@@ -11,5 +11,6 @@ mod recipes;
 mod scrapy;
 mod system;
 mod tools;
+mod uploads;
 mod upstreams;
 mod waiting;

@@ -31,7 +31,11 @@ fn serve_names(number: u8, server: Server) -> (String, Arc<Mutex<usize>>) {
                 (Server::DroppingAaaa, false) => continue,
                 (Server::Production, false) => (0, Some("::1".parse().unwrap())),
                 (Server::Production, true) | (_, false) => (0, None),
-                (_, true) => (0, Some([127, 0, 0, 1].into())),
+                (_, true) => {
+                    // Later than a refusal.
+                    std::thread::sleep(std::time::Duration::from_millis(50));
+                    (0, Some([127, 0, 0, 1].into()))
+                }
             };
             socket.send_to(&dns_answer(&query, code, address.map(|it| (it, 60))), peer).unwrap();
         }

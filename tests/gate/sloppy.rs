@@ -37,6 +37,35 @@ async fn a_repeated_chunked_is_one() {
     }
 }
 
+#[test]
+fn chunk_sizes_are_never_read_as_part_of_robots_txt() {
+    let gate = Gate::start("robots.hold = '0s'");
+    for coding in ["chunked,", "chunked, identity", "chunked\r\nTransfer-Encoding: identity"] {
+        let site = Site::answering("http", move |_| {
+            let head =
+                format!("HTTP/1.1 200 OK\r\nConnection: close\r\nTransfer-Encoding: {coding}");
+            format!("{head}\r\n\r\n12\r\nUser-agent: *\nDisa\r\n7\r\nllow: /\r\n0\r\n\r\n").into()
+        });
+        let text = gate.get(&site.url("/secret")).text();
+        assert!(text.contains("goes on after `chunked`"), "{text}");
+        assert!(site.paths().iter().all(|it| it == "/robots.txt"));
+    }
+}
+
+#[tokio::test]
+async fn http2_clients_get_no_framing_header_that_means_nothing() {
+    let gate = Gate::start("");
+    let site = Site::with_pages("https", |seen| match seen.request.word(1) {
+        "/204" => "HTTP/1.1 204 No Content\r\nContent-Length: 5\r\n\r\n".into(),
+        _ => "HTTP/1.1 200 OK\r\nConnection: close\r\nTransfer-Encoding: none\r\n\r\nhi".into(),
+    });
+    let mut sender = http2_sender(&gate.client(), site.address.port()).await;
+    let request = Request::get(site.url("/204")).body(Default::default()).unwrap();
+    let answer = sender.send_request(request).await.unwrap();
+    assert_eq!((answer.status().as_u16(), answer.headers().get("content-length")), (204, None));
+    assert_eq!(get_by_http2(&gate, &site, "/").await, (200, b"hi".into(), true));
+}
+
 #[tokio::test]
 async fn a_site_whose_http2_answers_carry_upgrade_gets_http1_from_then_on() {
     let mut tls = TestCa::shared().server();
