@@ -19,7 +19,8 @@ use crate::target::{Target, site_name};
 
 #[derive(Default)]
 pub struct Permit {
-    site: Option<Reservation>,
+    /// Boxed, since a waiting request has room for several permits.
+    site: Option<Box<Reservation>>,
     domain: Option<Box<Domain>>,
     /// From the commit until it is sent.
     crawler: Option<Box<Reservation>>,
@@ -54,12 +55,12 @@ impl Domain {
 
 impl Permit {
     pub(super) fn new(site: Reservation) -> Self {
-        Self { site: Some(site), ..Self::default() }
+        Self { site: Some(Box::new(site)), ..Self::default() }
     }
 
     /// The slot at its site, which must be told of the site's answer.
     pub fn site(&self) -> Option<&Reservation> {
-        self.site.as_ref()
+        self.site.as_deref()
     }
 
     pub fn is_at(&self, key: &str) -> bool {
@@ -125,7 +126,7 @@ impl Permit {
 
     /// Moves on to the domain's queue if it can, and says whether every slot has come.
     pub fn poll_granted(&mut self) -> bool {
-        let has_site = self.site.as_ref().is_none_or(Reservation::is_granted);
+        let has_site = self.site().is_none_or(Reservation::is_granted);
         match &mut self.domain {
             Some(domain) if has_site => return domain.join().is_granted(),
             Some(domain) => domain.reservation = None,
@@ -193,7 +194,7 @@ impl Permit {
 
     /// Uses the slots: the request has just been written, or its dial has failed.
     pub fn stamp(&mut self) {
-        self.site.iter_mut().for_each(Reservation::stamp);
+        self.site.iter_mut().for_each(|site| site.stamp());
         // Only a site limits the requests in flight.
         let domain = self.domain.take().and_then(|it| it.reservation);
         for mut reservation in domain.into_iter().chain(self.crawler.take().map(|it| *it)) {
