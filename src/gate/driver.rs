@@ -161,7 +161,8 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
         };
         context.verdict = tokio::select! {
             biased;
-            verdict = self.client.judge(request, waits) => verdict?,
+            // Boxed, so that a request does not carry this while it waits for its slot.
+            verdict = Box::pin(self.client.judge(request, waits)) => verdict?,
             never = release_if_slow => match never {},
         };
         let Verdict { objection, citation, .. } = &context.verdict;

@@ -46,7 +46,7 @@ pub async fn serve(mut client: ClientConnection, mut socket: Socket) {
     match detected {
         Some(Ok(Ok(Protocol::Http(captured)))) => {
             client.captured = captured;
-            serve_http1(client, socket).await;
+            serve_http1(client.into(), socket).await;
         }
         Some(Ok(Ok(Protocol::Tunnel(captured, host, port)))) => {
             client.captured = Some(captured);

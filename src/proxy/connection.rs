@@ -31,8 +31,7 @@ const MAX_STREAMS: u32 = 1000;
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
 
-pub async fn serve_http1(client: ClientConnection, io: impl Io) {
-    let client = Arc::new(client);
+pub async fn serve_http1(client: Arc<ClientConnection>, io: impl Io) {
     let has_permit = client.connection_permit.is_some();
     let service = service_fn(|request| {
         client.parsing.has_request.store(true, Relaxed);
@@ -63,8 +62,7 @@ pub async fn serve_http1(client: ClientConnection, io: impl Io) {
     }
 }
 
-pub async fn serve_http2(client: ClientConnection, io: impl Io) {
-    let client = Arc::new(client);
+pub async fn serve_http2(client: Arc<ClientConnection>, io: impl Io) {
     let write_timeouts = Arc::new(StreamWriteTimeouts::default());
     let service = service_fn(|request| {
         let write_timeouts = write_timeouts.clone();

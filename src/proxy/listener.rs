@@ -150,7 +150,7 @@ impl Listener {
                 .tasks
                 .spawn_on(captured::serve(client, socket).instrument(span), &worker.runtime),
             None => self.tasks.spawn_on(
-                connection::serve_http1(client, socket).instrument(span),
+                connection::serve_http1(client.into(), socket).instrument(span),
                 &worker.runtime,
             ),
         };

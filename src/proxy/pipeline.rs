@@ -36,11 +36,10 @@ pub fn answer(
     }
     let mut context = ClientRequest::begin(client, &head);
     let (target, span) = (context.open(&head), context.span.clone());
+    let upload = Upload::new(body, head.version);
     let answer = async move {
         let answer = match &target {
-            Ok(target) => {
-                forward(&mut context, &head, target, Upload::new(body, head.version)).await
-            }
+            Ok(target) => forward(&mut context, &head, target, upload).await,
             Err(refusal) => Err(refusal.clone()),
         };
         match answer {

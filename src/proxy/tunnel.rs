@@ -130,7 +130,7 @@ fn intercept(
         drop(outside);
         match first {
             TLS_HANDSHAKE => serve_tls(client, &host, io).await,
-            b'A'..=b'Z' => serve_http1(client, io).await,
+            b'A'..=b'Z' => serve_http1(client.into(), io).await,
             _ => ClientRequest::unparsed(
                 client.into(),
                 bad_request("the tunnel carries neither TLS nor HTTP"),
@@ -161,9 +161,9 @@ async fn serve_tls(client: ClientConnection, host: &Host, io: impl Io) {
     };
     match client.closing.run_until_cancelled(timeout(HANDSHAKE_TIME, handshake)).await {
         Some(Ok(Ok(tls))) if tls.get_ref().1.alpn_protocol() == Some(b"h2") => {
-            serve_http2(client, tls).await
+            serve_http2(client.into(), tls).await
         }
-        Some(Ok(Ok(tls))) => serve_http1(client, tls).await,
+        Some(Ok(Ok(tls))) => serve_http1(client.into(), tls).await,
         Some(Ok(Err(error))) => report_handshake(&client, host, &error),
         _ => {}
     }
