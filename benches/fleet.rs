@@ -78,12 +78,13 @@ fn main() {
     );
 
     redis.restart();
-    let (gate, site) =
-        (Gate::start(&redis.settings()), Site::with_robots("http", "User-agent: *\nDisallow: /no"));
-    let processes = [gate.process.id(), redis.process.as_ref().unwrap().id()];
-    let mut wire = gate.client().connect();
-    for path in ["/yes", "/no"] {
-        const REQUESTS: u32 = 20_000;
+    let site = Site::with_robots("http", "User-agent: *\nDisallow: /no");
+    for (path, domain_delay) in [("/yes", "1ms"), ("/yes", "0s"), ("/no", "0s")] {
+        let gate =
+            Gate::start(&format!("pacing.domain_delay = '{domain_delay}'\n{}", redis.settings()));
+        let processes = [gate.process.id(), redis.process.as_ref().unwrap().id()];
+        let mut wire = gate.client().connect();
+        const REQUESTS: u32 = 5000;
         let (before, trips) = (processes.map(cpu_time), round_trips(&gate));
         (0..REQUESTS)
             .for_each(|_| drop(wire.ask(format!("GET {} HTTP/1.1\r\n\r\n", site.url(path)))));
@@ -91,7 +92,7 @@ fn main() {
             [0, 1].map(|at| (cpu_time(processes[at]) - before[at]) / REQUESTS);
         let trips = (round_trips(&gate) - trips) / f64::from(REQUESTS);
         println!(
-            "{path}, one at a time: {trips:.2} round trips, {in_redis:.1?} of Redis's CPU and {in_gate:.1?} of the gate's"
+            "{path}, one at a time, domain_delay {domain_delay}: {trips:.2} round trips, {in_redis:.1?} of Redis's CPU and {in_gate:.1?} of the gate's"
         );
     }
 }

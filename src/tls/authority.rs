@@ -76,6 +76,10 @@ impl Authority {
             ca.key_usage()?.is_none_or(|it| it.value.key_cert_sign()),
             "its keyUsage lacks keyCertSign"
         );
+        ensure!(
+            ca.extended_key_usage()?.is_none_or(|it| it.value.server_auth || it.value.any),
+            "its extendedKeyUsage lacks serverAuth"
+        );
         let leaf = self.sign(&params(vec!["trial.test".into()], 1)?, &KeyPair::generate()?)?;
         let mut roots = RootCertStore::empty();
         roots.add(self.chain[0].clone())?;

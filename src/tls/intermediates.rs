@@ -16,6 +16,7 @@ pub const MAX_MISSING: usize = 3;
 /// As in webpki.
 const MAX_CHAIN: usize = 6;
 const MAX_BYTES_KEPT: u64 = 8 << 20;
+const MAX_URLS: usize = 3;
 const MAX_IN_ONE_FILE: usize = 8;
 const KEPT_FOR: Duration = Duration::from_hours(24);
 
@@ -28,6 +29,8 @@ pub struct Intermediates(Cache<String, Vec<CertificateDer<'static>>>);
 #[error("its chain lacks a certificate")]
 pub struct MissingIssuer {
     pub url: String,
+    /// Further addresses, for when that one fails.
+    pub mirrors: Vec<String>,
     child: CertificateDer<'static>,
 }
 
@@ -92,8 +95,10 @@ impl Intermediates {
             current = match chain.iter().find(is_issuer) {
                 Some(sent) => sent.clone(),
                 None => {
+                    let mut urls = issuer_urls(&parsed).take(MAX_URLS).map(String::from);
                     let missing = MissingIssuer {
-                        url: issuer_url(&parsed)?.into(),
+                        url: urls.next()?,
+                        mirrors: urls.collect(),
                         child: current.clone().into_owned(),
                     };
                     let Some(fetched) = self.find(&missing) else { return Some(missing) };
@@ -107,12 +112,12 @@ impl Intermediates {
 }
 
 /// Only http, as browsers have it: https could need the very certificate that is missing.
-fn issuer_url<'a>(certificate: &X509Certificate<'a>) -> Option<&'a str> {
+fn issuer_urls<'a>(certificate: &X509Certificate<'a>) -> impl Iterator<Item = &'a str> {
     let places = certificate.extensions().iter().flat_map(|it| match it.parsed_extension() {
         ParsedExtension::AuthorityInfoAccess(access) => &access.accessdescs[..],
         _ => &[],
     });
-    places.filter(|it| it.access_method == OID_PKIX_ACCESS_DESCRIPTOR_CA_ISSUERS).find_map(|it| {
+    places.filter(|it| it.access_method == OID_PKIX_ACCESS_DESCRIPTOR_CA_ISSUERS).filter_map(|it| {
         match it.access_location {
             GeneralName::URI(url) if url.starts_with("http://") => Some(url),
             _ => None,

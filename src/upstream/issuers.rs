@@ -40,9 +40,16 @@ impl Route {
         {
             return Err(error.clone());
         }
-        let fetched =
-            timeout(self.network.settings.network.connect_timeout.0, self.get(pool, url, proxy))
-                .await;
+        let from_any = async {
+            let mut file = self.get(pool, url, proxy).await;
+            for mirror in &missing.mirrors {
+                if file.is_err() {
+                    file = self.get(pool, mirror, proxy).await.or(file);
+                }
+            }
+            file
+        };
+        let fetched = timeout(self.network.settings.network.connect_timeout.0, from_any).await;
         let file =
             fetched.unwrap_or_else(|_| Err(UpstreamError::other("it did not arrive in time")));
         *last_failure = file

@@ -15,7 +15,7 @@ use crate::support::*;
 
 type Issuer = CertifiedIssuer<'static, KeyPair>;
 
-/// `issuer_url` goes into the Authority Information Access extension.
+/// `issuer_url`, or several with spaces between, goes into the Authority Information Access extension.
 fn params(name: &str, issuer_url: Option<&str>) -> CertificateParams {
     let mut params = CertificateParams::new([name.to_owned()]).unwrap();
     params.distinguished_name.push(DnType::CommonName, name);
@@ -24,9 +24,10 @@ fn params(name: &str, issuer_url: Option<&str>) -> CertificateParams {
     }
     if let Some(url) = issuer_url {
         let ca_issuers = [6, 8, 43, 6, 1, 5, 5, 7, 48, 2];
-        let place = [&ca_issuers[..], &[0x86, url.len() as u8], url.as_bytes()].concat();
-        let content =
-            [&[0x30, place.len() as u8 + 2, 0x30, place.len() as u8], &place[..]].concat();
+        let tagged = |tag, value: &[u8]| [&[tag, value.len() as u8], value].concat();
+        let place =
+            |url: &str| tagged(0x30, &[&ca_issuers[..], &tagged(0x86, url.as_bytes())].concat());
+        let content = tagged(0x30, &url.split(' ').flat_map(place).collect::<Vec<_>>());
         params
             .custom_extensions
             .push(CustomExtension::from_oid_content(&[1, 3, 6, 1, 5, 5, 7, 1, 1], content));
@@ -84,6 +85,9 @@ fn a_missing_intermediate_is_fetched_once_guarded_and_verified() {
     }
     assert_eq!(store.paths(), ["/lower.der", "/upper.p7c"]);
     assert_eq!(gate.get(&site_under(&upper, &url("upper.pem")).url("/")).status(), 200);
+    let broken = Site::answering("http", |_| respond("404 Not Found", ""));
+    let both = format!("{} {}", broken.url("/"), url("upper.pem"));
+    assert_eq!(gate.get(&site_under(&upper, &both).url("/")).status(), 200);
 
     let private = Site::answering_at("127.0.0.2:0", "http", |_| ok(""));
     for (issuer, url, cause) in [
@@ -138,6 +142,8 @@ fn a_teams_ca_may_repeat_a_name_part_and_must_be_able_to_sign() {
     let make = "req -x509 -key team.key -subj /DC=com/DC=acme/CN=Team -out team.pem";
     openssl(&home, &format!("{make} -addext keyUsage=digitalSignature"));
     assert!(home.run(&["serve"]).err.contains("its keyUsage lacks keyCertSign"));
+    openssl(&home, &format!("{make} -addext extendedKeyUsage=clientAuth"));
+    assert!(home.run(&["serve"]).err.contains("its extendedKeyUsage lacks serverAuth"));
 
     openssl(&home, make);
     let (gate, site) = (home.serve(), Site::with_robots("https", ""));
