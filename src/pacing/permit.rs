@@ -158,7 +158,8 @@ impl Permit {
         pacer: &Pacer,
         quotas: Quotas,
     ) -> Result<CommitOutcome, StoreError> {
-        if let Some(domain) = self.domain.as_mut().and_then(|it| it.reservation.as_mut())
+        let mut domain = self.domain.as_mut().and_then(|it| it.reservation.as_mut());
+        if let Some(domain) = &mut domain
             && domain.commit(None).await? != CommitOutcome::Go
         {
             return Ok(CommitOutcome::Later);
@@ -167,17 +168,12 @@ impl Permit {
         let mut outcome = site.commit(quotas.site).await?;
         if outcome == CommitOutcome::Go {
             if quotas.crawler.is_some() {
-                let limiter = pacer.crawler(&site.flow.name);
-                let key = limiter.key.clone();
-                let count =
-                    Reservation::new(limiter, key, &site.flow, Pace::new(u32::MAX), None, None);
-                let count = self.crawler.insert(count.into());
+                let count = self.crawler.insert(daily_count(pacer, &site.flow));
                 outcome = Box::pin(count.commit_when_granted(quotas.crawler)).await?;
             }
             // A later part may have taken so long that an earlier one's lease has run out.
-            let domain = self.domain.as_ref().and_then(|it| it.reservation.as_ref());
             if outcome == CommitOutcome::Go
-                && !(site.is_in_time() && domain.is_none_or(Reservation::is_in_time))
+                && !(site.is_in_time() && domain.is_none_or(|it| it.is_in_time()))
             {
                 outcome = CommitOutcome::Later;
             }
@@ -201,4 +197,11 @@ impl Permit {
             reservation.stamp();
         }
     }
+}
+
+/// A place in the crawler's own limiter, which only counts.
+fn daily_count(pacer: &Pacer, flow: &Flow) -> Box<Reservation> {
+    let limiter = pacer.crawler(&flow.name);
+    let key = limiter.key.clone();
+    Reservation::new(limiter, key, flow, Pace::new(u32::MAX), None, None).into()
 }
