@@ -130,21 +130,13 @@ pub fn downstream_response<B>(
     let received = std::mem::replace(response.version_mut(), Version::HTTP_11);
     let fields = response.headers_mut();
     let nominated = headers::nominated(fields);
-    let is_coded = fields.contains_key(header::TRANSFER_ENCODING);
-    // Servers repeat `chunked` when a script has set it too, but frame the body once.
-    let is_only_chunked = is_coded && {
-        let is = |coding: &str, name: &str| coding.eq_ignore_ascii_case(name);
-        headers::list(fields, header::TRANSFER_ENCODING)
-            .all(|it| is(it, "chunked") || is(it, "identity") || is(it, "none"))
-    };
-    if is_coded && !is_only_chunked && request.version != Version::HTTP_11 {
+    if fields.contains_key(header::TRANSFER_ENCODING) && request.version != Version::HTTP_11 {
         let cause = "the site used a transfer coding, which only HTTP/1.1 can pass on";
         return Err(Refusal::new(Reason::UpstreamFailed, cause));
     }
     let stops_here = |name: &&HeaderName| {
-        let is_framing = *name == header::CONTENT_LENGTH && (is_coded || has_no_content)
-            || *name == header::TRANSFER_ENCODING && is_only_chunked;
-        is_framing || is_hop_by_hop(name) || nominated.contains(name) || is_ours(name)
+        let is_unmet_length = *name == header::CONTENT_LENGTH && has_no_content;
+        is_unmet_length || is_hop_by_hop(name) || nominated.contains(name) || is_ours(name)
     };
     for name in fields.keys().filter(stops_here).cloned().collect::<Vec<_>>() {
         fields.remove(name);

@@ -18,13 +18,15 @@ use crate::target::NOT_ON_THE_WIRE;
 const HYPERS_400: &[u8] = b"HTTP/1.1 400 ";
 const MAX_LINE_BYTES: usize = 33 << 10;
 
-/// What a connection's requests tell its `ExplainBadUrl`.
+/// What a connection's requests tell its `ExplainBadUrl` or its `Downgrade`.
 #[derive(Default)]
 pub struct Parsing {
     /// Set from when hyper has parsed a request until its answer begins.
     pub has_request: AtomicBool,
     /// Set once a bad URL has been answered and recorded.
     pub is_explained: AtomicBool,
+    /// Set once an HTTP/2 request has had a body.
+    pub has_uploaded: AtomicBool,
 }
 
 pub struct ExplainBadUrl<T> {
@@ -133,12 +135,7 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for ExplainBadUrl<T> {
         let Some(answer) = &mut this.answer else {
             return Pin::new(&mut this.io).poll_write_vectored(cx, pieces);
         };
-        while !answer.is_empty() {
-            match ready!(Pin::new(&mut this.io).poll_write(cx, answer))? {
-                0 => return Poll::Ready(Ok(0)),
-                written => answer.advance(written),
-            }
-        }
+        ready!(poll_write_all(&mut this.io, cx, answer))?;
         Poll::Ready(Ok(pieces.iter().map(|it| it.len()).sum()))
     }
 
@@ -153,4 +150,19 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for ExplainBadUrl<T> {
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.io).poll_shutdown(cx)
     }
+}
+
+/// Takes what it has written off the front of `bytes`.
+pub fn poll_write_all(
+    io: &mut (impl AsyncWrite + Unpin),
+    cx: &mut Context<'_>,
+    bytes: &mut Bytes,
+) -> Poll<io::Result<()>> {
+    while !bytes.is_empty() {
+        match ready!(Pin::new(&mut *io).poll_write(cx, bytes))? {
+            0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+            written => bytes.advance(written),
+        }
+    }
+    Poll::Ready(Ok(()))
 }

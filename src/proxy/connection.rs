@@ -9,14 +9,16 @@ use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use hyper::StatusCode;
+use hyper::body::{Body, Incoming};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
+use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::bad_url::ExplainBadUrl;
 use super::client::{ClientConnection, ClientRequest, bad_request};
+use super::downgrade::Downgrade;
 use super::heartbeat::{self, WithHeartbeat};
 use super::pipeline;
 use super::write_timeouts::StreamWriteTimeouts;
@@ -64,7 +66,10 @@ pub async fn serve_http1(client: Arc<ClientConnection>, io: impl Io) {
 
 pub async fn serve_http2(client: Arc<ClientConnection>, io: impl Io) {
     let write_timeouts = Arc::new(StreamWriteTimeouts::default());
-    let service = service_fn(|request| {
+    let service = service_fn(|request: Request<Incoming>| {
+        if !request.body().is_end_stream() {
+            client.parsing.has_uploaded.store(true, Relaxed);
+        }
         let write_timeouts = write_timeouts.clone();
         pipeline::answer(client.clone(), request).map(move |response| {
             Ok::<_, Infallible>(response.map(|body| write_timeouts.watch(body)))
@@ -78,7 +83,7 @@ pub async fn serve_http2(client: Arc<ClientConnection>, io: impl Io) {
         .max_concurrent_streams(MAX_STREAMS)
         // Generous, as a head that hyper refuses leaves no record.
         .max_header_list_size(4 * MAX_HEAD_BYTES as u32)
-        .serve_connection(TokioIo::new(io), service);
+        .serve_connection(TokioIo::new(Downgrade::new(io, client.clone())), service);
     // Each request that an error cuts off writes its own record.
     let connection = pin!(connection);
     tokio::select! {

@@ -4,6 +4,7 @@ mod bad_url;
 mod captured;
 mod client;
 mod connection;
+mod downgrade;
 mod final_url;
 mod heartbeat;
 mod hints;

@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, OptionFuture, join};
 use hyper::body::{Body, Incoming};
 use hyper::header::{
     COOKIE, HOST, HeaderMap, HeaderName, HeaderValue, PROXY_AUTHORIZATION, TRANSFER_ENCODING,
@@ -21,6 +21,7 @@ use tokio::time::Instant;
 use super::connection::Protocol;
 use super::download::Source;
 use super::error::Result;
+use super::transfer_coding::{self, Chunks};
 use super::upload::Activity;
 use super::{Download, ErrorKind, Pool, Upload, UpstreamConnection, UpstreamError};
 use crate::http::headers;
@@ -50,7 +51,7 @@ impl Future for Exchange {
         let Poll::Ready(answer) = response.poll_unpin(&mut Context::from_waker(waker)) else {
             return connection.poll_give_up(cx).map(Err);
         };
-        let response = answer.map_err(|error| connection.classify(&error, *idle))?;
+        let mut response = answer.map_err(|error| connection.classify(&error, *idle))?;
         connection.stated_timeout = headers::seconds_in(response.headers(), KEEP_ALIVE, "timeout");
         if let Some(proxy) = &connection.peer.proxy {
             proxy.recognise_vendor(&connection.key.origin, response.headers());
@@ -63,16 +64,21 @@ impl Future for Exchange {
             };
             own.map_or(Ok(()), Err)?;
         }
+        let chunks = transfer_coding::take(response.headers_mut());
         let has_length = connection.is_shared() || response.body().size_hint().exact().is_some();
-        let is_chunked =
-            !has_length && headers::list_has(response.headers(), TRANSFER_ENCODING, "chunked");
-        if is_chunked && !ends_in_chunked(response.headers()) {
-            return Poll::Ready(Err(UpstreamError::other(format!(
-                "the answer from {} is not valid HTTP: its Transfer-Encoding goes on after `chunked`",
-                connection.key.origin.authority()
-            ))));
+        match chunks {
+            Chunks::Invalid if !has_length => {
+                return Poll::Ready(Err(UpstreamError::other(format!(
+                    "the answer from {} is not valid HTTP: its Transfer-Encoding has a coding after `chunked`",
+                    connection.key.origin.authority()
+                ))));
+            }
+            Chunks::Undecoded if !has_length => {
+                response = response.map(|body| connection.decode_chunks(body));
+            }
+            _ => {}
         }
-        let is_delimited = has_length || is_chunked;
+        let is_delimited = has_length || chunks != Chunks::None;
         let source = source.take().expect("checked above");
         Poll::Ready(Ok(response.map(|body| Download::new(body, is_delimited, source))))
     }
@@ -136,6 +142,16 @@ impl UpstreamConnection {
         }
     }
 
+    /// From here on, to drive the connection is also to drive the decoder.
+    fn decode_chunks(&mut self, body: Incoming) -> Incoming {
+        let (decoded, decoder) = transfer_coding::decode_chunks(body);
+        if let Protocol::Http1(_, connection) = &mut self.protocol {
+            let both = join(OptionFuture::from(connection.take()), decoder);
+            *connection = Some(both.map(|_| Ok(())).boxed());
+        }
+        decoded
+    }
+
     fn classify(&self, error: &hyper::Error, idle: Option<Duration>) -> UpstreamError {
         let kind = if self.upload.as_ref().is_some_and(Activity::has_broken) {
             return UpstreamError::new(ErrorKind::Client, "the request's body broke off");
@@ -161,13 +177,6 @@ impl UpstreamConnection {
             },
         )
     }
-}
-
-/// hyper's own test. If it fails, the chunks' sizes would be read as part of the page.
-fn ends_in_chunked(headers: &HeaderMap) -> bool {
-    let line = headers.get_all(TRANSFER_ENCODING).iter().next_back();
-    let last = line.and_then(|it| it.to_str().ok()?.rsplit(',').next());
-    last.is_some_and(|it| it.trim().eq_ignore_ascii_case("chunked"))
 }
 
 /// Whether the site asks for HTTP/1.1, or breaks HTTP/2's rules, as by sending `Connection` or `Upgrade`.

@@ -19,6 +19,7 @@ mod proxies;
 mod route;
 mod stream;
 mod throttle;
+mod transfer_coding;
 mod upload;
 
 pub use challenge::{PageScan, challenger};

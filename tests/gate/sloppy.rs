@@ -23,31 +23,54 @@ async fn get_by_http2(gate: &Gate, site: &Site, path: &str) -> (u16, Vec<u8>, bo
     }
 }
 
+const SLOPPY_CHUNKED: [&str; 6] = [
+    "chunked, chunked",
+    "chunked\r\nTransfer-Encoding: Chunked",
+    "identity, chunked",
+    "chunked,",
+    "chunked, identity",
+    "chunked\r\nTransfer-Encoding: identity",
+];
+
 #[tokio::test]
-async fn a_repeated_chunked_is_one() {
+async fn chunked_is_decoded_once_however_it_is_spelled() {
     let gate = Gate::start("");
-    for coding in ["chunked, chunked", "chunked\r\nTransfer-Encoding: Chunked", "identity, chunked"]
-    {
-        let site = Site::with_pages("https", move |_| {
-            format!("HTTP/1.1 200 OK\r\nTransfer-Encoding: {coding}\r\n\r\n2\r\nhi\r\n0\r\n\r\n")
-                .into()
+    for coding in SLOPPY_CHUNKED {
+        let site = Site::with_pages("https", move |seen| {
+            let (close, chunks) = match seen.request.word(1) {
+                "/long" => ("", "2\r\nhi\r\n".repeat(100_000) + "0\r\n\r\n"),
+                "/cut" => ("Connection: close\r\n", "2\r\nhi\r\n".into()),
+                _ => ("", "2\r\nhi\r\n0\r\n\r\n".into()),
+            };
+            format!("HTTP/1.1 200 OK\r\n{close}Transfer-Encoding: {coding}\r\n\r\n{chunks}").into()
         });
         assert_eq!(get_by_http2(&gate, &site, "/").await, (200, b"hi".into(), true), "{coding}");
-        assert_eq!(gate.get(&site.url("/")).header("transfer-encoding"), Some("chunked"));
+        assert_eq!(
+            get_by_http2(&gate, &site, "/cut").await,
+            (200, b"hi".into(), false),
+            "{coding}"
+        );
+        let long = gate.get(&site.url("/long"));
+        assert_eq!(
+            (long.header("transfer-encoding"), long.text().len()),
+            (Some("chunked"), 200_000)
+        );
     }
 }
 
 #[test]
 fn chunk_sizes_are_never_read_as_part_of_robots_txt() {
     let gate = Gate::start("robots.hold = '0s'");
-    for coding in ["chunked,", "chunked, identity", "chunked\r\nTransfer-Encoding: identity"] {
+    for coding in SLOPPY_CHUNKED.into_iter().chain(["chunked, gzip"]) {
         let site = Site::answering("http", move |_| {
             let head =
                 format!("HTTP/1.1 200 OK\r\nConnection: close\r\nTransfer-Encoding: {coding}");
             format!("{head}\r\n\r\n12\r\nUser-agent: *\nDisa\r\n7\r\nllow: /\r\n0\r\n\r\n").into()
         });
         let text = gate.get(&site.url("/secret")).text();
-        assert!(text.contains("goes on after `chunked`"), "{text}");
+        let cause =
+            if coding.ends_with("gzip") { "a coding after `chunked`" } else { "Disallow: /" };
+        assert!(text.contains(cause), "{text}");
         assert!(site.paths().iter().all(|it| it == "/robots.txt"));
     }
 }
