@@ -19,8 +19,8 @@ use tokio::time::{Sleep, sleep};
 use super::bad_url::poll_write_all;
 use super::client::{ClientConnection, ClientRequest, bad_request};
 
-/// curl overlooks a reset that it reads together with the connection's end.
-const LINGER: Duration = Duration::from_secs(2);
+/// curl overlooks a reset that it reads together with a GOAWAY, so that comes later.
+const GOAWAY_DELAY: Duration = Duration::from_millis(500);
 const FRAME_HEAD: usize = 9;
 const RST_STREAM: u8 = 3;
 const GOAWAY: u8 = 7;
@@ -51,7 +51,6 @@ fn replacement(frame: &[u8]) -> Option<Vec<u8>> {
     let (stream, code) = match *frame.get(3)? {
         RST_STREAM => (word(5)?, word(FRAME_HEAD)?),
         // Bytes that are not UTF-8 end the connection. They were in the stream after the last good one.
-        // The GOAWAY is left out, because curl does not ask again after one.
         GOAWAY => ((word(FRAME_HEAD)? + 1) | 1, word(FRAME_HEAD + 4)?),
         _ => return None,
     };
@@ -67,12 +66,12 @@ pub struct Downgrade<T> {
     frame_left: usize,
     /// What is left to write in place of the next frame.
     replacement: Option<Bytes>,
-    linger: Option<Pin<Box<Sleep>>>,
+    goaway: Option<(Pin<Box<Sleep>>, Bytes)>,
 }
 
 impl<T> Downgrade<T> {
     pub fn new(io: T, client: Arc<ClientConnection>) -> Self {
-        Self { io, client, frame_left: 0, replacement: None, linger: None }
+        Self { io, client, frame_left: 0, replacement: None, goaway: None }
     }
 
     fn report(&self) {
@@ -109,18 +108,21 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Downgrade<T> {
         let this = self.get_mut();
         // The error may be an upload's, which has reached the site and must not be sent again.
         let may_repeat = || !this.client.parsing.has_uploaded.load(Relaxed);
-        let error = frames(pieces, this.frame_left)
-            .find_map(|(place, frame)| Some((place, replacement(frame).filter(|_| may_repeat())?)));
+        let error = frames(pieces, this.frame_left).find_map(|(place, frame)| {
+            Some((place, frame, replacement(frame).filter(|_| may_repeat())?))
+        });
         let written = match error {
-            Some((place, bytes)) if place.start == 0 => {
+            Some((place, frame, bytes)) if place.start == 0 => {
                 let rest = this.replacement.get_or_insert(bytes.into());
                 ready!(poll_write_all(&mut this.io, cx, rest))?;
                 this.replacement = None;
-                this.linger = Some(Box::pin(sleep(LINGER)));
+                if frame[3] == GOAWAY {
+                    this.goaway = Some((Box::pin(sleep(GOAWAY_DELAY)), frame.to_vec().into()));
+                }
                 this.report();
                 place.end
             }
-            Some((place, _)) => {
+            Some((place, ..)) => {
                 let first = pieces.iter().find(|it| !it.is_empty()).expect("a frame was found");
                 ready!(
                     Pin::new(&mut this.io).poll_write(cx, &first[..place.start.min(first.len())])
@@ -142,8 +144,9 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Downgrade<T> {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if let Some(linger) = &mut self.linger {
-            ready!(linger.as_mut().poll(cx));
+        if let Self { io, goaway: Some((delay, frame)), .. } = &mut *self {
+            ready!(delay.as_mut().poll(cx));
+            ready!(poll_write_all(io, cx, frame))?;
         }
         Pin::new(&mut self.io).poll_shutdown(cx)
     }

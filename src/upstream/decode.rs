@@ -7,7 +7,7 @@ use bytes::Bytes;
 use flate2::bufread::GzDecoder;
 use flate2::read::{DeflateDecoder, ZlibDecoder};
 use http_body_util::BodyExt;
-use hyper::header::CONTENT_ENCODING;
+use hyper::header::{CONTENT_ENCODING, TRANSFER_ENCODING};
 use hyper::{HeaderMap, Response};
 
 use super::error::Result;
@@ -57,8 +57,8 @@ pub fn decoder<'a>(
     encoded: &'a [u8],
     limit: usize,
 ) -> io::Result<Box<dyn Read + 'a>> {
-    let codings: Vec<_> =
-        headers::list(headers, CONTENT_ENCODING).map(str::to_ascii_lowercase).collect();
+    let codings = [CONTENT_ENCODING, TRANSFER_ENCODING].map(|name| headers::list(headers, name));
+    let codings: Vec<_> = codings.into_iter().flatten().map(str::to_ascii_lowercase).collect();
     if codings.len() > MAX_CODINGS {
         return Err(io::Error::other("it has too many content codings"));
     }

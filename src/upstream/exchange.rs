@@ -64,16 +64,17 @@ impl Future for Exchange {
             };
             own.map_or(Ok(()), Err)?;
         }
-        let chunks = transfer_coding::take(response.headers_mut());
         let has_length = connection.is_shared() || response.body().size_hint().exact().is_some();
+        // With that header, only an answer that has no body has a length.
+        let chunks = transfer_coding::take(response.headers_mut(), !has_length);
         match chunks {
-            Chunks::Invalid if !has_length => {
+            Chunks::Invalid => {
                 return Poll::Ready(Err(UpstreamError::other(format!(
-                    "the answer from {} is not valid HTTP: its Transfer-Encoding has a coding after `chunked`",
+                    "the answer from {} is not valid HTTP: its Transfer-Encoding has an unknown coding, or a coding after `chunked`",
                     connection.key.origin.authority()
                 ))));
             }
-            Chunks::Undecoded if !has_length => {
+            Chunks::Undecoded => {
                 response = response.map(|body| connection.decode_chunks(body));
             }
             _ => {}

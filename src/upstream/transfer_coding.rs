@@ -18,6 +18,8 @@ use tokio_util::io::StreamReader;
 
 use crate::http::headers;
 
+const CODINGS: [&str; 7] = ["gzip", "x-gzip", "deflate", "compress", "x-compress", "br", "zstd"];
+
 /// What the header says of the body that hyper hands over.
 #[derive(PartialEq)]
 pub enum Chunks {
@@ -25,12 +27,12 @@ pub enum Chunks {
     Decoded,
     /// hyper decodes chunks only if `chunked` is the very last word.
     Undecoded,
-    /// A real coding follows `chunked`, which curl refuses too.
+    /// A coding is unknown, or follows `chunked`. curl refuses those too.
     Invalid,
 }
 
 /// Reads the header, and leaves in it only the codings that the client must undo, such as `gzip`.
-pub fn take(fields: &mut HeaderMap) -> Chunks {
+pub fn take(fields: &mut HeaderMap, has_body: bool) -> Chunks {
     let Some(last_line) = fields.get_all(TRANSFER_ENCODING).iter().next_back() else {
         return Chunks::None;
     };
@@ -40,14 +42,18 @@ pub fn take(fields: &mut HeaderMap) -> Chunks {
         |it: &str| ["", "identity", "none"].iter().any(|x| x.eq_ignore_ascii_case(it));
     let mut codings: Vec<_> =
         headers::list(fields, TRANSFER_ENCODING).filter(|it| !means_nothing(it)).collect();
+    let is_known = |it: &&str| is_chunked(it) || CODINGS.iter().any(|x| x.eq_ignore_ascii_case(it));
+    let is_text = fields.get_all(TRANSFER_ENCODING).iter().all(|it| it.to_str().is_ok());
     let chunks = match codings.last() {
+        _ if !has_body => Chunks::None,
+        _ if !is_text || !codings.iter().all(is_known) => Chunks::Invalid,
         _ if last_word.as_ref().is_some_and(is_chunked) => Chunks::Decoded,
         Some(last) if is_chunked(last) => Chunks::Undecoded,
         _ if codings.iter().any(is_chunked) => Chunks::Invalid,
         _ => Chunks::None,
     };
     // Servers repeat `chunked` when a script has set it too, but frame the body once.
-    codings.retain(|it| !is_chunked(it));
+    codings.retain(|it| has_body && !is_chunked(it));
     match codings.join(", ").parse() {
         Ok(rest) if !codings.is_empty() => fields.insert(TRANSFER_ENCODING, rest),
         _ => fields.remove(TRANSFER_ENCODING),

@@ -61,15 +61,19 @@ async fn chunked_is_decoded_once_however_it_is_spelled() {
 #[test]
 fn chunk_sizes_are_never_read_as_part_of_robots_txt() {
     let gate = Gate::start("robots.hold = '0s'");
-    for coding in SLOPPY_CHUNKED.into_iter().chain(["chunked, gzip"]) {
+    for coding in SLOPPY_CHUNKED.into_iter().chain(["chunked, gzip", "chunked;", "chunked, \u{e9}"])
+    {
         let site = Site::answering("http", move |_| {
             let head =
                 format!("HTTP/1.1 200 OK\r\nConnection: close\r\nTransfer-Encoding: {coding}");
             format!("{head}\r\n\r\n12\r\nUser-agent: *\nDisa\r\n7\r\nllow: /\r\n0\r\n\r\n").into()
         });
         let text = gate.get(&site.url("/secret")).text();
-        let cause =
-            if coding.ends_with("gzip") { "a coding after `chunked`" } else { "Disallow: /" };
+        let cause = if SLOPPY_CHUNKED.contains(&coding) {
+            "Disallow: /"
+        } else {
+            "its Transfer-Encoding has"
+        };
         assert!(text.contains(cause), "{text}");
         assert!(site.paths().iter().all(|it| it == "/robots.txt"));
     }
