@@ -1,8 +1,8 @@
 //! Access control for the admin listener, mainly against pages open in a local browser.
 
 use axum::extract::Request;
-use hyper::StatusCode;
 use hyper::header::{AUTHORIZATION, HOST, ORIGIN};
+use hyper::{HeaderMap, StatusCode};
 
 use crate::config;
 use crate::http::headers::{self, basic_credentials};
@@ -41,16 +41,20 @@ pub fn check(
             return Err((StatusCode::UNAUTHORIZED, why));
         }
     }
-    let origin = headers.get(ORIGIN).map(|it| it.to_str().unwrap_or_default());
-    let is_same_origin = match (headers::text(headers, "sec-fetch-site"), origin) {
-        (Some(site), _) => matches!(site, "same-origin" | "none"),
-        (None, Some(origin)) => {
-            origin.split_once("://").is_some_and(|(_, it)| it.eq_ignore_ascii_case(authority))
-        }
-        (None, None) => true,
-    };
-    if !request.method().is_safe() && !is_same_origin {
+    if !request.method().is_safe() && is_from_another_site(headers) {
         return Err((StatusCode::FORBIDDEN, "Another site's page cannot make changes here."));
     }
     Ok(())
+}
+
+pub fn is_from_another_site(headers: &HeaderMap) -> bool {
+    let authority = headers::text(headers, HOST).unwrap_or_default();
+    let origin = headers.get(ORIGIN).map(|it| it.to_str().unwrap_or_default());
+    match (headers::text(headers, "sec-fetch-site"), origin) {
+        (Some(site), _) => !matches!(site, "same-origin" | "none"),
+        (None, Some(origin)) => {
+            !origin.split_once("://").is_some_and(|(_, it)| it.eq_ignore_ascii_case(authority))
+        }
+        (None, None) => false,
+    }
 }

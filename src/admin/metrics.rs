@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, Result, TextEncoder};
 
 use super::Admin;
+use crate::gate::Wait;
 use crate::util::text::printable;
 
 pub fn render(admin: &Admin) -> Result<String> {
@@ -66,6 +67,12 @@ impl Snapshot {
         for (tier, bytes) in ["memory", "disk"].into_iter().zip(gate.cache.sizes()) {
             sizes.with_label_values(&[tier]).set(bytes as i64);
         }
+        let held =
+            self.gauges("requests_held", "Clients' requests that are waiting.", &["cause"])?;
+        Wait::ALL.iter().for_each(|it| held.with_label_values(&[it.name()]).set(0));
+        gate.held()
+            .iter()
+            .for_each(|it| held.with_label_values(&[it.cause.name()]).add(it.count as i64));
         let load = gate.pacer.load();
         let health = &gate.journal.health;
         let has_other_ca =

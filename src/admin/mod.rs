@@ -15,14 +15,14 @@ use tokio::sync::Semaphore;
 
 use crate::gate::{Gate, Worker};
 use crate::proxy::Listener;
-use crate::store::StateDir;
 
 const MAX_CONNECTIONS: usize = 256;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 
 pub struct Admin {
     pub gate: Arc<Gate>,
-    pub state: StateDir,
+    /// What a command needs in order to find this gate.
+    pub flags: String,
     /// The proxy's port.
     pub listener: Arc<Listener>,
     pub worker: Arc<Worker>,

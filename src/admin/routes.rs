@@ -13,7 +13,7 @@ use axum::routing::{get, post};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::views::{self, Problem};
+use super::views::{self, Download, Problem};
 use super::{Admin, guard, metrics};
 use crate::review::STYLE;
 use crate::tls::ClientFiles;
@@ -56,38 +56,78 @@ async fn parameters<P: DeserializeOwned>(request: Request) -> Result<P, Problem>
     }
 }
 
-/// Makes a handler of a function from parameters to a view.
+/// Makes a handler of a function from parameters to a view. It may take a part of the path, or the headers, first.
 macro_rules! view {
-    ($make:path) => {
-        async |State(admin): Shared, uri: Uri, request: Request| {
-            show_result(&uri, async { $make(admin, parameters(request).await?).await }.await)
+    ($make:path $(, $part:pat => $value:ident: $extractor:ty)?) => {
+        async |State(admin): Shared, uri: Uri, $($part: $extractor,)? request: Request| {
+            show_result(&uri, async { $make(admin, $($value,)? parameters(request).await?).await }.await)
         }
     };
+}
+
+/// Makes a handler of an action on a host. A browser is then sent to that host's page.
+macro_rules! action {
+    ($act:path) => {
+        post(async |State(admin): Shared, uri: Uri, request: Request| {
+            match async { $act(&admin, parameters(request).await?).await }.await {
+                Ok(done) if wants_json(&uri) => axum::Json(done).into_response(),
+                Ok(done) => Redirect::to(&views::host_path(&done.host.0)).into_response(),
+                Err(problem) => show_problem(&uri, problem),
+            }
+        })
+    };
+}
+
+/// Makes a handler of a function from part of the path to a file's name, type and content.
+macro_rules! download {
+    ($make:path) => {
+        get(async |State(admin): Shared, uri: Uri, Path(name): Path<String>, request: Request| {
+            match async { $make(admin, name, parameters(request).await?).await }.await {
+                Ok(file) => attachment(file),
+                Err(problem) => show_problem(&uri, problem),
+            }
+        })
+    };
+}
+
+fn attachment(Download { name, content_type, content }: Download) -> Response {
+    let name = name.replace(|c: char| !c.is_ascii_alphanumeric() && !".-".contains(c), "_");
+    let disposition = format!("attachment; filename=\"{name}\"");
+    ([(header::CONTENT_TYPE, content_type), (header::CONTENT_DISPOSITION, &disposition)], content)
+        .into_response()
 }
 
 pub fn router(admin: Arc<Admin>) -> Router {
     let asset = |content_type: &'static str, content: &'static str| {
         get(async move || ([(header::CONTENT_TYPE, content_type)], content))
     };
-    let blank_check = get(async |uri: Uri| show(&uri, &views::Check::default()));
-    let crawlers = async |State(admin): Shared, uri: Uri| show(&uri, &views::crawlers(&admin));
+    let check = view!(views::check, headers => headers: HeaderMap);
     let mut router = Router::new();
     for (path, view) in [
         ("/overview", get(view!(views::overview))),
+        ("/runs", get(view!(views::runs))),
+        ("/runs/{id}", get(view!(views::run, Path(id) => id: Path<String>))),
         ("/hosts", get(view!(views::hosts))),
-        ("/crawlers", get(crawlers)),
+        ("/hosts/{host}", get(view!(views::host, Path(host) => host: Path<String>))),
+        ("/crawlers", get(view!(views::crawlers))),
         ("/refusals", get(view!(views::refusals))),
-        ("/records/{id}", get(record)),
-        ("/setup", get(setup)),
-        ("/resume", post(resume)),
+        ("/records/{id}", get(view!(views::record, Path(id) => id: Path<String>))),
+        ("/check", get(check).post(check)),
+        ("/setup", get(view!(views::setup, headers => headers: HeaderMap))),
+        ("/resume", action!(views::resume)),
+        ("/deny", action!(views::deny)),
+        ("/lift", action!(views::lift)),
     ] {
         router = router.route(path, view.clone()).route(&format!("/api{path}"), view);
     }
     router
         .route("/", get(view!(views::overview)))
-        // POST, since it may make the gate fetch a robots.txt.
-        .route("/check", blank_check.post(view!(views::check)))
-        .route("/api/check", post(view!(views::check)))
+        .route("/runs/{id}/lost.txt", download!(views::lost_urls))
+        .route("/hosts/{host}/report.html", download!(views::owners_report))
+        .route(
+            "/hosts/{host}/{action}",
+            get(view!(views::confirm, Path(path) => path: Path<(String, String)>)),
+        )
         .route("/ca.pem", get(ca))
         .route("/metrics", get(metrics))
         .route("/healthz", get("ok\n"))
@@ -116,22 +156,6 @@ async fn guarded(State(admin): Shared, request: Request, next: Next) -> Response
         set(header::WWW_AUTHENTICATE, "Basic realm=\"crawlgate admin\"");
     }
     response
-}
-
-async fn record(State(admin): Shared, uri: Uri, Path(id): Path<String>) -> Response {
-    show_result(&uri, views::record(admin, id).await)
-}
-
-async fn setup(State(admin): Shared, uri: Uri, headers: HeaderMap) -> Response {
-    show(&uri, &views::setup(&admin, &headers))
-}
-
-async fn resume(State(admin): Shared, uri: Uri, request: Request) -> Response {
-    match async { views::resume(&admin, parameters(request).await?).await }.await {
-        Ok(resumed) if wants_json(&uri) => axum::Json(resumed).into_response(),
-        Ok(_) => Redirect::to("/hosts").into_response(),
-        Err(problem) => show_problem(&uri, problem),
-    }
 }
 
 async fn ca(State(admin): Shared) -> impl IntoResponse {

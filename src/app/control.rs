@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use futures_util::{FutureExt, StreamExt};
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::net::UnixStream;
 use tokio::task::coop::consume_budget;
@@ -31,7 +31,6 @@ use crate::util::text::counted;
 
 /// How long a run's port drains. It is short, because the command has already ended.
 const PORT_DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
-const MAX_CONCURRENT_CHECKS: usize = 64;
 
 struct Session {
     app: Arc<App>,
@@ -163,7 +162,7 @@ impl Session {
         port.close(if self.app.stop.is_cancelled() { DRAIN_TIMEOUT } else { PORT_DRAIN_TIMEOUT })
             .await;
         self.port = None;
-        let status = port.run_status().await;
+        let status = port.end_run().await;
         let journal_problem = status.journal_problem.or_else(|| {
             let lost =
                 self.app.gate.journal.health.unrecorded.load(Relaxed) - self.unrecorded_before;
@@ -217,9 +216,7 @@ impl Session {
     async fn check(&mut self, options: RunOptions, urls: Vec<String>) -> Result<Vec<CheckResult>> {
         let caller = self.caller(options)?;
         let is_new = |sha256: &str| self.files_noted.lock().insert(sha256.into());
-        let checks = futures_util::stream::iter(urls)
-            .map(|url| self.app.workers.first().check(url, &caller, is_new));
-        Ok(checks.buffered(MAX_CONCURRENT_CHECKS).collect().await)
+        Ok(self.app.workers.first().check_all(urls, &caller, is_new).await)
     }
 }
 

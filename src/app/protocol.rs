@@ -13,7 +13,7 @@ use crate::config::Source;
 use crate::policy::RunOptions;
 
 /// Raised with any change here, since a gate can outlive the binary that started it.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {

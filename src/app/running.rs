@@ -19,7 +19,8 @@ use crate::admin::Admin;
 use crate::cache::Cache;
 use crate::config::{self, Listen, Settings, Source};
 use crate::fleet::Fleet;
-use crate::gate::{Gate, Workers, stored_denials};
+use crate::gate::deny::stored_denials;
+use crate::gate::{Gate, Workers};
 use crate::journal::Journal;
 use crate::pacing::Pacer;
 use crate::policy::Policy;
@@ -98,15 +99,8 @@ impl App {
             .await
             .with_context(|| format!("cannot use {}", state.cache().display()))?;
         let certificates = CertCache::new(authority)?;
-        let gate = Arc::new(Gate::new(
-            policy,
-            pacer,
-            certificates,
-            journal,
-            store,
-            cache,
-            state.denials(),
-        ));
+        let gate =
+            Arc::new(Gate::new(policy, pacer, certificates, journal, store, cache, state.clone()));
         if let Some(fleet) = fleet {
             let gate = gate.clone();
             tokio::spawn(async move {
@@ -136,7 +130,8 @@ impl App {
             gate.policy().network.own.add(address);
             admin_address = Some(address);
             let worker = workers.first().clone();
-            let admin = Admin { gate: gate.clone(), state: state.clone(), listener, worker };
+            let admin =
+                Admin { gate: gate.clone(), flags: source.flags(state.path()), listener, worker };
             tokio::spawn(admin.serve(incoming));
         }
         Ok(Arc::new(Self {
@@ -165,7 +160,7 @@ impl App {
         let incoming = self.control.lock().take().context("a gate runs only once")?;
         let mut sessions = JoinSet::new();
         let mut tick = tokio::time::interval(TICK);
-        let upkeep = Upkeep::start(self.gate.clone())?;
+        let upkeep = Upkeep::start(self.gate.clone(), self.admin_address.is_some())?;
         loop {
             tokio::select! {
                 () = self.stop.cancelled() => break,

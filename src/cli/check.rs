@@ -11,12 +11,14 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use super::identity_args::IdentityArgs;
 use super::local::attach;
 use super::output::{Colour, paint};
+use super::remote::{GateArg, Line, Remote};
 use super::{FAILED, GlobalArgs};
 use crate::app::Channel;
 use crate::app::protocol::Request;
 use crate::config::Purposes;
 use crate::http::refusal::Reason;
-use crate::policy::{CheckResult, agent_names};
+use crate::policy::{CheckResult, OWN_USER_AGENT, agent_names};
+use crate::proxy::{Ask, Question, Reply};
 use crate::robots::{MAX_BYTES, Note, RobotsTxt};
 use crate::util::text::printable;
 
@@ -30,6 +32,8 @@ pub struct Args {
     /// Judge by this file alone, with no gate and no network
     #[arg(long, value_name = "FILE", conflicts_with = "crawler")]
     robots: Option<PathBuf>,
+    #[command(flatten)]
+    gate: GateArg,
     /// Print one JSON object for each URL
     #[arg(long)]
     json: bool,
@@ -41,6 +45,7 @@ pub struct Args {
 enum Judge {
     File(RobotsTxt, Vec<Note>),
     Gate(Channel),
+    Remote(Remote, Purposes),
 }
 
 struct Checker<'a> {
@@ -51,14 +56,20 @@ struct Checker<'a> {
 }
 
 pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
-    let judge = match &args.robots {
-        Some(path) => {
+    let local_flags =
+        [("--robots", args.robots.is_some()), ("--state-dir", global.state_dir.is_some())];
+    let judge = match (&args.robots, args.gate.remote(&local_flags)?) {
+        (_, Some(remote)) => {
+            let purposes = remote.purposes_for(&args.identity.crawling, global)?;
+            Judge::Remote(remote, purposes)
+        }
+        (Some(path), _) => {
             let file =
                 read_robots(path).with_context(|| format!("cannot read {}", path.display()))?;
             let notes = file.notes();
             Judge::File(file, notes)
         }
-        None => Judge::Gate(attach(global).await?),
+        (None, None) => Judge::Gate(attach(global).await?),
     };
     let out = BufWriter::with_capacity(64 << 10, io::stdout());
     let mut checker = Checker { args: &args, judge, out, code: 0 };
@@ -121,6 +132,9 @@ impl Checker<'_> {
             Judge::Gate(gate) => {
                 gate.call(&Request::Check { options: args.identity.options(), urls }).await?
             }
+            Judge::Remote(remote, purposes) => {
+                ask(remote, args.identity.agent.as_deref(), urls, *purposes).await?
+            }
         };
         for verdict in verdicts {
             self.code = self.code.max(match verdict.reason {
@@ -137,6 +151,31 @@ impl Checker<'_> {
         }
         Ok(self.out.flush()?)
     }
+}
+
+async fn ask(
+    remote: &Remote,
+    agent: Option<&str>,
+    urls: Vec<String>,
+    purposes: Purposes,
+) -> Result<Vec<CheckResult>> {
+    let (ask, mut verdicts) =
+        (Ask { question: Question::Check { urls, purposes }, own_run: None }, Vec::new());
+    let keep = |line: Line| {
+        if let Line::Reply(Reply::Checked(checked)) = line {
+            verdicts = checked;
+        }
+        Ok(())
+    };
+    remote.ask(&ask, agent.unwrap_or(OWN_USER_AGENT), keep).await?;
+    let used = verdicts.iter().find_map(|it| it.agent.as_deref());
+    if let Some((wanted, used)) = agent.and_then(CheckResult::agent_in).zip(used) {
+        ensure!(
+            wanted == used,
+            "the team's gate judges this crawler as {used}, so --agent {wanted} has no say there"
+        );
+    }
+    Ok(verdicts)
 }
 
 fn describe(out: &mut impl Write, verdict: &CheckResult) -> io::Result<()> {

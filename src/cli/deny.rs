@@ -5,45 +5,26 @@ use anyhow::Result;
 use super::{GlobalArgs, local, output};
 use crate::app::Channel;
 use crate::app::protocol::Request;
-use crate::config::{ConfigDuration, HostName};
-use crate::target::{is_public_suffix, site_name};
+use crate::config::ConfigDuration;
+use crate::gate::deny::{parse_domain, parse_length, parse_why};
+use crate::target::is_public_suffix;
 use crate::upstream::Denial;
 use crate::util::text::{printable, shell_word};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The domain, such as shop.example. Every name under it is stopped. With none, lists the denials
-    #[arg(value_parser = domain, value_hint = clap::ValueHint::Hostname, requires = "change")]
+    #[arg(value_parser = parse_domain, value_hint = clap::ValueHint::Hostname, requires = "change")]
     domain: Option<String>,
     /// The reason, which refusals and the journal show. A denial needs one
-    #[arg(long, value_name = "TEXT", value_parser = reason, group = "change", requires = "domain")]
+    #[arg(long, value_name = "TEXT", value_parser = parse_why, group = "change", requires = "domain")]
     why: Option<String>,
     /// End it by itself after this long, such as 7d
-    #[arg(long = "for", value_name = "TIME", value_parser = length, requires = "why", conflicts_with = "lift")]
+    #[arg(long = "for", value_name = "TIME", value_parser = parse_length, requires = "why", conflicts_with = "lift")]
     length: Option<ConfigDuration>,
     /// End the domain's denial
     #[arg(long, group = "change", requires = "domain")]
     lift: bool,
-}
-
-/// A `www.` or a wildcard stands for the whole site, but `www.gov.uk` is not all of `gov.uk`.
-fn domain(text: &str) -> Result<String, String> {
-    let host: HostName = text.trim().trim_start_matches("*.").trim_start_matches('.').parse()?;
-    let site = site_name(&host.0);
-    Ok(if is_public_suffix(site) { host.0 } else { site.into() })
-}
-
-fn reason(text: &str) -> Result<String, &'static str> {
-    match text.trim() {
-        "" => Err("give the reason, which refusals show"),
-        text if text.len() > 1000 => Err("keep it within 1,000 bytes"),
-        text => Ok(text.into()),
-    }
-}
-
-fn length(text: &str) -> Result<ConfigDuration, String> {
-    let length: ConfigDuration = text.parse()?;
-    if length.0.is_zero() { Err("it must be longer than zero".into()) } else { Ok(length) }
 }
 
 pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {

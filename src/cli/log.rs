@@ -1,21 +1,20 @@
 //! `crawlgate log`.
 
-use std::io::{self, BufWriter, Write};
-use std::path::PathBuf;
+use std::io::{self, BufWriter, Stdout, Write};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::tz::TimeZone;
-use jiff::{Timestamp, ZonedDateTime};
 
 use super::GlobalArgs;
-use super::output::{Colour, eprint, paint, print};
-use crate::config::HostName;
+use super::output::{Colour, eprint, paint};
+use super::remote::{Line, Remote};
+use super::scope::Scope;
 use crate::http::refusal::Reason;
-use crate::journal::{Decision, Filter, Id, Reader, Record, parse_time};
-use crate::review::RecordDetail;
-use crate::store::StateDir;
+use crate::journal::{Decision, Id, Record};
+use crate::proxy::{Question, Reply};
+use crate::review::{Journals, Query, UrlList};
 use crate::util::text::{counted, printable};
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(100);
@@ -25,11 +24,14 @@ const HEADING: &str =
 #[derive(clap::Args)]
 pub struct Args {
     /// Show this one record, with the robots.txt that was in force then
-    #[arg(conflicts_with_all = ["denied", "reason", "host", "crawler", "since", "until", "follow", "all"])]
+    #[arg(conflicts_with_all = ["denied", "reason", "host", "crawler", "since", "until", "follow", "all", "run", "lost", "urls"])]
     id: Option<Id>,
     /// Only refusals, and what report mode would have refused
     #[arg(long)]
     denied: bool,
+    /// Only pages that were wanted and never obtained, each by its last record
+    #[arg(long, conflicts_with_all = ["follow", "all"])]
+    lost: bool,
     /// Only refusals and errors of this kind
     #[arg(long, value_parser = reason())]
     reason: Option<Reason>,
@@ -44,30 +46,9 @@ pub struct Args {
     /// Print the records as JSON lines
     #[arg(long)]
     json: bool,
-}
-
-/// The part of the journal to read.
-#[derive(clap::Args)]
-pub struct Scope {
-    /// Only requests to this host
-    #[arg(long, value_hint = clap::ValueHint::Hostname)]
-    host: Option<HostName>,
-    /// Only requests from this crawler
-    #[arg(long, value_name = "NAME")]
-    crawler: Option<String>,
-    /// From this time: 2h, yesterday, 14:30, 2027-01-02, or RFC 3339
-    #[arg(long, value_name = "TIME", value_parser = time)]
-    since: Option<Timestamp>,
-    /// Up to this time
-    #[arg(long, value_name = "TIME", value_parser = time)]
-    until: Option<Timestamp>,
-    /// Also read the journal in this state directory of another gate. May be repeated
-    #[arg(long, value_name = "DIR")]
-    merge: Vec<PathBuf>,
-}
-
-fn time(text: &str) -> Result<Timestamp, String> {
-    parse_time(text, &ZonedDateTime::now())
+    /// Print each URL once, and nothing else
+    #[arg(long, conflicts_with = "json")]
+    urls: bool,
 }
 
 fn reason() -> impl TypedValueParser<Value = Reason> {
@@ -75,78 +56,92 @@ fn reason() -> impl TypedValueParser<Value = Reason> {
         .try_map(|name| name.parse())
 }
 
-impl Scope {
-    pub async fn states(&self, global: &GlobalArgs) -> Result<Vec<StateDir>> {
-        let mut states = vec![global.state_to_read()?];
-        for state in self.merge.iter().map(|path| StateDir::new(path)) {
-            let path = state.path().display();
-            ensure!(
-                state.journal().is_dir(),
-                "{path} is not a gate's state directory: it has no journal"
-            );
-            state.check_format()?;
-            let real = |it: &StateDir| it.path().canonicalize().ok();
-            if states.iter().all(|known| real(known) != real(&state)) {
-                states.push(state);
-            }
-        }
-        for state in &states {
-            super::status::warn_if_journal_is_incomplete(state).await;
-        }
-        Ok(states)
-    }
-
-    pub fn filter(self) -> Result<Filter> {
-        let Self { host, crawler, since, until, .. } = self;
-        ensure!(until.is_none() || since <= until, "--since is later than --until");
-        let host = host.map(|host| host.0.parse()).transpose()?;
-        Ok(Filter { host, crawler, since, until, ..Filter::default() })
-    }
+struct Printer<'a> {
+    args: &'a Args,
+    out: BufWriter<Stdout>,
+    zone: TimeZone,
+    urls: UrlList,
+    count: u64,
 }
 
 pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
-    let states = args.scope.states(global).await?;
-    let journal = states[0].journal();
-    if let Some(id) = args.id {
-        let found = RecordDetail::find(&states, id)?
-            .with_context(|| format!("no record in {} has the id {id}", journal.display()))?;
-        let text = if args.json { serde_json::to_string(&found)? } else { found.to_string() };
-        return Ok(print(text.trim_end())?);
-    }
-    let Args { denied, reason, all: own_fetches, .. } = args;
-    let filter = Filter { denied, reason, own_fetches, ..args.scope.filter()? };
-    let mut reader = Reader::new(states.iter().map(StateDir::journal), filter);
-    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
-    let zone = TimeZone::system();
-    let mut count = 0;
-    loop {
-        reader.read(|record, line| {
-            count += 1;
-            if args.json {
-                return out.write_all(line);
-            }
-            if count == 1 {
-                writeln!(out, "{}", paint(Colour::Dim, HEADING))?;
-            }
-            write_row(&mut out, record, &zone)
-        })?;
-        out.flush()?;
-        if !args.follow {
-            break;
+    let Args { denied, reason, lost, all: own_fetches, .. } = args;
+    let query = Query { denied, reason, lost, own_fetches, ..args.scope.query()? };
+    let out = BufWriter::with_capacity(64 << 10, io::stdout());
+    let mut printer =
+        Printer { args: &args, out, zone: TimeZone::system(), urls: UrlList::default(), count: 0 };
+    let place = match args.scope.remote(global)? {
+        Some(remote) => {
+            printer.print_remote(&remote, query).await.map(|()| format!("at {}", remote.url))?
         }
-        std::thread::sleep(FOLLOW_EVERY);
+        None => {
+            let journals = args.scope.journals(global, args.follow).await?;
+            let place = format!("in {}", journals.states[0].journal().display());
+            printer.print_local(&journals, query, &place).map(|()| place)?
+        }
+    };
+    printer.out.flush()?;
+    if printer.urls.masked > 0 {
+        let urls = counted(printer.urls.masked, "URL");
+        eprint(format_args!(
+            "left out {urls} with a masked secret, which cannot be retried from this list"
+        ));
     }
-    warn_of_damage(&reader);
-    if count == 0 && !args.json {
-        eprint(format_args!("no records match in {}", journal.display()));
+    if printer.count == 0 && !args.json && args.id.is_none() {
+        eprint(format_args!(
+            "no {} {place}",
+            if lost { "lost page is on record" } else { "records match" }
+        ));
     }
     Ok(())
 }
 
-pub fn warn_of_damage(reader: &Reader) {
-    if reader.damaged > 0 {
-        let places = counted(reader.damaged, "damaged place");
-        eprint(format_args!("passed over {places} in the journal"));
+impl Printer<'_> {
+    fn print_local(&mut self, journals: &Journals, query: Query, place: &str) -> Result<()> {
+        if let Some(id) = self.args.id {
+            let found = journals.record(id)?.with_context(|| {
+                format!("no record {place} has the id {id}. For a run's id, use --run")
+            })?;
+            return Ok(self.out.write_all(found.printed(self.args.json).as_bytes())?);
+        }
+        let mut log = journals.log(query)?;
+        loop {
+            log.read(|record, line| self.print(record, line))?;
+            self.out.flush()?;
+            if !self.args.follow {
+                log.warning().into_iter().for_each(eprint);
+                return Ok(());
+            }
+            std::thread::sleep(FOLLOW_EVERY);
+        }
+    }
+
+    async fn print_remote(&mut self, remote: &Remote, query: Query) -> Result<()> {
+        let args = self.args;
+        let question = match args.id {
+            Some(id) => Question::Record { id, as_json: args.json },
+            None => Question::Log { query, follow: args.follow },
+        };
+        let print = |line: Line| match line {
+            Line::Record(record, line) => Ok(self.print(record, line)?),
+            Line::Reply(Reply::Text(text)) => Ok(self.out.write_all(text.as_bytes())?),
+            _ => Ok(self.out.flush()?),
+        };
+        args.scope.ask(remote, question, print).await
+    }
+
+    fn print(&mut self, record: &Record, line: &[u8]) -> io::Result<()> {
+        self.count += 1;
+        if self.args.json {
+            return self.out.write_all(line);
+        }
+        if self.args.urls {
+            return self.urls.write(record, &mut self.out);
+        }
+        if self.count == 1 {
+            writeln!(self.out, "{}", paint(Colour::Dim, HEADING))?;
+        }
+        write_row(&mut self.out, record, &self.zone)
     }
 }
 

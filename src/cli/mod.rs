@@ -12,10 +12,12 @@ mod identity_args;
 mod local;
 mod log;
 mod output;
+mod own_runs;
 mod remote;
 mod report;
 mod resume;
 mod run;
+mod scope;
 mod serve;
 mod sitemap;
 mod status;
@@ -61,9 +63,9 @@ enum Command {
     Audit(audit::Args),
     /// List the URLs in a site's sitemaps that may be fetched
     Sitemap(sitemap::Args),
-    /// Read the journal
+    /// Read the journal, or list the pages that a crawl lost
     Log(log::Args),
-    /// Sum the journal up, or with --host, gather the evidence for one site
+    /// Sum the journal up, or with --host, gather the evidence for one domain
     Report(report::Args),
     /// End a host's pause, and fetch its robots.txt afresh. A 404 then ends its rules at once
     Resume(resume::Args),

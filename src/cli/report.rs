@@ -6,15 +6,17 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::GlobalArgs;
-use super::log::{Scope, warn_of_damage};
-use crate::journal::Reader;
-use crate::review::{Format, Report, render};
-use crate::store::{History, StateDir};
+use super::output::eprint;
+use super::remote::Line;
+use super::scope::Scope;
+use crate::proxy::{Question, Reply};
+use crate::review::{Format, Journals, Query, render};
 
 #[derive(clap::Args)]
 #[command(
     after_help = "With --host, the report is the evidence for a complaint: who fetched how much and when, \
-    the shortest gap against the delay asked, the 429s received, and each change of robots.txt."
+    the shortest gap against the delay asked, the 429s received, and each change of robots.txt. \
+    As html it is the file for the site's owner, with none of your own addresses or notes."
 )]
 pub struct Args {
     #[command(flatten)]
@@ -28,25 +30,39 @@ pub struct Args {
 }
 
 pub async fn execute(args: Args, global: &GlobalArgs) -> Result<()> {
-    let states = args.scope.states(global).await?;
-    let mut filter = args.scope.filter()?;
-    filter.own_fetches = filter.host.is_some();
-    filter.with_twin = true;
-    let mut reader = Reader::new(states.iter().map(StateDir::journal), filter.clone());
+    let (query, format) = (args.scope.query()?, if args.json { Format::Json } else { args.format });
+    let mut out = BufWriter::new(io::stdout());
+    match args.scope.remote(global)? {
+        Some(remote) => {
+            let print = |line: Line| match line {
+                Line::Reply(Reply::Text(text)) => Ok(out.write_all(text.as_bytes())?),
+                _ => Ok(()),
+            };
+            args.scope.ask(&remote, Question::Report { query, format }, print).await?
+        }
+        None => print_local(&args.scope.journals(global, false).await?, query, format, &mut out)?,
+    }
+    Ok(out.flush()?)
+}
+
+fn print_local(
+    journals: &Journals,
+    query: Query,
+    format: Format,
+    out: &mut impl Write,
+) -> Result<()> {
     // It draws only on a terminal.
     let style =
         ProgressStyle::with_template("Reading the journal {wide_bar} {percent}%, {eta} left")?;
     let bar = ProgressBar::no_length().with_style(style);
     let shown = bar.clone();
-    reader.on_progress = Some(Box::new(move |left| {
+    let read = journals.report(query, move |left| {
         let total = shown.length().unwrap_or(left).max(left);
         shown.set_length(total);
         shown.set_position(total - left);
-    }));
-    let report = Report::of(&mut reader, &filter, &History::open(&states)?);
+    });
     bar.finish_and_clear();
-    warn_of_damage(&reader);
-    let mut out = BufWriter::new(io::stdout().lock());
-    render(&report?, if args.json { Format::Json } else { args.format }, &mut out)?;
-    Ok(out.flush()?)
+    let (report, warning) = read?;
+    warning.into_iter().for_each(eprint);
+    Ok(render(&report, format, out)?)
 }

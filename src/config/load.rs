@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::validate::{self, Location, Problem};
 use super::{Cluster, Crawler, Listen, Purposes, Run, Settings, environment};
-use crate::util::text::{nearest, printable};
+use crate::util::text::{nearest, printable, shell_word};
 
 /// Where a setting is wrong, and the likely fix. It never quotes the line, which may hold a secret.
 #[derive(Debug, thiserror::Error)]
@@ -58,6 +58,17 @@ impl Source {
 
     pub fn is_default(&self) -> bool {
         self.same_policy(&Self::default())
+    }
+
+    /// What another command needs in order to find the gate that has this source and `state_dir`.
+    pub fn flags(&self, state_dir: &Path) -> String {
+        let flag = |name, path: &Path| format!(" --{name} {}", shell_word(&path.to_string_lossy()));
+        // Naming the file without the same variables would ask for other settings.
+        let file = self.file.as_ref().filter(|_| self.policy_variables().next().is_none());
+        let by_file = Self { file: file.cloned(), ..Self::default() }.state_dir();
+        let state =
+            (by_file.ok().as_deref() != Some(state_dir)).then(|| flag("state-dir", state_dir));
+        file.map(|it| flag("config", it)).into_iter().chain(state).collect()
     }
 
     fn policy_variables(&self) -> impl Iterator<Item = (&String, &String)> {

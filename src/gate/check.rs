@@ -2,13 +2,32 @@
 
 use std::sync::Arc;
 
+use futures_util::StreamExt;
+use jiff::Timestamp;
+use serde::Serialize;
+
 use super::{Waits, Worker};
+use crate::config::Mode;
 use crate::http::refusal::{Reason, Refusal};
-use crate::policy::{Caller, CheckResult, PolicyRequest, Verdict};
+use crate::pacing::Slowdown;
+use crate::policy::{Caller, CheckResult, Exception, Lookup, PolicyRequest, Verdict};
 use crate::target::Target;
+
+const MAX_CONCURRENT_CHECKS: usize = 64;
 
 /// `None` for a URL that may be fetched, and otherwise the rule or the reason against it.
 pub type BriefVerdict = Option<String>;
+
+/// One crawler's pace at one site.
+#[derive(Serialize)]
+pub struct PaceInForce {
+    pub crawler: String,
+    /// In seconds.
+    pub delay: f64,
+    pub max_in_flight: u32,
+    /// What sets the delay.
+    pub why: String,
+}
 
 impl Worker {
     async fn verdict(self: &Arc<Self>, caller: &Caller, url: &Target) -> Result<Verdict, Refusal> {
@@ -26,10 +45,66 @@ impl Worker {
             Ok(parsed) => parsed,
             Err(refused) => return *refused,
         };
-        match self.verdict(caller, &target).await {
-            Ok(verdict) => CheckResult::by_verdict(url, verdict, caller.agent.as_deref(), is_new),
-            Err(refusal) => CheckResult::refused(url, refusal),
+        let verdict = match self.verdict(caller, &target).await {
+            Ok(verdict) => verdict,
+            Err(refusal) => return CheckResult::refused(url, refusal),
+        };
+        let report_mode = verdict.objection.is_some() && caller.crawler_mode() == Mode::Report;
+        let is_paced = verdict.pace.is_some() && (verdict.objection.is_none() || report_mode);
+        let hold = || {
+            let limit = self.gate.quotas(&PolicyRequest::new(caller, &target, false)).err();
+            Some(limit.or_else(|| self.gate.obstacle(target.origin.host()))?.cause)
+        };
+        let held = is_paced.then(hold).flatten();
+        CheckResult {
+            held,
+            report_mode,
+            ..CheckResult::by_verdict(url, verdict, caller.agent.as_deref(), is_new)
         }
+    }
+
+    /// Checks several at once, so that one slow site does not hold up the rest.
+    pub async fn check_all(
+        self: &Arc<Self>,
+        urls: Vec<String>,
+        caller: &Caller,
+        is_new: impl Fn(&str) -> bool + Copy,
+    ) -> Vec<CheckResult> {
+        let checks = futures_util::stream::iter(urls).map(|url| self.check(url, caller, is_new));
+        checks.buffered(MAX_CONCURRENT_CHECKS).collect().await
+    }
+
+    /// By the robots.txt that the gate holds, if `has_rules`. It fetches nothing.
+    pub async fn pace_in_force(
+        &self,
+        caller: &Caller,
+        root: &Target,
+        has_rules: bool,
+    ) -> Option<PaceInForce> {
+        let request = PolicyRequest::new(caller, root, false);
+        let held = if has_rules { self.gate.robots.held(&request).await } else { None };
+        let verdict = request.judge(held.map(Lookup::Copy), Timestamp::now());
+        let (pace, slowdown) = self.gate.pacer.slowed(request.pace_key(), verdict.pace?);
+        let why = match (slowdown, &verdict.group) {
+            (Some(Slowdown::Latency), _) => "the site is slow to answer".into(),
+            (Some(Slowdown::RateLimit), _) => "the site's rate limit must last".into(),
+            _ if verdict.exceptions.contains(&Exception::Permission) => {
+                "the site's permission".into()
+            }
+            (_, Some(group)) if verdict.site_delay == Some(pace.longest()) => {
+                format!("the Crawl-delay in robots.txt, for {group}")
+            }
+            _ if request.site.is_some_and(|it| it.delay.is_some()) => {
+                "delay in its [[site]] entry".into()
+            }
+            _ => "pacing.default_delay".into(),
+        };
+        Some(PaceInForce {
+            crawler: caller.crawler.to_string(),
+            delay: pace.longest().as_secs_f64(),
+            max_in_flight: pace.max_in_flight,
+            why,
+        })
     }
 
     /// The same verdict in brief, for a million URLs at a time.

@@ -11,12 +11,13 @@ use tracing::{Span, debug, debug_span, field};
 
 use super::admission::State;
 use super::in_flight::UnreadPage;
-use super::{RecentSites, Waits, Worker};
+use super::{RecentSites, Wait, Waits, Worker, is_asset};
 use crate::cache::{Outcome, SessionOwner};
 use crate::http::refusal::{Reason, Refusal};
-use crate::journal::{Decision, Id, Record, Time};
+use crate::journal::{Decision, Id, OWN_CLIENT, Record, Time};
 use crate::pacing::{Permit, now};
 use crate::policy::{Caller, PolicyRequest, Verdict};
+use crate::target::Target;
 use crate::upstream::Peer;
 use crate::util::text::printable;
 
@@ -37,6 +38,9 @@ pub trait Client: Send + Sync + Sized + 'static {
 
     /// The journal's `client`.
     fn name(&self) -> &str;
+
+    /// The journal's `run`.
+    fn run(&self) -> Option<&str>;
 
     /// Cancelled when requests that are still waiting must be turned away.
     fn closing(&self) -> &CancellationToken;
@@ -84,6 +88,7 @@ pub struct RequestContext<C: Client> {
     pub version: Version,
     /// Masked. Empty until the target is known.
     url: String,
+    pub url_hash: Option<u32>,
     /// The caller at the last judgement.
     pub identity: Option<Arc<C::Identity>>,
     pub verdict: Verdict,
@@ -93,6 +98,10 @@ pub struct RequestContext<C: Client> {
     pub waiting_since: Option<Instant>,
     /// The refusal that it is waiting out, if it is held.
     pub held_by: Option<Box<Refusal>>,
+    /// What it is waiting for, until it is admitted or refused.
+    wait: Option<Wait>,
+    /// Whether a browser wants it as part of a page. It is looked at only if the request has to wait.
+    is_asset: bool,
     pub(super) peer: Peer,
     sent_at: Option<Timestamp>,
     /// How many times it has been written to the site.
@@ -129,12 +138,15 @@ impl<C: Client> RequestContext<C> {
             method,
             version,
             url: String::new(),
+            url_hash: None,
             identity: None,
             verdict: Verdict::default(),
             permit: None,
             waited: Duration::ZERO,
             waiting_since: None,
             held_by: None,
+            wait: None,
+            is_asset: false,
             peer: Peer::default(),
             sent_at: None,
             attempts: 0,
@@ -195,6 +207,37 @@ impl<C: Client> RequestContext<C> {
         }
     }
 
+    /// A context is boxed, so its address names it for as long as it lives.
+    pub fn key(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    /// Lists it among the gate's held requests.
+    pub(super) fn wait_for(&mut self, wait: Wait, target: &Target, headers: &HeaderMap) {
+        if self.wait != Some(wait) && self.client.name() != OWN_CLIENT {
+            (self.wait, self.is_asset) = (Some(wait), is_asset(target, headers));
+            let entry = (target.origin.clone(), wait, self.began);
+            self.client.worker().gate.waiting.set(self.key(), Some(entry));
+        }
+    }
+
+    pub(super) fn end_wait(&mut self) {
+        if self.wait.take().is_some() {
+            self.client.worker().gate.waiting.set(self.key(), None);
+        }
+    }
+
+    /// Why its client had no answer yet when it hung up.
+    fn why_unanswered(&self) -> String {
+        let Some(wait) = self.wait else { return String::new() };
+        let obstacle =
+            || self.client.worker().gate.obstacle(Target::parse(&self.url).ok()?.origin.host());
+        match self.held_by.as_deref().cloned().or_else(obstacle) {
+            Some(refusal) => format!("it was held because {}", refusal.cause),
+            None => format!("it was waiting for {}", wait.in_words()),
+        }
+    }
+
     /// The request has just been written.
     pub fn on_sent(&mut self) {
         self.sent_at = Some(Timestamp::now());
@@ -207,7 +250,7 @@ impl<C: Client> RequestContext<C> {
         debug!(address = self.peer.address.map(field::display), attempt = self.attempts, "sent");
     }
 
-    fn decision(&self) -> (Decision, Option<Reason>, &str) {
+    fn decision(&self) -> (Decision, Option<Reason>, Cow<'_, str>) {
         let was_passed_on = self.sent_at.is_some() || self.status.is_some();
         let (decision, refusal) = match (&self.outcome, &self.verdict.objection) {
             (Some(Err(refusal)), Some(objection))
@@ -220,18 +263,22 @@ impl<C: Client> RequestContext<C> {
             (_, Some(objection)) if was_passed_on => (Decision::WouldDeny, objection),
             (Some(Ok(())), _) => {
                 let detail = self.verdict.permitted_by.as_deref().unwrap_or_default();
-                return (Decision::Allow, None, detail);
+                return (Decision::Allow, None, detail.into());
             }
             (None, _) => {
                 let decision = if was_passed_on { Decision::Allow } else { Decision::Error };
                 let is_closing = self.client.closing().is_cancelled();
-                let detail = if is_closing { "the gate stopped first" } else { "" };
+                let detail = if is_closing {
+                    "the gate stopped first".into()
+                } else {
+                    self.why_unanswered().into()
+                };
                 return (decision, Some(Reason::Abandoned), detail);
             }
         };
         // The rule and its line say it all for a Disallow.
         let detail = if refusal.reason == Reason::RobotsDisallow { "" } else { &refusal.cause };
-        (decision, Some(refusal.reason), detail)
+        (decision, Some(refusal.reason), detail.into())
     }
 
     /// Writes the record, and returns it.
@@ -246,11 +293,13 @@ impl<C: Client> RequestContext<C> {
         let file = verdict.copy.as_ref().filter(|it| it.has_file());
         let signals = verdict.signals.iter().take(MAX_SIGNALS);
         let mut record = Record {
+            run: self.client.run().unwrap_or_default().into(),
             crawler: caller.map_or("", |it| &it.crawler).into(),
             client: self.client.name().into(),
             agent: caller.and_then(|it| it.agent.as_deref()).unwrap_or_default().into(),
             method: self.method.as_ref().map_or("", Method::as_str).into(),
             url: self.url.as_str().into(),
+            url_hash: self.url_hash,
             decision,
             reason,
             rule: verdict.citation.as_ref().map_or("", |it| &it.rule).into(),
@@ -272,7 +321,10 @@ impl<C: Client> RequestContext<C> {
             cache: self.cache.map_or("", Outcome::name).into(),
             signals: signals.map(|it| Cow::from(&it.text)).collect(),
             exception: exceptions.reduce(|all, next| all + "," + next).unwrap_or_default(),
-            detail: detail.into(),
+            detail,
+            dropped_asset: self.is_asset
+                && reason == Some(Reason::Abandoned)
+                && self.status.is_none(),
             gate: worker.gate.name.as_str().into(),
             ..Record::default()
         };
@@ -296,6 +348,7 @@ impl<C: Client> Drop for RequestContext<C> {
         if !self.is_recorded {
             self.record();
         }
+        self.end_wait();
         if self.waiting_since.take().is_some() {
             C::on_wait(self);
         }

@@ -8,10 +8,32 @@ use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 
 use super::Gate;
+use crate::config::{ConfigDuration, HostName};
 use crate::journal::Record;
 use crate::store::write_atomically;
+use crate::target::{is_public_suffix, site_name};
 use crate::upstream::Denial;
 use crate::util::text::printable;
+
+/// A `www.` or a wildcard stands for the whole site, but `www.gov.uk` is not all of `gov.uk`.
+pub fn parse_domain(text: &str) -> Result<String, String> {
+    let host: HostName = text.trim().trim_start_matches("*.").trim_start_matches('.').parse()?;
+    let site = site_name(&host.0);
+    Ok(if is_public_suffix(site) { host.0 } else { site.into() })
+}
+
+pub fn parse_why(text: &str) -> Result<String, &'static str> {
+    match text.trim() {
+        "" => Err("give the reason, which refusals show"),
+        text if text.len() > 1000 => Err("keep it within 1,000 bytes"),
+        text => Ok(text.into()),
+    }
+}
+
+pub fn parse_length(text: &str) -> Result<ConfigDuration, String> {
+    let length: ConfigDuration = text.parse()?;
+    if length.0.is_zero() { Err("it must be longer than zero".into()) } else { Ok(length) }
+}
 
 /// A damaged file is an error, since a gate that went on without it would visit those domains.
 pub fn stored_denials(file: &Path) -> Result<Vec<Denial>> {
@@ -87,7 +109,7 @@ impl Gate {
                 false => tracing::info!("{domain} is no longer denied"),
             }
         }
-        let file = self.denials_file.lock();
+        let (_writing, file) = (self.denials_lock.lock(), self.state.denials());
         write_atomically(&file, &serde_json::to_vec_pretty(&denials.all())?, 0o600)
             .with_context(|| format!("cannot write {}", file.display()))
     }

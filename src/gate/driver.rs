@@ -15,7 +15,7 @@ use tracing::{Level, debug};
 
 use super::admission::{self, Admission, Fitness, State};
 use super::send::SendError;
-use super::{Client, Forecast, Gate, RecentSites, RequestContext, Waits, is_asset};
+use super::{Client, Forecast, Gate, RecentSites, RequestContext, Wait, Waits, is_asset};
 use crate::cache::{CacheTransaction, LockStatus, Outcome, Stored};
 use crate::http::refusal::{Reason, Refusal};
 use crate::pacing::{
@@ -121,7 +121,7 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
             let mut event = self.join_queue(&request, verdict)?;
             loop {
                 self.admission.handle(event, now());
-                self.context.enter(self.admission.state());
+                self.enter();
                 event = match self.admission.state() {
                     State::Judging => break,
                     State::Held { until } => hold(&request, until).await,
@@ -135,6 +135,25 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
                     }
                 };
             }
+        }
+    }
+
+    fn enter(&mut self) {
+        let state = self.admission.state();
+        self.context.enter(state);
+        let wait = match state {
+            State::Held { .. } => self.context.held_by.as_ref().map(|it| Wait::of(it.reason)),
+            State::Following => Some(Wait::SamePage),
+            State::Queued { .. } => {
+                let is_at_domain =
+                    self.admission.permit.as_ref().and_then(Permit::domain).is_some();
+                Some(if is_at_domain { Wait::DomainSlot } else { Wait::Slot })
+            }
+            State::Dialling { is_granted: true } => return self.context.end_wait(),
+            _ => None,
+        };
+        if let Some(wait) = wait {
+            self.context.wait_for(wait, self.target, &self.head.headers);
         }
     }
 
@@ -153,6 +172,9 @@ impl<'a, 'c, C: Client> Driver<'a, 'c, C> {
         };
         let has_permit = self.admission.permit.is_some();
         let release_if_slow = async {
+            if request.needs_robots_txt() {
+                context.wait_for(Wait::RobotsTxt, self.target, &self.head.headers);
+            }
             if has_permit {
                 sleep(MAX_JUDGING_WITH_PERMIT).await;
                 self.admission.release();

@@ -7,7 +7,7 @@ mod admission;
 mod burst;
 mod check;
 mod context;
-mod deny;
+pub mod deny;
 mod driver;
 pub mod headers;
 mod in_flight;
@@ -18,9 +18,9 @@ mod refusal_log;
 mod robots;
 mod send;
 mod summary;
+mod waiting;
 mod worker;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,26 +31,27 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 pub use burst::is_asset;
-pub use check::BriefVerdict;
+pub use check::{BriefVerdict, PaceInForce};
 pub use context::{Client, Forecast, RequestContext};
-pub use deny::stored_denials;
 pub use judge::Waits;
 pub use recent_sites::RecentSites;
 pub use robots::OriginState;
 pub use send::Body;
 pub use summary::{PaceSummary, SiteSummary};
+pub use waiting::{Held, Wait};
 pub use worker::{Worker, Workers};
 
 use self::burst::Bursts;
 use self::metrics::Metrics;
 use self::refusal_log::RefusalLog;
 use self::robots::{Document, RobotsCache};
+use self::waiting::Waiting;
 use crate::cache::Cache;
 use crate::fleet::Event;
-use crate::journal::{CrawlerCounts, Decision, Journal, JournalBuffer, Record};
+use crate::journal::{CrawlerCounts, Decision, Id, Journal, JournalBuffer, Record};
 use crate::pacing::Pacer;
 use crate::policy::Policy;
-use crate::store::{Store, Traffic};
+use crate::store::{StateDir, Store, Traffic};
 use crate::target::Host;
 use crate::tls::CertCache;
 use crate::util::descriptors;
@@ -78,8 +79,10 @@ pub struct Gate {
     bursts: Bursts,
     /// By crawler.
     pub recent_sites: moka::sync::Cache<Arc<str>, Arc<RecentSites>>,
-    /// Locked while it is written.
-    denials_file: Mutex<PathBuf>,
+    pub state: StateDir,
+    /// Held while the file of denials is written.
+    denials_lock: Mutex<()>,
+    waiting: Waiting,
     /// One for each client connection.
     pub connection_permits: Arc<Semaphore>,
     /// For records of what the operator does.
@@ -95,7 +98,7 @@ impl Gate {
         journal: Arc<Journal>,
         store: Store,
         cache: Arc<Cache>,
-        denials_file: PathBuf,
+        state: StateDir,
     ) -> Self {
         let cache_of = |document| RobotsCache::new(document, store.clone(), pacer.fleet.clone());
         Self {
@@ -116,7 +119,9 @@ impl Gate {
             connection_permits: Semaphore::new(descriptors::share(10, MAX_CONNECTIONS)).into(),
             bursts: Bursts::default(),
             recent_sites: moka::sync::Cache::new(MAX_CRAWLERS_TRACKED),
-            denials_file: denials_file.into(),
+            state,
+            denials_lock: Mutex::default(),
+            waiting: Waiting::default(),
             traffic_stored: Mutex::default(),
         }
     }
@@ -195,6 +200,11 @@ impl Gate {
                 }
             }
         }
+    }
+
+    /// A name for a run, which no other run or record has.
+    pub fn new_id(&self) -> Id {
+        self.buffer.next_id()
     }
 
     /// Journals something that the operator did.

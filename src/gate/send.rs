@@ -49,6 +49,7 @@ impl<C: Client> RequestContext<C> {
             let admitted = Driver::new(&client, self, head, target, &mut cache, may_reuse)
                 .admit(&mut upload)
                 .await;
+            self.end_wait();
             if matches!(&admitted, Err(SendError::Upstream(it)) if it.kind == ErrorKind::Timeout) {
                 self.on_dial_timeout(target);
             }

@@ -8,8 +8,6 @@ use super::files::{Opened, Segment, Start, Stream, time_text};
 use super::{Filter, Record, Time};
 
 const LINES_PER_PROGRESS: u64 = 1 << 15;
-/// How much of the journal `latest_refusals` looks through.
-const LOOK_BACK_BYTES: u64 = 16 << 20;
 
 #[derive(Default)]
 pub struct Reader {
@@ -24,7 +22,7 @@ pub struct Reader {
     /// Lines that are not records, and sealed files that break off. Both are skipped.
     pub damaged: u64,
     /// Called now and then with how many bytes are left to read.
-    pub on_progress: Option<Box<dyn FnMut(u64)>>,
+    pub on_progress: Option<Box<dyn FnMut(u64) + Send>>,
 }
 
 struct Cursor {
@@ -49,7 +47,7 @@ impl Reader {
         self.look_for_more()?;
         let [since, until] = [self.filter.since, self.filter.until]
             .map(|time| time.map(|it| Time(it).text().into_bytes()));
-        let id = self.filter.id.map(|id| id.to_string());
+        let may_match = self.filter.may_match();
         for number in 0.. {
             let Some(at) = self.earliest()? else { break };
             if number % LINES_PER_PROGRESS == 0 {
@@ -60,13 +58,16 @@ impl Reader {
                 break;
             }
             if since.as_ref().is_none_or(|since| time_text(line) >= since.as_slice())
-                && self.filter.may_match(line)
-                && id.as_ref().is_none_or(|id| memchr::memmem::find(line, id.as_bytes()).is_some())
+                && may_match(line)
             {
                 match Record::parse(line) {
                     // No other record has that id.
                     Some(record) if self.filter.id == Some(record.id) => {
-                        return each(&record, line);
+                        return if self.filter.matches(&record) {
+                            each(&record, line)
+                        } else {
+                            Ok(())
+                        };
                     }
                     Some(record) if self.filter.matches(&record) => each(&record, line)?,
                     Some(_) => {}
@@ -93,12 +94,9 @@ impl Reader {
         for tail in std::mem::take(&mut self.tails).into_values() {
             self.add_cursor(tail)?;
         }
-        let Filter { since, until, .. } = self.filter;
         for it in segments {
-            let is_wanted = (it.stream != Stream::Allowed || !self.filter.only_refusals())
-                && it.last.is_none_or(|last| Some(last) >= since)
-                && until.is_none_or(|until| it.first <= until);
-            if is_wanted && self.seen.insert((it.folder().into(), it.stream, it.first)) {
+            if self.filter.wants(&it) && self.seen.insert((it.folder().into(), it.stream, it.first))
+            {
                 self.unopened.push_back(it);
             }
         }
@@ -163,50 +161,4 @@ impl Cursor {
         }
         Ok(self.line.ends_with(b"\n"))
     }
-}
-
-/// The lines of the newest matching records that were not plainly allowed, newest first,
-/// and whether the search stopped short of the journal's beginning.
-pub fn latest_refusals(
-    folder: &Path,
-    filter: &Filter,
-    limit: usize,
-) -> io::Result<(Vec<Vec<u8>>, bool)> {
-    let mut found = Vec::new();
-    let mut budget = LOOK_BACK_BYTES;
-    for segment in Segment::list(folder)?.iter().rev().filter(|it| it.stream == Stream::Refused) {
-        if found.len() >= limit || budget == 0 {
-            return Ok((found, true));
-        }
-        let wanted = limit - found.len();
-        let is_longer_than = |bytes| segment.path.metadata().is_ok_and(|it| it.len() > bytes);
-        // Usually the very end is enough.
-        let (mut newest, mut read) = newest_in(segment, budget / 64, filter, wanted)?;
-        if newest.len() < wanted && segment.last.is_none() && is_longer_than(read) {
-            (newest, read) = newest_in(segment, budget, filter, wanted)?;
-        }
-        found.extend(newest.into_iter().rev());
-        budget = if is_longer_than(budget) { 0 } else { budget.saturating_sub(read) };
-    }
-    let is_partial = found.len() >= limit || budget == 0;
-    Ok((found, is_partial))
-}
-
-fn newest_in(
-    segment: &Segment,
-    tail: u64,
-    filter: &Filter,
-    limit: usize,
-) -> io::Result<(VecDeque<Vec<u8>>, u64)> {
-    let mut newest = VecDeque::new();
-    let mut read = 0;
-    let Some(opened) = segment.open(Start::Tail(tail))? else { return Ok((newest, read)) };
-    for line in opened.lines.split(b'\n').map_while(Result::ok) {
-        read += line.len() as u64 + 1;
-        if filter.may_match(&line) && Record::parse(&line).is_some_and(|it| filter.matches(&it)) {
-            newest.push_back(line);
-            newest.drain(..newest.len().saturating_sub(limit));
-        }
-    }
-    Ok((newest, read))
 }

@@ -40,6 +40,8 @@ pub struct Record<'a> {
     pub time: Time,
     pub id: Id,
     #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub run: Cow<'a, str>,
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
     pub crawler: Cow<'a, str>,
     #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
     pub client: Cow<'a, str>,
@@ -49,6 +51,9 @@ pub struct Record<'a> {
     pub method: Cow<'a, str>,
     #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
     pub url: Cow<'a, str>,
+    /// Tells apart URLs that look the same once they are masked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url_hash: Option<u32>,
     pub decision: Decision,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<Reason>,
@@ -89,6 +94,9 @@ pub struct Record<'a> {
     pub exception: Cow<'a, str>,
     #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
     pub detail: Cow<'a, str>,
+    /// It was for an image or a script, which its browser left before any answer.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub dropped_asset: bool,
     /// In a fleet.
     #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
     pub gate: Cow<'a, str>,
@@ -123,6 +131,17 @@ impl<'a> Record<'a> {
     /// How much of the body the site itself sent.
     pub fn site_bytes(&self) -> u64 {
         self.bytes.filter(|_| self.sent_at.is_some() && !self.is_from_cache()).unwrap_or_default()
+    }
+
+    /// What the site itself answered, if the record tells.
+    pub fn site_status(&self) -> Option<u16> {
+        let status = self.status.filter(|_| self.sent_at.is_some())?;
+        match self.decision {
+            Decision::Deny => None,
+            Decision::Error if matches!(status, 400 | 502..=504) => None,
+            _ if self.cache == "revalidated" => Some(304),
+            _ => Some(status),
+        }
     }
 
     pub fn is_own_fetch(&self) -> bool {

@@ -96,10 +96,16 @@ impl Retention {
                     }
                 }
             }
-            files.push(Kept { bytes: segment.path.metadata()?.len(), segment, is_busy });
+            let index_bytes = segment.index_path().metadata().map_or(0, |it| it.len());
+            files.push(Kept {
+                bytes: segment.path.metadata()?.len() + index_bytes,
+                segment,
+                is_busy,
+            });
         }
         files.sort_by(|a, b| a.segment.cmp(&b.segment));
         for (file, limit) in self.past_limits(&files, Timestamp::now()) {
+            _ = fs::remove_file(file.segment.index_path());
             fs::remove_file(&file.segment.path)?;
             tracing::warn!("deleted {}, which was past {limit}", file.segment.path.display());
         }

@@ -135,10 +135,15 @@ fn sealing_changes_nothing_that_a_reader_or_a_follower_sees() {
     assert_eq!(followed, (0..10_000).collect::<Vec<_>>());
     assert_eq!(all(folder.path(), Filter::default()), followed);
 
-    let (latest, is_partial) = latest_refusals(folder.path(), &Filter::default(), 3000).unwrap();
-    let urls = [0, 2999].map(|at| Record::parse(&latest[at]).unwrap().url.into_owned());
-    assert_eq!(urls, ["http://a.test/9999", "http://a.test/7000"]);
-    assert!(is_partial);
+    let mut filter = Filter::default();
+    let mut paged = Vec::new();
+    loop {
+        let page = latest_refusals(folder.path(), &filter, 3000).unwrap();
+        paged.extend(page.lines.iter().map(|it| Record::parse(it).unwrap().url.into_owned()));
+        let Some(next) = page.next else { break };
+        filter.until = Some(next);
+    }
+    assert!(paged.into_iter().eq((0..10_000).rev().map(|it| format!("http://a.test/{it}"))));
 
     std::fs::write(&segments[1].path, "not zstd").unwrap();
     let mut reader = Reader::new([folder.path()], Filter::default());
@@ -166,4 +171,57 @@ fn old_files_go_and_allowed_traffic_never_pushes_a_refusal_out() {
     let deleted: Vec<_> = deleted.iter().map(|(it, limit)| (it.segment.first, *limit)).collect();
     let expected = [(1, "journal.max_age"), (14, "journal.max_size"), (13, "journal.max_size")];
     assert_eq!(deleted, expected.map(|(number, limit)| (day(number), limit)));
+}
+
+#[test]
+fn an_index_gives_the_same_rollups_as_its_file_and_a_damaged_one_is_passed_over() {
+    let root = tempfile::tempdir().unwrap();
+    let folder = root.path().join("journal");
+    std::fs::create_dir(&folder).unwrap();
+    let at = |number: i64| {
+        Time(jiff::Timestamp::now() - std::time::Duration::from_mins(600 - number as u64))
+    };
+    let hosts = ["a.test", "www.a.test", "x.a.test", "data.test"];
+    let mut text = Vec::new();
+    for number in 0..500 {
+        let url = format!("http://{}/{number}", hosts[number as usize % 4]).into();
+        Record {
+            time: at(number),
+            sent_at: Some(at(number)),
+            url,
+            bytes: Some(7),
+            ..Record::default()
+        }
+        .write_line(&mut text);
+    }
+    let first = files::time_of(&text).unwrap();
+    std::fs::write(Segment::new(&folder, Stream::Allowed, first, None).path, text).unwrap();
+    let whole_hour = jiff::Timestamp::from_second(at(300).0.as_second() / 3600 * 3600).ok();
+    let asked = [Some("a.test"), Some("test"), None]
+        .map(|it| [None, whole_hour, Some(at(300).0)].map(|since| (it, since)));
+    let read = |(domain, since): (Option<&str>, _)| {
+        let (mut bytes, mut times) = (0, Vec::new());
+        let add = |it: &Rollup| {
+            bytes += it.sums.site_bytes;
+            times.extend(it.times_sent().filter(|_| domain.is_some()));
+        };
+        read_rollups(&folder, domain, since, add).unwrap();
+        times.sort();
+        (bytes, times)
+    };
+    let read_all = || asked.map(|it| it.map(read));
+    let expected = read_all();
+    assert_eq!((expected[0][0].0, expected[0][0].1.len()), (375 * 7, 375));
+
+    start(&folder).tidy(|| false).unwrap();
+    assert!(write_indexes(&folder, || true).unwrap());
+    assert_eq!(read_all(), expected);
+    let sealed = &Segment::list(&folder).unwrap()[0];
+    let (file, index) =
+        (std::fs::read(&sealed.path).unwrap(), std::fs::read(sealed.index_path()).unwrap());
+    std::fs::write(&sealed.path, "").unwrap();
+    assert_eq!(read(asked[0][1]), expected[0][1], "the file itself is not read");
+    std::fs::write(&sealed.path, file).unwrap();
+    std::fs::write(sealed.index_path(), &index[..index.len() - 9]).unwrap();
+    assert_eq!(read_all(), expected);
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::feedback::Feedback;
+use super::feedback::{Feedback, Slowdown};
 use super::pause::Pause;
 use super::{Clock, Pace, Quota};
 
@@ -67,6 +67,12 @@ impl RateState {
     /// The pace with the longer gaps that the site's answers call for.
     pub fn slowed(&self, pace: &Pace, now: Instant) -> Pace {
         self.feedback.as_ref().map_or(*pace, |feedback| feedback.slow(*pace, now))
+    }
+
+    pub fn slowed_and_why(&self, pace: &Pace, now: Instant) -> (Pace, Option<Slowdown>) {
+        let slowed = self.slowed(pace, now);
+        let feedback = self.feedback.as_ref().filter(|_| slowed.longest() > pace.longest());
+        (slowed, feedback.map(|it| it.slowdown(now)))
     }
 
     /// Whether an answer that came after a slot was granted has taken that slot back.

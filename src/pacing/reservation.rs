@@ -108,10 +108,7 @@ impl Reservation {
 
     /// Its pace as things stand, and why that is slower than its own, if it is.
     pub fn current_pace(&self) -> (Pace, Option<Slowdown>) {
-        let (rate, now) = (&self.host.state.lock().rate, now());
-        let slowed = rate.slowed(&self.pace, now);
-        let feedback = rate.feedback.as_ref().filter(|_| slowed.longest() > self.pace.longest());
-        (slowed, feedback.map(|it| it.slowdown(now)))
+        self.host.state.lock().rate.slowed_and_why(&self.pace, now())
     }
 
     pub fn is_at(&self, key: &str) -> bool {

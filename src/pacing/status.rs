@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use serde::Serialize;
 
 use super::limiter::State;
-use super::{Cause, Clock, Pace, Pacer, now};
+use super::{Cause, Clock, Pace, Pacer, Slowdown, now};
 use crate::target::site_name;
+
+const MAX_PAUSES_LISTED: usize = 50;
 
 /// Times are in seconds.
 #[derive(Debug, Default, Serialize)]
@@ -16,6 +19,7 @@ pub struct HostState {
     pub waiting: u64,
     pub in_flight: u64,
     pub paused_for: Option<f64>,
+    pub paused_until: Option<Timestamp>,
     pub paused_by: Option<Arc<Cause>>,
     pub idle_for: Option<f64>,
 }
@@ -25,6 +29,9 @@ pub struct HostState {
 pub struct Load {
     pub hosts: u64,
     pub paused: u64,
+    /// The first few of those, each by the name of one of its hosts.
+    #[serde(skip)]
+    pub pauses: Vec<(String, HostState)>,
     pub waiting: u64,
     pub in_flight: u64,
 }
@@ -40,6 +47,7 @@ impl State {
             waiting: self.queue.len() as u64,
             in_flight: self.rate.in_flight.into(),
             paused_for: pause.left(now).map(|it| it.as_secs_f64()),
+            paused_until: pause.left(now).and_then(|it| Timestamp::now().checked_add(it).ok()),
             paused_by: pause.left(now).and_then(|_| pause.cause.clone()),
             idle_for: stamps().max().map(|(at, _)| now.saturating_duration_since(at).as_secs_f64()),
         }
@@ -53,6 +61,11 @@ impl Pacer {
 
     pub fn state_of(&self, key: &str) -> HostState {
         self.known(key).map(|host| host.state.lock().status(now())).unwrap_or_default()
+    }
+
+    /// A pace as the site's answers have slowed it.
+    pub fn slowed(&self, key: &str, pace: Pace) -> (Pace, Option<Slowdown>) {
+        self.known(key).map_or((pace, None), |it| it.state.lock().rate.slowed_and_why(&pace, now()))
     }
 
     /// Every site that it remembers, with those that share a pace listed one by one.
@@ -76,6 +89,10 @@ impl Pacer {
             load.paused += u64::from(status.paused_for.is_some());
             load.waiting += status.waiting;
             load.in_flight += status.in_flight;
+            if status.paused_for.is_some() && load.pauses.len() < MAX_PAUSES_LISTED {
+                let member = host.state.lock().members.iter().next().map(ToString::to_string);
+                load.pauses.push((member.unwrap_or_else(|| host.key.to_string()), status));
+            }
         }
         load
     }

@@ -24,7 +24,7 @@ const MAX_NAME_BYTES: usize = 100;
 /// No client waits on the gate's own fetch for long, but the fetch keeps its place in the queue.
 const MAX_OWN_WAIT: Duration = Duration::from_hours(48);
 
-const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
+pub const OWN_USER_AGENT: &str = concat!("crawlgate/", env!("CARGO_PKG_VERSION"));
 
 /// What a request says of itself.
 pub struct ClientInfo<'a> {
@@ -41,6 +41,8 @@ pub struct ClientInfo<'a> {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct RunOptions {
     pub crawler: Option<String>,
+    /// The name of the program that `run` starts. Other commands have none.
+    pub command: Option<String>,
     pub allow_private: bool,
     pub replay: Option<Duration>,
     pub purposes: Vec<Purpose>,
@@ -65,6 +67,8 @@ pub struct Caller {
     pub policy: Arc<Policy>,
     /// Empty if nothing names it.
     pub crawler: Arc<str>,
+    /// The id of its `crawlgate run`.
+    pub run: Option<Arc<str>>,
     /// The position of its `[[crawler]]` in the policy's settings.
     entry: Option<usize>,
     /// Whom it takes turns as.
@@ -124,6 +128,16 @@ impl Caller {
 
     pub fn entry(&self) -> Option<&Crawler> {
         self.entry.map(|at| self.policy.settings.crawlers[at].get_ref())
+    }
+
+    /// Whether a password or an address shows that it is the crawler that it claims to be.
+    pub fn is_authenticated(&self) -> bool {
+        self.entry().is_some_and(|it| it.password.is_some() || !it.from.is_empty())
+    }
+
+    /// The mode of its crawler. The gate's own commands are held to the rules whatever this is.
+    pub fn crawler_mode(&self) -> Mode {
+        self.entry().and_then(|it| it.mode).unwrap_or(self.policy.settings.mode)
     }
 
     /// A redirected fetch goes ahead of those that have not begun, or a busy domain would time it out.
@@ -249,6 +263,7 @@ impl Policy {
         Caller {
             policy: self.clone(),
             crawler: short(name),
+            run: None,
             min_ttl,
             is_internal,
             is_gate: false,

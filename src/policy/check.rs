@@ -31,6 +31,12 @@ pub struct CheckResult {
     pub detail: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub signals: Vec<Signal>,
+    /// What keeps the gate from sending it for now, such as a pause, whatever the rules say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held: Option<String>,
+    /// Set if it is not allowed, but would be sent because the crawler is in report mode.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub report_mode: bool,
     /// Given once for each file.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<Note>,
@@ -75,7 +81,14 @@ impl CheckResult {
         };
         let signals = self.signals.iter().map(signal);
         let notes = self.notes.iter().map(|note| format!("note: {note}"));
-        let lines = [rule, detail, flag, delay].into_iter().flatten().chain(signals).chain(notes);
+        let held = self.held.as_ref().map(|it| format!("it would not be sent now: {it}"));
+        let mode =
+            self.report_mode.then(|| "in report mode this is recorded, and not enforced".into());
+        let lines = [rule, detail, flag, mode, held, delay]
+            .into_iter()
+            .flatten()
+            .chain(signals)
+            .chain(notes);
         lines.map(|line| printable(&line).into()).collect()
     }
 

@@ -15,7 +15,7 @@ use foldhash::HashMap;
 use tokio_util::sync::CancellationToken;
 
 pub use agent::{agent_name, agent_names, is_anonymous};
-pub use caller::{Caller, ClientInfo, RunOptions};
+pub use caller::{Caller, ClientInfo, OWN_USER_AGENT, RunOptions};
 pub use check::CheckResult;
 pub use request::PolicyRequest;
 pub use robots::{CachedRobots, Freshness, Lookup, Unreachable, lifetime, refresh_after};

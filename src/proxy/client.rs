@@ -1,8 +1,9 @@
 //! One client connection, and what its requests have in common.
 
+use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Once};
+use std::sync::{Arc, LazyLock, Once};
 use std::time::Duration;
 
 use hyper::header::{HOST, HeaderMap, HeaderName, HeaderValue, PROXY_AUTHORIZATION, USER_AGENT};
@@ -26,7 +27,8 @@ use crate::http::headers::{self, basic_credentials, seconds_in};
 use crate::http::refusal::{Reason, Refusal};
 use crate::journal::Record;
 use crate::policy::{ClientInfo, PolicyRequest, Verdict};
-use crate::target::{BadTarget, Host, Origin, Scheme, Target};
+use crate::store::Pending;
+use crate::target::{BadTarget, Host, Origin, Scheme, Target, is_masked};
 
 const PREFER: HeaderName = HeaderName::from_static("prefer");
 const MAX_URL_BYTES: usize = 32 << 10;
@@ -188,6 +190,10 @@ impl Client for ClientConnection {
         &self.address_text
     }
 
+    fn run(&self) -> Option<&str> {
+        self.run.as_ref()?.id.as_deref()
+    }
+
     fn closing(&self) -> &CancellationToken {
         &self.closing
     }
@@ -232,7 +238,8 @@ impl Client for ClientConnection {
             purposes: self.purposes,
             proxy,
         };
-        let caller = policy.identify(&info, self.listener.run_options.as_ref())?;
+        let mut caller = policy.identify(&info, self.listener.run_options.as_ref())?;
+        caller.run = self.run.as_ref().and_then(|it| it.id.clone());
         let counts = self.gate().counts.of(&caller.crawler, caller.entry().is_some());
         // Runs with no name of their own may be unrelated, though their library is the same.
         let is_unnamed = caller.entry().is_none()
@@ -289,11 +296,13 @@ impl Client for ClientConnection {
         // Being asked for a proxy's password is a step on the way, and no outcome.
         let is_challenge = record.reason == Some(Reason::AuthRequired)
             && matches!(client.captured, Some(Captured::Proxy(_)));
-        let is_dropped_asset = client
-            .run
-            .as_ref()
-            .is_some_and(|run| run.close(context.key(), Some(record).filter(|_| !is_challenge)));
-        if !is_dropped_asset {
+        if let Some(run) = &client.run
+            && run.close(context.key(), Some(record).filter(|_| !is_challenge))
+        {
+            // The stored period must take this late record in.
+            run.store(client.gate(), |_| {}).into_iter().for_each(Pending::detach);
+        }
+        if !(record.dropped_asset && client.run.is_some()) {
             reporting::log(client.hints(), context, record);
         }
     }
@@ -312,7 +321,9 @@ impl ClientRequest {
     /// Works out who asks for what.
     pub fn open(&mut self, head: &Parts) -> Result<Target, Refusal> {
         let target = self.client.target(head);
-        self.set_url(target.as_ref().map_or_else(|_| self.client.tunnel_url(), Target::masked));
+        let url = target.as_ref().map_or_else(|_| self.client.tunnel_url(), Target::masked);
+        self.url_hash = target.as_ref().ok().filter(|_| is_masked(&url)).map(secret_hash);
+        self.set_url(url);
         let may_burst = self.identify(&head.headers)?.caller.may_burst;
         let target = target?;
         if let Some(run) = &self.client.run {
@@ -324,11 +335,6 @@ impl ClientRequest {
             );
         }
         Ok(target)
-    }
-
-    /// A context is boxed, so its address names it for as long as it lives.
-    fn key(&self) -> usize {
-        std::ptr::from_ref(self).addr()
     }
 
     /// Passes a 407 on, because browsers and Java give a proxy its password only when they are asked for it.
@@ -366,6 +372,12 @@ impl ClientRequest {
         context.status = Some(refusal.status);
         context.outcome = Some(Err(refusal));
     }
+}
+
+/// Its key is never written down, so the hash does not help to guess what was masked.
+fn secret_hash(target: &Target) -> u32 {
+    static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    KEY.hash_one(target.path_and_query().as_str()) as u32
 }
 
 fn check_authority(tunnel: &Origin, named: &[u8]) -> Result<(), Refusal> {

@@ -34,4 +34,6 @@ pub struct RemoteRunOptions {
     pub purposes: Purposes,
     /// Random, and known only to the run, so that it alone can read its status.
     pub token: u128,
+    /// The name of the program that the run starts.
+    pub command: Option<String>,
 }

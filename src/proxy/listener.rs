@@ -16,10 +16,12 @@ use tracing::Instrument;
 use super::client::ClientConnection;
 use super::hints::Hints;
 use super::run::{Run, RunStatus};
+use super::run_outcome::new_run;
 use super::socket::Socket;
 use super::{captured, connection};
 use crate::gate::{Gate, Worker, Workers};
 use crate::policy::RunOptions;
+use crate::store::Pending;
 
 const BACKLOG: u32 = 4096;
 /// After a failed accept, such as when file descriptors have run out.
@@ -61,7 +63,10 @@ impl Listener {
         let listener = Arc::new(Self {
             address: socket.local_addr()?,
             gate: gate.clone(),
-            run: run_options.is_some().then(|| Run::start().into()),
+            run: run_options.as_ref().map(|it| {
+                let crawler = it.crawler.as_deref().unwrap_or_default();
+                Run::start(new_run(gate, it.command.as_deref(), crawler)).into()
+            }),
             run_options,
             remote_runs: LazyLock::new(|| {
                 let builder = Cache::builder().eviction_policy(EvictionPolicy::lru());
@@ -101,8 +106,27 @@ impl Listener {
         }
     }
 
+    /// The last status of the run whose port this is.
+    pub async fn end_run(&self) -> RunStatus {
+        match &self.run {
+            Some(run) => self.last_status_of(run).await,
+            None => RunStatus::default(),
+        }
+    }
+
+    pub(super) async fn last_status_of(&self, run: &Run) -> RunStatus {
+        let ended = run.end(&self.gate).await;
+        let status = self.status_of(run).await;
+        let failure = ended.err().map(|it| format!("the run's outcome cannot be recorded: {it:#}"));
+        RunStatus { journal_problem: status.journal_problem.or(failure), ..status }
+    }
+
     pub(super) async fn status_of(&self, run: &Run) -> RunStatus {
-        let status = run.status(std::time::Instant::now());
+        let now = std::time::Instant::now();
+        if run.is_due_to_be_stored(now) {
+            run.store(&self.gate, |_| {}).into_iter().for_each(Pending::detach);
+        }
+        let status = run.status(now);
         let allow_private = self.run_options.as_ref().is_some_and(|it| it.allow_private);
         let allowed_private = self.gate.policy().network.allowed_private(allow_private).to_vec();
         // This flushes, so `log` straight after a run shows all of it.

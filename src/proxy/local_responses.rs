@@ -9,11 +9,12 @@ use hyper::{Method, Response, StatusCode, Version};
 
 use super::client::{ClientConnection, ClientRequest};
 use super::response::{PLAIN, ResponseBody};
-use super::upgrade::{self, RUN_PATH};
+use super::teammate::ASK_PATH;
+use super::upgrade::{self, RUN_HEADER, RUN_PATH};
 use crate::config::Mode;
 use crate::gate::{self, Client, Waits};
 use crate::http::refusal::Refusal;
-use crate::policy::{CachedRobots, Lookup, PolicyRequest};
+use crate::policy::{CachedRobots, Caller, Lookup, PolicyRequest};
 use crate::target::Target;
 use crate::tls::ClientFiles;
 
@@ -24,14 +25,29 @@ pub const FINGERPRINT_MARK: &str = "#sha256=";
 /// The totals of the crawler that asks.
 const COUNTS_PATH: &str = "/counts";
 
+fn is_for_the_gate(client: &ClientConnection, head: &Parts) -> bool {
+    let is_for_site =
+        client.tunnel.is_some() || client.captured.is_some() || head.uri.authority().is_some();
+    !is_for_site && client.host_from_node(head).is_none()
+}
+
+/// Who it is from, if this is a teammate's question. One that is not admitted is refused like any request.
+pub fn asker(client: &ClientConnection, head: &Parts) -> Option<Caller> {
+    let is_question =
+        head.method == Method::POST && head.uri.path() == ASK_PATH && is_for_the_gate(client, head);
+    // A web page cannot add this header to a request for another site.
+    let is_from_command = || head.headers.contains_key(RUN_HEADER);
+    // A run's port asks for no password.
+    (is_question && is_from_command() && client.listener.run_options.is_none())
+        .then(|| Some(client.identify(&head.headers).ok()?.caller.clone()))?
+}
+
 /// What a teammate's `run --gate` asks of the gate itself.
 pub fn about_the_gate(
     client: &ClientConnection,
     head: &Parts,
 ) -> Option<BoxFuture<'static, Response<ResponseBody>>> {
-    let is_for_site =
-        client.tunnel.is_some() || client.captured.is_some() || head.uri.authority().is_some();
-    if is_for_site || client.host_from_node(head).is_some() || head.method != Method::GET {
+    if !is_for_the_gate(client, head) || head.method != Method::GET {
         return None;
     }
     match head.uri.path() {

@@ -12,7 +12,7 @@ use tracing::Instrument;
 
 use super::client::{ClientConnection, ClientRequest};
 use super::response::ResponseBody;
-use super::{final_url, local_responses, relay, response_signals, tunnel};
+use super::{final_url, local_responses, relay, response_signals, teammate, tunnel};
 use crate::gate::is_asset;
 use crate::http::refusal::Refusal;
 use crate::target::Target;
@@ -30,6 +30,9 @@ pub fn answer(
     }
     if let Some(page) = local_responses::about_the_gate(&client, &head) {
         return page.left_future();
+    }
+    if let Some(caller) = local_responses::asker(&client, &head) {
+        return std::future::ready(teammate::answer(client, caller, body)).boxed().left_future();
     }
     if !body.is_end_stream() {
         client.flags.has_uploaded.store(true, Relaxed);

@@ -6,6 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Either, StreamBody};
 use hyper::body::{Body, Frame, SizeHint};
@@ -159,6 +160,11 @@ impl ResponseBody {
     pub fn json(value: &impl Serialize) -> Page {
         let text = serde_json::to_string(value).expect("plain data");
         Self::page(StatusCode::OK, HeaderValue::from_static("application/json"), text)
+    }
+
+    pub fn stream(lines: impl Stream<Item = Bytes> + Send + 'static) -> Page {
+        let rest = StreamBody::new(lines.map(|it| Ok(Frame::data(it)))).boxed_unsync();
+        Response::new(Self { rest: Some(Either::Right(rest)), ..Self::default() })
     }
 
     pub fn plain(status: StatusCode, text: impl Into<Bytes>) -> Page {

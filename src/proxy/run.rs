@@ -12,11 +12,12 @@ use serde::{Deserialize, Serialize};
 use super::hints::Hints;
 use crate::config::Range;
 use crate::gate::RecentSites;
-use crate::http::refusal::Reason;
 use crate::journal::{Counts, Record, Summary};
+use crate::review::{LostPages, Outcome, StoredRun};
 use crate::target::Host;
 use crate::util::text::counted;
 
+const STORE_EVERY: Duration = Duration::from_secs(5);
 const MAX_HOSTS: usize = 256;
 /// With fewer requests at once, a scraper has no concurrency to speak of.
 const MIN_CONCURRENCY: usize = 4;
@@ -26,6 +27,8 @@ const MIN_ASSET_WAIT: Duration = Duration::from_millis(300);
 
 pub struct Run {
     started_at: Timestamp,
+    /// `None` for the port of another command, such as `audit`, which is no run to its user.
+    pub(super) id: Option<Arc<str>>,
     counts: Counts,
     pub(super) hints: Hints,
     pub(super) recent_sites: Arc<RecentSites>,
@@ -34,6 +37,10 @@ pub struct Run {
 
 #[derive(Default)]
 struct Activity {
+    stored: StoredRun,
+    stored_at: Option<Instant>,
+    /// Whether any page may have been lost.
+    has_failure: bool,
     /// By any number that is unique while the request lasts.
     requests: HashMap<usize, OpenRequest>,
     /// The most that have been open at once, which is the scraper's concurrency.
@@ -66,7 +73,10 @@ pub enum HandshakeFailure {
 pub struct RunStatus {
     /// Changes if a team's gate has restarted, and so has lost the run's counts.
     pub started_at: Timestamp,
+    pub id: Option<String>,
     pub summary: Summary,
+    /// Known once it has ended.
+    pub lost: Option<LostPages>,
     pub waiting: u64,
     /// Assets that a browser left while they were queued. They are not in `summary`.
     pub dropped_assets: u64,
@@ -80,13 +90,15 @@ pub struct RunStatus {
 }
 
 impl Run {
-    pub(super) fn start() -> Self {
+    /// With an empty id, it is not stored.
+    pub(super) fn start(stored: StoredRun) -> Self {
         Self {
             started_at: Timestamp::now(),
+            id: Some(stored.id.as_str().into()).filter(|_| !stored.id.is_empty()),
             counts: Counts::default(),
             hints: Hints::default(),
             recent_sites: Arc::default(),
-            activity: Mutex::default(),
+            activity: Activity { stored, ..Activity::default() }.into(),
         }
     }
 
@@ -104,24 +116,52 @@ impl Run {
         self.activity.lock().waiting().next().is_some()
     }
 
+    pub(super) fn is_idle(&self) -> bool {
+        self.activity.lock().requests.is_empty()
+    }
+
     pub(super) fn set_waiting(&self, key: usize, is_waiting: bool) {
         if let Some(request) = self.activity.lock().requests.get_mut(&key) {
             request.is_waiting = is_waiting;
         }
     }
 
-    /// Ends a request, and counts its record. Returns whether it was an asset that its browser left in the queue.
+    /// Ends a request, and counts its record. Returns whether the run has ended already.
     pub(super) fn close(&self, key: usize, record: Option<&Record>) -> bool {
-        let mut activity = self.activity.lock();
-        let is_asset = activity.requests.remove(&key).is_some_and(|it| it.is_asset);
+        let activity = &mut *self.activity.lock();
+        activity.requests.remove(&key);
         let Some(record) = record else { return false };
-        let is_dropped =
-            is_asset && record.reason == Some(Reason::Abandoned) && record.status.is_none();
-        match is_dropped {
+        match record.dropped_asset {
             true => activity.dropped_assets += 1,
             false => self.counts.add(record.decision, record.reason),
         }
-        is_dropped
+        activity.has_failure = activity.has_failure || Outcome::of(record) == Outcome::Failed;
+        let stored = &mut activity.stored;
+        if stored.crawler.is_empty() {
+            stored.crawler = record.crawler.to_string();
+        }
+        // The clock may have been set back.
+        stored.started_at = stored.started_at.min(record.time.0);
+        stored.last_seen = stored.last_seen.max(record.time.0);
+        stored.has_ended
+    }
+
+    pub(super) fn may_have_lost_pages(&self) -> bool {
+        self.activity.lock().has_failure
+    }
+
+    pub(super) fn is_due_to_be_stored(&self, now: Instant) -> bool {
+        self.activity.lock().stored_at.is_none_or(|at| at + STORE_EVERY <= now)
+    }
+
+    /// Applies a change, and returns what is to be stored.
+    pub(super) fn to_store(&self, now: Instant, change: impl FnOnce(&mut StoredRun)) -> StoredRun {
+        let Activity { stored, stored_at, .. } = &mut *self.activity.lock();
+        *stored_at = Some(now);
+        stored.summary = self.counts.summary();
+        stored.last_seen = stored.last_seen.max(Timestamp::now());
+        change(stored);
+        stored.clone()
     }
 
     pub(super) fn count_handshake(&self, failure: HandshakeFailure, host: &Host) {
@@ -148,7 +188,9 @@ impl Run {
         }
         RunStatus {
             started_at: self.started_at,
+            id: self.id.as_deref().map(Into::into),
             summary: self.counts.summary(),
+            lost: activity.stored.lost,
             waiting: activity.waiting().count() as u64,
             dropped_assets: activity.dropped_assets,
             failed_handshakes: activity.failed_handshakes.clone().into_iter().collect(),
@@ -212,7 +254,7 @@ mod tests {
     fn a_stall_needs_long_waits_that_fill_the_concurrency_and_an_idle_host() {
         let began = Instant::now();
         let is_stalled = |held: usize, other_host: &str, seconds| {
-            let run = Run::start();
+            let run = Run::start(StoredRun::default());
             for key in 0..16 {
                 let host = if key == 0 { other_host } else { "slow.test" }.parse().unwrap();
                 run.open(

@@ -18,9 +18,12 @@ use super::heartbeat::WithHeartbeat;
 use super::identity::RemoteRunOptions;
 use super::response::ResponseBody;
 use super::run::Run;
+use super::run_outcome::new_run;
 use super::socket::Socket;
+use super::teammate::token_sha256;
 use crate::gate::Client;
 use crate::http::headers;
+use crate::review::StoredRun;
 
 pub const RUN_PATH: &str = "/run";
 pub const RUN_PROTOCOL: &str = "crawlgate";
@@ -32,7 +35,7 @@ pub fn answer(
     client: &ClientConnection,
     head: &Parts,
 ) -> Option<BoxFuture<'static, Response<ResponseBody>>> {
-    client.identify(&head.headers).ok()?;
+    let identity = client.identify(&head.headers).ok()?;
     let options: RemoteRunOptions =
         match serde_json::from_slice(head.headers.get(RUN_HEADER)?.as_bytes()) {
             Ok(options) => options,
@@ -43,7 +46,10 @@ pub fn answer(
             }
         };
     let listener = client.listener.clone();
-    let run = listener.remote_runs.get_with(options.token, || Run::start().into());
+    let run = listener.remote_runs.get_with(options.token, || {
+        let stored = new_run(client.gate(), options.command.as_deref(), &identity.caller.crawler);
+        Run::start(StoredRun { token_sha256: Some(token_sha256(options.token)), ..stored }).into()
+    });
     let upgrade = head.extensions.get::<OnUpgrade>();
     let Some(upgrade) =
         upgrade.filter(|_| headers::list_has(&head.headers, UPGRADE, RUN_PROTOCOL)).cloned()

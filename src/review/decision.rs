@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::journal::{Filter, Id, Reader};
+use crate::journal::Reader;
 use crate::robots::RobotsTxt;
 use crate::store::{History, StateDir};
 use crate::util::text::printable;
@@ -18,6 +18,8 @@ const CONTEXT: usize = 6;
 pub struct RecordDetail {
     #[serde(flatten)]
     pub record: serde_json::Map<String, Value>,
+    #[serde(skip)]
+    pub host: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub robots_txt: Option<Vec<QuotedLine>>,
 }
@@ -32,19 +34,31 @@ pub struct QuotedLine {
 }
 
 impl RecordDetail {
-    pub fn find(states: &[StateDir], id: Id) -> anyhow::Result<Option<Self>> {
-        let filter =
-            Filter { id: Some(id), since: Some(id.time()), own_fetches: true, ..Filter::default() };
+    /// The one record that `reader` finds.
+    pub(super) fn find(mut reader: Reader, states: &[StateDir]) -> anyhow::Result<Option<Self>> {
         let mut found = None;
-        Reader::new(states.iter().map(StateDir::journal), filter).read(|record, line| {
+        reader.read(|record, line| {
             let fields = serde_json::from_slice(line)?;
-            found = Some((fields, record.robots_sha256.to_string(), record.line));
+            found = Some((
+                fields,
+                record.host().to_owned(),
+                record.robots_sha256.to_string(),
+                record.line,
+            ));
             Ok(())
         })?;
-        let Some((record, sha256, line)) = found else { return Ok(None) };
+        let Some((record, host, sha256, line)) = found else { return Ok(None) };
         let body = History::open(states)?.robots_file(&sha256)?;
         let robots_txt = body.map(|body| excerpt(&RobotsTxt::parse(body), line));
-        Ok(Some(Self { record, robots_txt }))
+        Ok(Some(Self { record, host, robots_txt }))
+    }
+
+    /// As `log ID` prints it.
+    pub fn printed(&self, as_json: bool) -> String {
+        match as_json {
+            true => serde_json::to_string(self).expect("plain data") + "\n",
+            false => self.to_string(),
+        }
     }
 
     pub fn field(&self, name: &str) -> String {

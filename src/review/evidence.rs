@@ -1,23 +1,20 @@
-//! The requests that one site received, to answer its owner's complaint.
+//! The requests that one domain received, to answer its owner's complaint.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::gaps::{Gaps, GapsBuilder, Spacing};
 use super::groups::{Groups, Tally};
-use crate::http::refusal::Reason;
-use crate::journal::{Filter, Record, Time};
+use crate::journal::{Filter, Record, Rollup, Time};
 use crate::robots::RobotsTxt;
 use crate::store::{History, Version};
-use crate::target::Host;
 
-/// Records are in the order that requests ended. This many are held back to put them in the
-/// order that they were sent.
-const REORDER_WINDOW: usize = 1 << 19;
+/// Under a platform's domain, the history of robots.txt is given for this many names.
+const MAX_HOSTS_WITH_HISTORY: usize = 100;
 const DIFF_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Default, Serialize)]
@@ -32,10 +29,16 @@ pub struct Evidence {
     pub hours: Vec<Hour>,
     /// Between any two requests, whoever sent them. A host's own /robots.txt needs no slot, and is left out.
     pub shortest_gap_ms: Option<f64>,
+    pub spacing: Vec<Spacing>,
     pub gaps: Vec<Gaps>,
     /// The site's own 429s and 503s.
     pub pushback: Vec<Pushback>,
     pub robots_changes: Vec<RobotsChange>,
+    /// The period that was asked for.
+    #[serde(skip)]
+    pub since: Option<Timestamp>,
+    #[serde(skip)]
+    pub until: Timestamp,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -53,23 +56,6 @@ pub struct Hour {
     pub start: Time,
     pub requests: u64,
     pub bytes: u64,
-}
-
-/// The requests of one robots.txt group under one Crawl-delay.
-#[derive(Debug, Default, Serialize)]
-pub struct Gaps {
-    pub group: String,
-    /// Requests that used an exception are measured separately.
-    pub exception: String,
-    pub asked_ms: Option<u64>,
-    pub requests: u64,
-    pub shortest_gap_ms: Option<f64>,
-    pub shortest_at: Option<Time>,
-    /// How many gaps were shorter than the site asked.
-    pub too_short: u64,
-    /// The group's row in `EvidenceBuilder::last_sent_by_group`.
-    #[serde(skip)]
-    group_row: usize,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -96,111 +82,72 @@ pub(super) struct EvidenceBuilder {
     visitors: Groups<Visitor>,
     hours: BTreeMap<i64, Hour>,
     pushback: Groups<Pushback>,
-    gaps: Groups<Gaps>,
-    /// When each group last sent, whatever its delay was then.
-    last_sent_by_group: Groups<Option<i64>>,
-    last_sent: Option<i64>,
-    /// Microseconds, and the row in `gaps`.
-    unsorted: BinaryHeap<Reverse<(i64, usize)>>,
+    gaps: GapsBuilder,
+    hosts: BTreeSet<String>,
 }
 
-fn time(microsecond: i64) -> Time {
+pub(super) fn time(microsecond: i64) -> Time {
     Time(Timestamp::from_microsecond(microsecond).unwrap_or_default())
 }
 
 impl EvidenceBuilder {
-    pub fn new(host: &Host) -> Self {
-        let evidence = Evidence { host: host.to_string(), ..Evidence::default() };
-        Self { evidence, ..Self::default() }
+    pub fn new(host: &str) -> Self {
+        Self { evidence: Evidence { host: host.into(), ..Evidence::default() }, ..Self::default() }
     }
 
-    pub fn add(&mut self, record: &Record) {
-        let Some(sent_at) = record.sent_at else { return };
-        let bytes = record.site_bytes();
-        let attempts = u64::from(record.attempts.unwrap_or(1));
-        self.evidence.sent += attempts;
-        self.evidence.own_fetches += if record.is_own_fetch() { attempts } else { 0 };
+    pub fn add(&mut self, rollup: &Rollup) {
+        let Rollup { key, sums } = rollup;
+        if self.hosts.len() < MAX_HOSTS_WITH_HISTORY && !self.hosts.contains(&*key.host) {
+            self.hosts.insert(key.host.to_string());
+        }
+        let (Some(first), Some(last)) = (rollup.times_sent().min(), rollup.times_sent().max())
+        else {
+            return;
+        };
+        self.evidence.sent += rollup.arrivals();
+        self.evidence.own_fetches += if rollup.is_own_fetch() { rollup.arrivals() } else { 0 };
         let new = |[crawler, agent, client]: [_; 3]| Visitor {
             crawler,
             agent,
             client,
             ..Visitor::default()
         };
-        let visitor = self.visitors.row([&record.crawler, &record.agent, &record.client], new);
-        visitor.bytes = visitor.bytes.saturating_add(bytes);
-        visitor.tally.add(sent_at);
-        visitor.tally.count += attempts.saturating_sub(1);
+        let visitor = self.visitors.row([&key.crawler, &key.agent, &key.client], new);
+        visitor.bytes = visitor.bytes.saturating_add(sums.site_bytes);
+        visitor.tally.add_all(rollup.arrivals(), time(first), time(last));
 
-        let start = sent_at.0.as_second().div_euclid(3600) * 3_600_000_000;
-        let hour =
-            self.hours.entry(start).or_insert(Hour { start: time(start), ..Hour::default() });
-        hour.requests += attempts;
-        hour.bytes = hour.bytes.saturating_add(bytes);
+        let start = Time(Timestamp::from_second(key.sent_hour * 3600).unwrap_or_default());
+        let hour = self.hours.entry(key.sent_hour).or_insert(Hour { start, ..Hour::default() });
+        hour.requests += rollup.arrivals();
+        hour.bytes = hour.bytes.saturating_add(sums.site_bytes);
+        self.gaps.add(rollup);
+    }
 
-        if let Some(status @ (429 | 503)) =
-            record.status.filter(|_| record.reason != Some(Reason::Overloaded))
-        {
+    pub fn add_pushback(&mut self, record: &Record) {
+        if let Some(status @ (429 | 503)) = record.site_status() {
             let new =
                 |[_, crawler]: [String; 2]| Pushback { status, crawler, tally: Tally::default() };
             self.pushback.row([&status.to_string(), &record.crawler], new).tally.add_sample(record);
         }
-
-        if record.is_own_fetch() && record.delay_ms.is_none() {
-            return;
-        }
-        let group_row =
-            self.last_sent_by_group.position([&record.group, &record.exception], |_| None);
-        let asked_ms = record.crawl_delay_ms;
-        let delay = asked_ms.map(|it| it.to_string()).unwrap_or_default();
-        let new = |[group, exception, _]: [_; 3]| Gaps {
-            group,
-            exception,
-            asked_ms,
-            group_row,
-            ..Gaps::default()
-        };
-        let row = self.gaps.position([&record.group, &record.exception, &delay], new);
-        self.unsorted.push(Reverse((sent_at.0.as_microsecond(), row)));
-        if self.unsorted.len() > REORDER_WINDOW {
-            self.measure_oldest();
-        }
-    }
-
-    fn measure_oldest(&mut self) {
-        let Some(Reverse((sent_at, row))) = self.unsorted.pop() else { return };
-        let gap_since = |last: &mut Option<i64>| {
-            let gap = last.map(|last| sent_at - last).filter(|&gap| gap >= 0);
-            *last = (*last).max(Some(sent_at));
-            gap.map(|micros| micros as f64 / 1000.0)
-        };
-        let is_shortest = |gap: f64, known: Option<f64>| known.is_none_or(|known| gap < known);
-        let gap = gap_since(&mut self.last_sent);
-        if let Some(gap) = gap
-            && is_shortest(gap, self.evidence.shortest_gap_ms)
-        {
-            self.evidence.shortest_gap_ms = Some(gap);
-        }
-        let row = &mut self.gaps.rows[row];
-        row.requests += 1;
-        if let Some(gap) = gap_since(&mut self.last_sent_by_group.rows[row.group_row]) {
-            row.too_short += u64::from(row.asked_ms.is_some_and(|asked| gap < asked as f64));
-            if is_shortest(gap, row.shortest_gap_ms) {
-                row.shortest_gap_ms = Some(gap);
-                row.shortest_at = Some(time(sent_at));
-            }
-        }
     }
 
     pub fn finish(mut self, filter: &Filter, history: &History) -> Result<Evidence> {
-        while !self.unsorted.is_empty() {
-            self.measure_oldest();
+        // A teammate may not learn which hosts others have visited.
+        if filter.owner.is_none() && filter.run.is_none() {
+            self.hosts.insert(self.evidence.host.clone());
         }
+        let changes = self.hosts.iter().map(|host| robots_changes(host, filter, history));
+        let ([all, with_slots], gaps) = self.gaps.finish();
         Ok(Evidence {
             visitors: self.visitors.largest_first(|it| it.tally.count),
             hours: self.hours.into_values().collect(),
-            gaps: self.gaps.largest_first(|it| it.requests),
+            shortest_gap_ms: with_slots.shortest_gap_ms,
+            spacing: [all, with_slots].into_iter().filter(|it| it.requests > 0).collect(),
+            gaps,
             pushback: self.pushback.largest_first(|it| it.tally.count),
-            robots_changes: robots_changes(&self.evidence.host, filter, history)?,
+            robots_changes: changes.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect(),
+            since: filter.since,
+            until: filter.until.unwrap_or(Timestamp::MAX).min(Timestamp::now()),
             ..self.evidence
         })
     }

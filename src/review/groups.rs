@@ -26,9 +26,13 @@ fn clipped(text: &str) -> &str {
 
 impl Tally {
     pub fn add(&mut self, time: Time) {
-        self.first = if self.count == 0 { time } else { self.first.min(time) };
-        self.last = self.last.max(time);
-        self.count += 1;
+        self.add_all(1, time, time);
+    }
+
+    pub fn add_all(&mut self, count: u64, first: Time, last: Time) {
+        self.first = if self.count == 0 { first } else { self.first.min(first) };
+        self.last = self.last.max(last);
+        self.count += count;
     }
 
     pub fn add_sample(&mut self, record: &Record) {

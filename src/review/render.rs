@@ -5,21 +5,23 @@ use std::time::Duration;
 
 use askama::Template;
 use comfy_table::{CellAlignment, presets};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
-use super::tables::{Cell, Row, Table};
-use super::{Chart, Report};
-use crate::util::text::{counted, grouped};
+use super::evidence::Evidence;
+use super::tables::{Cell, Table};
+use super::{Chart, Report, Section};
+use crate::util::text::{counted, grouped, printable};
 
 /// For the report and the admin page alike.
 pub const STYLE: &str = include_str!("../../templates/style.css");
 const ROWS_AS_TEXT: usize = 50;
 const ROWS_AS_HTML: usize = 1000;
-/// These get a line of their own under their row, as they are too wide for a column.
-const WIDE_COLUMNS: [&str; 2] = ["samples", "diff"];
+const MAX_BARS: u64 = 72;
 const FIRST_CSV_COLUMNS: [&str; 7] =
     ["host", "crawler", "decision", "reason", "rule", "line", "count"];
 
-#[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 pub enum Format {
     Text,
     Json,
@@ -36,87 +38,87 @@ pub fn render(report: &Report, format: Format, out: &mut impl Write) -> io::Resu
         }
         Format::Csv => csv(&report.tables(), out),
         Format::Html => {
-            Page { report, sections: sections(report, ROWS_AS_HTML), chart: chart(report) }
-                .write_into(out)
+            let is_for_owner = report.evidence.is_some();
+            let tables = if is_for_owner { report.tables_for_owner() } else { report.tables() };
+            Page {
+                report,
+                introduction: report.introduction(is_for_owner),
+                sections: Section::all(tables, ROWS_AS_HTML),
+            }
+            .write_into(out)
         }
     }
-}
-
-/// A table with its cells formatted, for text and HTML.
-struct Section {
-    title: &'static str,
-    when_empty: &'static str,
-    /// Each with whether it holds numbers.
-    columns: Vec<(String, bool)>,
-    /// The cells, and the lines to put below them.
-    rows: Vec<(Vec<String>, Vec<String>)>,
-    left_out: String,
-}
-
-fn sections(report: &Report, limit: usize) -> Vec<Section> {
-    let is_shown = |table: &Table| table.len > 0 || !table.when_empty.is_empty();
-    report.tables().into_iter().filter(is_shown).map(|table| section(table, limit)).collect()
-}
-
-fn section(Table { key, title, when_empty, len, row }: Table, limit: usize) -> Section {
-    // These are in time order, and the latest rows matter most.
-    let keeps_last = matches!(key, "hours" | "robots_changes");
-    let skipped = if keeps_last { len.saturating_sub(limit) } else { 0 };
-    let rows: Vec<Row> = (skipped..len).take(limit).map(row).collect();
-    let first = rows.first().map_or(&[][..], Vec::as_slice);
-    let used = (0..first.len()).filter(|&at| rows.iter().any(|row| !row[at].1.shown().is_empty()));
-    let (wide, narrow): (Vec<_>, Vec<_>) =
-        used.partition(|&at| WIDE_COLUMNS.contains(&first[at].0));
-    let column = |&at: &usize| {
-        let (name, cell) = &first[at];
-        (name.trim_end_matches("_ms").replace('_', " "), cell.is_number())
-    };
-    let format_row = |row: &Row| {
-        let shown = |at: &[usize]| at.iter().map(|&at| row[at].1.shown()).collect::<Vec<_>>();
-        (shown(&narrow), shown(&wide).iter().flat_map(|it| it.lines()).map(String::from).collect())
-    };
-    let left_out = match len - rows.len() {
-        0 => String::new(),
-        more => format!("And {} more, which the csv and json formats list.", grouped(more as u64)),
-    };
-    let columns = narrow.iter().map(column).collect();
-    Section { title, when_empty, columns, rows: rows.iter().map(format_row).collect(), left_out }
 }
 
 impl Report {
     fn title(&self) -> String {
         let host = self.evidence.as_ref().map(|it| format!(" for {}", it.host));
-        format!("crawlgate report{}", host.unwrap_or_default())
+        let run = self.run.as_ref().map(|it| format!(" of run {}", printable(it)));
+        format!("crawlgate report{}{}", host.unwrap_or_default(), run.unwrap_or_default())
     }
 
-    fn period(&self) -> String {
+    /// What the sites' own logs should show.
+    pub fn headline(&self) -> String {
+        let who = if self.evidence.is_some() { "The site was" } else { "Sites were" };
+        let (all, own) = (counted(self.traffic.sent, "request"), grouped(self.traffic.own_fetches));
+        let mut text = format!(
+            "{who} sent {all}, counting {own} of the gate's own for rules such as robots.txt."
+        );
+        if let Some(gap) = self.evidence.as_ref().and_then(|it| it.shortest_gap_ms) {
+            let gap = Cell::Millis(Some(gap)).shown();
+            text +=
+                &format!(" Apart from robots.txt, no two were sent closer together than {gap}.");
+        }
+        text
+    }
+
+    fn introduction(&self, is_for_owner: bool) -> String {
         if self.first.is_none() {
             return "No records match.".into();
         }
         let [first, last] = [self.first, self.last].map(|time| Cell::Time(time).shown());
-        let requests = counted(self.totals.requests, "request");
-        let mut text = format!("{requests} from {first} to {last}. All times are UTC.");
-        let Some(evidence) = &self.evidence else { return text };
-        let all = counted(evidence.sent, "request");
-        let own = grouped(evidence.own_fetches);
-        text +=
-            &format!(" The site was sent {all}, counting {own} of the gate's own for its rules.");
-        if evidence.shortest_gap_ms.is_some() {
-            let gap = Cell::Millis(evidence.shortest_gap_ms).shown();
-            text += &format!(
-                " Apart from its robots.txt, no two were sent closer together than {gap}."
+        let mut text = format!(
+            "{}\nThe records are from {first} to {last}. All times are UTC.",
+            self.headline()
+        );
+        if !is_for_owner {
+            let (requests, lost) = (
+                counted(self.traffic.totals.requests, "request"),
+                counted(self.pages_lost(), "page"),
             );
+            text += &format!(" Crawlers made {requests}, and lost {lost}.");
         }
         text
+    }
+
+    /// What a domain was sent in each hour, up to the end of the period.
+    pub fn chart(&self) -> Option<Chart> {
+        let Evidence { hours, since, until, .. } = self.evidence.as_ref()?;
+        let hour = |time: Timestamp| time.as_second().div_euclid(3600);
+        let first = hours.first()?.start.0;
+        let end = hour(*until).max(hour(hours.last()?.start.0)) + 1;
+        let length = (end - hour(since.map_or(first, |it| it.min(first)))).max(24) as u64;
+        let step = length.div_ceil(MAX_BARS);
+        let bars = length.div_ceil(step);
+        let start = Timestamp::from_second((end - (bars * step) as i64) * 3600).ok()?;
+        let points = hours.iter().map(|it| (it.start.0, vec![it.requests]));
+        Some(Chart::new(
+            "Requests sent",
+            &["sent"],
+            start,
+            Duration::from_hours(step),
+            bars as usize,
+            points,
+        ))
     }
 }
 
 fn text(report: &Report, out: &mut impl Write) -> io::Result<()> {
-    writeln!(out, "{}\n{}", report.title(), report.period())?;
+    writeln!(out, "{}\n{}", report.title(), report.introduction(false))?;
     if report.first.is_none() && report.evidence.is_none() {
         return Ok(());
     }
-    for section in sections(report, ROWS_AS_TEXT) {
+    for section in Section::all(report.tables(), ROWS_AS_TEXT) {
         writeln!(out, "\n{}", section.title)?;
         if section.rows.is_empty() {
             writeln!(out, "  {}", section.when_empty)?;
@@ -137,6 +139,12 @@ fn text(report: &Report, out: &mut impl Write) -> io::Result<()> {
         if !section.left_out.is_empty() {
             writeln!(out, "  {}", section.left_out)?;
         }
+    }
+    if report.evidence.is_some() {
+        writeln!(
+            out,
+            "\nThis has your own addresses and notes. For the site's owner, use --format html."
+        )?;
     }
     Ok(())
 }
@@ -183,15 +191,5 @@ fn escape_formulas(text: String) -> String {
 struct Page<'a> {
     report: &'a Report,
     sections: Vec<Section>,
-    chart: Option<Chart>,
-}
-
-fn chart(report: &Report) -> Option<Chart> {
-    let hours = &report.evidence.as_ref()?.hours;
-    let first = hours.first()?.start.0;
-    let length = (hours.last()?.start.0.as_second() - first.as_second()) / 3600 + 1;
-    let step = Duration::from_hours((length as u64).div_ceil(72));
-    let bars = ((length as u64).div_ceil(step.as_secs() / 3600) as usize).max(24);
-    let points = hours.iter().map(|it| (it.start.0, vec![it.requests]));
-    Some(Chart::new("Requests sent", &["sent"], first, step, bars, points))
+    introduction: String,
 }

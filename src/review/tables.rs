@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
-use super::evidence::{Evidence, Gaps, Hour, Pushback, RobotsChange, Visitor};
+use super::evidence::{Evidence, Hour, Pushback, RobotsChange, Visitor};
+use super::gaps::{Gaps, Spacing};
 use super::groups::Tally;
-use super::report::{Blocked, Excepted, Lost, Named, Refused, Report, Volume};
-use crate::journal::Time;
+use super::report::{Blocked, Excepted, Lost, Refused, Report};
+use super::traffic::{CrawlerAtHost, Named, Status, Volume};
+use super::traps::Trap;
+use crate::journal::{Decision, OWN_CLIENT, Time};
 use crate::util::text::{format_duration, grouped, printable, size};
 use Cell::{Bytes, Count, Lines, Millis, Text};
 
@@ -64,9 +67,17 @@ impl Cell<'_> {
 }
 
 impl<'a> Table<'a> {
-    fn new<T>(key: &'static str, title: &'static str, rows: &'a [T], row: fn(&T) -> Row) -> Self {
-        let len = rows.len();
-        Self { key, title, when_empty: "", len, row: Box::new(move |at| row(&rows[at])) }
+    fn new<T>(
+        key: &'static str,
+        title: &'static str,
+        rows: impl IntoIterator<Item = &'a T>,
+        row: fn(&T) -> Row,
+    ) -> Self
+    where
+        T: 'a,
+    {
+        let rows: Vec<_> = rows.into_iter().collect();
+        Self { key, title, when_empty: "", len: rows.len(), row: Box::new(move |at| row(rows[at])) }
     }
 
     /// Without this, an empty table is not shown.
@@ -77,38 +88,67 @@ impl<'a> Table<'a> {
 
 impl Report {
     pub(super) fn tables(&self) -> Vec<Table<'_>> {
-        let totals = std::slice::from_ref(&self.totals);
-        let mut tables = vec![Table::new("totals", "Totals", totals, volume)];
-        tables.extend(self.evidence.iter().flat_map(Evidence::tables));
-        let exceptions = &self.exceptions;
+        let (traffic, exceptions) = (&self.traffic, &self.exceptions);
+        let nothing_refused = if self.blocks.is_empty() {
+            "Nothing was refused."
+        } else {
+            "The gate refused nothing."
+        };
+        let mut tables = vec![Table::new("totals", "Totals", [&traffic.totals], volume)];
+        tables.extend(self.evidence.iter().flat_map(|it| it.tables(visitor)));
         tables.extend([
-            Table::new("refusals", "Refusals and errors", &self.refusals, refused).when_empty(
-                if self.blocks.is_empty() {
-                    "Nothing was refused."
-                } else {
-                    "The gate refused nothing."
-                },
-            ),
+            Table::new("lost", "Pages lost", &self.lost, lost).when_empty("No page was lost."),
+            Table::new("refusals", "Refusals and errors", &self.refusals, refused)
+                .when_empty(nothing_refused),
             Table::new("blocks", "Refusals by sites", &self.blocks, blocked),
-            Table::new("lost", "Pages lost to waits and unreachable robots.txt", &self.lost, lost)
-                .when_empty("No page was lost."),
+            self.statuses(),
+            Table::new("endless", "URLs that look endless", &self.endless, endless),
             Table::new("exceptions", "Permissions and other exceptions used", exceptions, excepted)
                 .when_empty("None was used."),
-            Table::new("crawlers", "Crawlers", &self.crawlers, |it| named("crawler", it)),
+            Table::new("crawlers", "Crawlers", &traffic.crawlers, |it| named("crawler", it)),
+            Table::new(
+                "crawlers_by_host",
+                "Crawlers by host",
+                &traffic.crawlers_by_host,
+                crawler_at_host,
+            ),
         ]);
-        if self.evidence.is_none() {
-            tables.push(Table::new("hosts", "Hosts", &self.hosts, |it| named("host", it)));
+        if self.evidence.is_none() || traffic.hosts.len() > 1 {
+            tables.push(Table::new("hosts", "Hosts", &traffic.hosts, |it| named("host", it)));
         }
         tables
+    }
+
+    /// Only what the site saw, and what its own rules kept from it. No address or note of the team's is in these.
+    pub(super) fn tables_for_owner(&self) -> Vec<Table<'_>> {
+        let mut tables: Vec<_> =
+            self.evidence.iter().flat_map(|it| it.tables(visitor_without_address)).collect();
+        let by_rules = self
+            .refusals
+            .iter()
+            .filter(|it| !it.rule.is_empty() && it.decision == Decision::Deny.name());
+        tables.insert(1, self.statuses());
+        tables.push(Table::new(
+            "refusals",
+            "Refused because of the site's rules",
+            by_rules,
+            refused,
+        ));
+        tables
+    }
+
+    fn statuses(&self) -> Table<'_> {
+        Table::new("statuses", "What each host answered", &self.traffic.statuses, status)
     }
 }
 
 impl Evidence {
-    fn tables(&self) -> [Table<'_>; 5] {
+    fn tables(&self, visitor: fn(&Visitor) -> Row) -> [Table<'_>; 6] {
         [
             Table::new("visitors", "Who fetched", &self.visitors, visitor)
                 .when_empty("Nothing was sent to this host."),
-            Table::new("gaps", "Gaps between requests, against the Crawl-delay", &self.gaps, gaps),
+            Table::new("spacing", "Gaps as the server saw them", &self.spacing, spacing),
+            Table::new("gaps", "Gaps against the Crawl-delay", &self.gaps, gaps),
             Table::new("pushback", "429s and 503s from the site", &self.pushback, pushback)
                 .when_empty("The site sent none."),
             Table::new("hours", "By the hour", &self.hours, hour),
@@ -120,6 +160,10 @@ impl Evidence {
 
 fn count<'a>(count: u64) -> Cell<'a> {
     Count(Some(count))
+}
+
+fn millis<'a>(millis: u64) -> Cell<'a> {
+    Millis(Some(millis as f64))
 }
 
 fn time<'a>(time: Time) -> Cell<'a> {
@@ -148,7 +192,38 @@ fn volume(it: &Volume) -> Row<'_> {
         ("bytes", Bytes(it.bytes)),
         ("spared_requests", count(it.spared_requests)),
         ("spared_bytes", Bytes(it.spared_bytes)),
+        ("waited_ms", millis(it.waited_ms)),
+        ("longest_wait_ms", millis(it.longest_wait_ms)),
     ]
+}
+
+fn crawler_at_host(CrawlerAtHost { host, crawler, volume }: &CrawlerAtHost) -> Row<'_> {
+    vec![
+        ("host", Text(host)),
+        ("crawler", Text(crawler)),
+        ("requests", count(volume.requests)),
+        ("sent", count(volume.sent)),
+        ("denied", count(volume.denied)),
+        ("errors", count(volume.errors)),
+        ("bytes", Bytes(volume.bytes)),
+        ("waited_ms", millis(volume.waited_ms)),
+        ("longest_wait_ms", millis(volume.longest_wait_ms)),
+    ]
+}
+
+fn status(it: &Status) -> Row<'_> {
+    let status = it.status.map_or(Text("none"), |it| count(it.into()));
+    vec![("host", Text(&it.host)), ("status", status), ("count", count(it.count))]
+}
+
+fn endless(it: &Trap) -> Row<'_> {
+    let row = vec![
+        ("host", Text(&it.host)),
+        ("crawler", Text(&it.crawler)),
+        ("pattern", Text(&it.pattern)),
+        ("looks_like", Text(&it.looks_like)),
+    ];
+    with_samples(row, &it.tally)
 }
 
 fn named<'a>(column: &'static str, it: &'a Named) -> Row<'a> {
@@ -183,7 +258,7 @@ fn lost(it: &Lost) -> Row<'_> {
         ("reason", Text(&it.reason)),
         ("pages", count(it.pages)),
     ];
-    with_tally(row, &it.tally)
+    with_samples(row, &it.tally)
 }
 
 fn excepted(it: &Excepted) -> Row<'_> {
@@ -206,8 +281,27 @@ fn visitor(it: &Visitor) -> Row<'_> {
     with_tally(row, &it.tally)
 }
 
+fn visitor_without_address(it: &Visitor) -> Row<'_> {
+    let sender = if it.client == OWN_CLIENT { "the gate, for its rules" } else { "the crawler" };
+    let mut row = visitor(it);
+    row.iter_mut().filter(|it| it.0 == "client").for_each(|it| *it = ("sent_by", Text(sender)));
+    row
+}
+
+fn spacing(it: &Spacing) -> Row<'_> {
+    vec![
+        ("counting", Text(it.counting)),
+        ("requests", count(it.requests)),
+        ("shortest_gap_ms", Millis(it.shortest_gap_ms)),
+        ("median_gap_ms", Millis(it.median_gap_ms)),
+        ("most_in_a_second", count(it.most_in_a_second)),
+        ("most_in_a_minute", count(it.most_in_a_minute)),
+    ]
+}
+
 fn gaps(it: &Gaps) -> Row<'_> {
     vec![
+        ("host", Text(&it.host)),
         ("group", Text(&it.group)),
         ("exception", Text(&it.exception)),
         ("requests", count(it.requests)),

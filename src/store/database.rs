@@ -19,6 +19,9 @@ const SCHEMA: &str = "
         allowed INTEGER, refused INTEGER, failed INTEGER,
         hits INTEGER, revalidated INTEGER, misses INTEGER, spared_bytes INTEGER
     );
+    CREATE TABLE IF NOT EXISTS runs (
+        id TEXT PRIMARY KEY, crawler TEXT NOT NULL, last_seen INTEGER NOT NULL, details TEXT NOT NULL
+    ) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS robots_files (sha256 TEXT PRIMARY KEY, body BLOB NOT NULL);
     CREATE TABLE IF NOT EXISTS robots_copies (
         host TEXT NOT NULL,

@@ -52,6 +52,11 @@ impl StateDir {
         self.0.join("gate.log")
     }
 
+    /// Whether a gate or a command has ever made this directory its own.
+    pub fn exists(&self) -> bool {
+        self.0.join("format").exists() || self.journal().is_dir()
+    }
+
     pub fn check_format(&self) -> Result<()> {
         let path = self.0.join("format");
         match fs::read_to_string(&path) {

@@ -1,4 +1,4 @@
-//! What reviewing needs from the past: every robots.txt that a record names, and traffic by the minute.
+//! What reviewing needs from the past: every robots.txt that a record names, the runs, and traffic by the minute.
 
 use std::time::Duration;
 
@@ -6,7 +6,9 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use rusqlite::{Connection, OpenFlags, OptionalExtension};
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
+use super::database::{from_json, to_json};
 use super::{MAX_STALE, Pending, StateDir, Store, StoreError};
 use crate::target::Target;
 
@@ -37,6 +39,27 @@ impl History {
             it.query_row(select, [sha256], |row| row.get::<_, Vec<u8>>(0)).optional().transpose()
         });
         Ok(body.transpose()?.map(Bytes::from))
+    }
+
+    /// Each gate's newest runs with an id up to `last_id`, in no order.
+    pub fn runs<T: DeserializeOwned>(
+        &self,
+        last_id: &str,
+        crawler: Option<&str>,
+        limit: u32,
+    ) -> Result<Vec<T>, StoreError> {
+        let select = "SELECT details FROM runs WHERE id <= ?1 AND (?2 IS NULL OR crawler = ?2) ORDER BY id DESC LIMIT ?3";
+        let mut runs = Vec::new();
+        for database in &self.0 {
+            // No gate of this version may have opened it yet.
+            if database.table_exists(None, "runs")? {
+                let mut select = database.prepare(select)?;
+                for run in select.query_map((last_id, crawler, limit), |row| from_json(row, 0))? {
+                    runs.push(run?);
+                }
+            }
+        }
+        Ok(runs)
     }
 
     /// By origin, and then oldest first.
@@ -105,6 +128,21 @@ impl Store {
         })
     }
 
+    pub fn save_run(
+        &self,
+        id: String,
+        crawler: String,
+        details: impl Serialize + Send + 'static,
+    ) -> Pending<()> {
+        self.run(move |database| {
+            let values = (id, crawler, Timestamp::now().as_microsecond(), to_json(&details)?);
+            database
+                .prepare_cached("REPLACE INTO runs VALUES (?, ?, ?, ?)")?
+                .execute(values)
+                .map(drop)
+        })
+    }
+
     pub fn add_traffic(&self, at: Timestamp, traffic: Traffic) -> Pending<()> {
         self.run(move |database| {
             let add = "INSERT INTO traffic VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8) ON CONFLICT DO UPDATE SET
@@ -132,6 +170,7 @@ impl Store {
         self.run(move |database| {
             let horizon = oldest_record.checked_sub(IN_USE_AFTER_SEEN).unwrap_or(Timestamp::MIN);
             database.execute("DELETE FROM traffic WHERE minute < ?", [horizon.as_second() / 60])?;
+            database.execute("DELETE FROM runs WHERE last_seen < ?", [horizon.as_microsecond()])?;
             // An origin's latest file may have to stay in force, whatever the journal holds.
             let forget = "DELETE FROM robots_history WHERE last_seen < ?1 AND (last_seen < ?2
                 OR (host, origin, sha256) NOT IN (SELECT host, origin, sha256 FROM robots_copies))";

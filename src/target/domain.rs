@@ -15,6 +15,12 @@ pub fn with_parents(name: &str) -> impl Iterator<Item = &str> {
     std::iter::successors(Some(name), |name| Some(name.split_once('.')?.1))
 }
 
+/// Whether a host is `domain`, its twin, or a name under it.
+pub fn is_under(host: &str, domain: &str) -> bool {
+    site_name(host) == site_name(domain)
+        || host.strip_suffix(domain).is_some_and(|it| it.ends_with('.'))
+}
+
 /// Such as `co.uk` or `github.io`, under which unrelated people have their names.
 pub fn is_public_suffix(name: &str) -> bool {
     psl::suffix_str(name) == Some(name)
@@ -24,7 +30,7 @@ pub fn is_public_suffix(name: &str) -> bool {
 ///
 /// The private section of the Public Suffix List is passed over, since it tells apart the tenants
 /// of one platform, who share its servers.
-pub(super) fn registrable(name: &str) -> &str {
+pub fn registrable(name: &str) -> &str {
     let name = site_name(name);
     let mut rest = name;
     let suffix_length = loop {

@@ -81,6 +81,11 @@ const MIN_JUMBLED_MIXED_CASE: usize = 10;
 /// Model numbers are jumbled too, but in upper case.
 const MIN_JUMBLED_UPPER_CASE: usize = 16;
 
+/// Whether `credentials` has taken something out of this URL.
+pub fn is_masked(url: &str) -> bool {
+    memchr::memchr_iter(b'=', url.as_bytes()).any(|at| url[at..].starts_with("=***"))
+}
+
 pub fn credentials(path_and_query: &str) -> Cow<'_, str> {
     let mut masked = String::new();
     let mut copied = 0;

@@ -5,6 +5,7 @@ mod mask;
 mod origin;
 mod pattern;
 mod search;
+mod typed;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -14,9 +15,11 @@ use hyper::header::HeaderValue;
 use hyper::http::uri::PathAndQuery;
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode, utf8_percent_encode};
 
-pub use domain::{is_public_suffix, site_name, with_parents};
+pub use domain::{is_public_suffix, is_under, registrable, site_name, with_parents};
+pub use mask::is_masked;
 pub use origin::{Host, Origin, Scheme};
 pub use pattern::{Pattern, Spelling, Subject, spell_pattern};
+pub use typed::SearchText;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum BadTarget {

@@ -162,7 +162,7 @@ fn the_full_example_states_the_true_defaults_and_its_commented_lines_are_valid()
         assert!(full.contains(&format!("{key} = ")), "{key} is not in the full example");
     }
     home.write("gate.toml", full.replace("\n#> ", "\n"));
-    home.run(&["log"]).success();
+    assert!(home.run(&["log"]).err.contains("no gate has kept a journal in /var/lib/crawlgate"));
 }
 
 #[test]

@@ -23,6 +23,7 @@ mod journal;
 mod keep_alive;
 mod layers;
 mod logging;
+mod outcomes;
 mod own_fetches;
 mod pacing;
 mod protocols;

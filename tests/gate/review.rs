@@ -56,7 +56,8 @@ fn a_report_on_a_host_answers_a_complaint() {
         pick(&report["refusals"][0], "host crawler rule line count"),
         json!(["site.test", "prices", "Disallow: /cart/", 2, 2])
     );
-    assert_eq!(pick(&report["lost"][0], "reason pages"), json!(["wait_exceeded", 1]));
+    let lost = [0, 1].map(|at| pick(&report["lost"][at], "reason pages"));
+    assert_eq!(lost, [json!(["site_429", 1]), json!(["wait_exceeded", 1])]);
 
     let evidence = &report["evidence"];
     assert_eq!(

@@ -104,7 +104,7 @@ fn journal(input: &[u8]) {
             [input, input].concat(),
         )
         .unwrap();
-        let filter = Filter { host: "[::1]".parse().ok(), ..Filter::default() };
+        let filter = Filter { host: Some("[::1]".into()), ..Filter::default() };
         let report = Report::of(
             &mut Reader::new([folder.path()], filter.clone()),
             &filter,
@@ -112,8 +112,8 @@ fn journal(input: &[u8]) {
         )
         .unwrap();
         assert!(
-            report.totals.requests
-                <= latest_refusals(folder.path(), &filter, usize::MAX).unwrap().0.len() as u64
+            report.traffic.totals.requests
+                <= latest_refusals(folder.path(), &filter, usize::MAX).unwrap().lines.len() as u64
         );
         for format in [Format::Text, Format::Csv, Format::Html] {
             let mut out = Vec::new();

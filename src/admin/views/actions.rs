@@ -1,82 +1,86 @@
-//! Checking a URL, ending a pause, and setting a scraper up.
+//! Ending a pause, and stopping or allowing a domain. A browser is asked to confirm each.
 
 use std::sync::Arc;
 
 use askama::Template;
-use hyper::HeaderMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Problem, menu_entry};
+use super::{NoParams, Problem, menu_entry};
 use crate::admin::Admin;
 use crate::config::HostName;
-use crate::policy::{CheckResult, RunOptions};
-use crate::proxy::FINGERPRINT_MARK;
-use crate::target::Host;
+use crate::gate::deny::{parse_domain, parse_length, parse_why};
+use crate::pacing::HostState;
+use crate::upstream::Denial;
 
-#[derive(Default, Deserialize)]
-pub struct Params {
-    url: String,
-    #[serde(default)]
-    agent: String,
+#[derive(Template, Serialize)]
+#[template(path = "admin/confirm.html")]
+pub struct Confirm {
+    host: String,
+    action: String,
+    /// What a new denial would cover.
+    domain: String,
+    pace: HostState,
+    denial: Option<Denial>,
 }
+menu_entry!(Confirm, "/hosts");
 
-#[derive(Default, Template, Serialize)]
-#[template(path = "admin/check.html")]
-pub struct Check {
-    #[serde(skip)]
-    params: Params,
-    #[serde(flatten)]
-    checked: Option<CheckResult>,
-}
-menu_entry!(Check, "/check");
-
-pub async fn check(admin: Arc<Admin>, params: Params) -> Result<Check, Problem> {
-    let agent = Some(params.agent.trim().to_owned()).filter(|it| !it.is_empty());
-    let options = RunOptions { agent, is_internal: true, ..RunOptions::default() };
-    let caller = admin.gate.policy().caller_for(&options).map_err(|it| Problem::bad(it.cause))?;
-    let checked = admin.worker.check(params.url.clone(), &caller, |_| true).await;
-    Ok(Check { params, checked: Some(checked) })
+pub async fn confirm(
+    admin: Arc<Admin>,
+    (host, action): (String, String),
+    _: NoParams,
+) -> Result<Confirm, Problem> {
+    let (HostName(host), policy) = (host.parse().map_err(Problem::bad)?, admin.gate.policy());
+    if !["resume", "deny", "lift"].contains(&&*action) {
+        return Err(Problem::not_found("There is no such page."));
+    }
+    Ok(Confirm {
+        domain: parse_domain(&host).map_err(Problem::bad)?,
+        pace: admin.gate.pacer.state_of(policy.settings.pace_key(&host)),
+        denial: policy.network.denials.find(&host),
+        host,
+        action,
+    })
 }
 
 #[derive(Deserialize)]
-pub struct ResumeParams {
+pub struct Params {
     host: HostName,
+    #[serde(default)]
+    why: String,
+    #[serde(default, rename = "for")]
+    length: String,
 }
 
 #[derive(Serialize)]
 pub struct Resumed {
-    host: HostName,
+    pub host: HostName,
     /// The seconds of the pause that were left.
     paused_for: Option<f64>,
 }
 
-pub async fn resume(admin: &Admin, params: ResumeParams) -> Result<Resumed, Problem> {
-    let host = params.host;
+pub async fn resume(admin: &Admin, Params { host, .. }: Params) -> Result<Resumed, Problem> {
     let left = admin.gate.resume(&host.0.parse()?).await?;
     Ok(Resumed { host, paused_for: left.map(|left| left.as_secs_f64()) })
 }
 
-#[derive(Template, Serialize)]
-#[template(path = "admin/setup.html")]
-pub struct Setup {
-    proxy_url: String,
-    join_url: String,
-    fingerprint: String,
-    is_loopback_only: bool,
+#[derive(Serialize)]
+pub struct Changed {
+    pub host: HostName,
+    /// The one that now covers the host.
+    denial: Option<Denial>,
 }
-menu_entry!(Setup, "/setup");
 
-pub fn setup(admin: &Admin, headers: &HeaderMap) -> Setup {
-    let address = admin.listener.address;
-    // If the proxy listens on every address, the name that reached this page reaches it too.
-    let reached_as = crate::http::headers::text(headers, "host")
-        .and_then(|it| Host::with_port(it).ok())
-        .filter(|_| address.ip().is_unspecified());
-    let host = reached_as.map_or(address.ip().into(), |(host, _)| host);
-    let credentials =
-        if admin.gate.policy().settings.has_passwords() { "NAME:PASSWORD@" } else { "" };
-    let proxy_url = format!("http://{credentials}{host}:{}", address.port());
-    let fingerprint = crate::tls::fingerprint(&admin.gate.certificates.authority.chain[0]);
-    let join_url = format!("{proxy_url}{FINGERPRINT_MARK}{fingerprint}");
-    Setup { proxy_url, join_url, fingerprint, is_loopback_only: address.ip().is_loopback() }
+pub async fn deny(admin: &Admin, Params { host, why, length }: Params) -> Result<Changed, Problem> {
+    let domain = parse_domain(&host.0).map_err(Problem::bad)?;
+    let why = parse_why(&why).map_err(|it| Problem::bad(format!("why: {it}")))?;
+    let length = (!length.trim().is_empty()).then(|| parse_length(&length)).transpose();
+    let length = length.map_err(|it| Problem::bad(format!("for: {it}")))?;
+    Ok(Changed { host, denial: Some(admin.gate.deny(domain, why, length.map(|it| it.0))?) })
+}
+
+/// It ends the denial that covers the host, which may be of a wider domain.
+pub async fn lift(admin: &Admin, Params { host, .. }: Params) -> Result<Changed, Problem> {
+    let denial = admin.gate.policy().network.denials.find(&host.0);
+    let denial = denial.ok_or_else(|| Problem::bad(format!("{} is not denied.", host.0)))?;
+    Ok(Changed { denial: admin.gate.lift(&denial.domain)?, host })
 }

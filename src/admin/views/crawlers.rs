@@ -1,16 +1,28 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use askama::Template;
 use serde::Serialize;
 
-use super::menu_entry;
+use super::period::Period;
+use super::{Problem, blocking, menu_entry};
 use crate::admin::Admin;
 use crate::config::Mode;
-use crate::journal::Decision;
+use crate::journal::read_rollups;
+use crate::review::Volume;
+use crate::util::text::{grouped, size};
 
-const COLUMNS: [&str; 4] = ["Allowed", "Refused", "Would refuse", "Failed"];
+/// Clients can make up names, so those past this many are counted together.
+const MAX_CRAWLERS: usize = 500;
+const OTHERS: &str = "(all others)";
+const COLUMNS: [&str; 7] =
+    ["Allowed", "Refused", "Would refuse", "Failed", "Sent", "Bytes", "Longest wait"];
 
 #[derive(Template, Serialize)]
 #[template(path = "admin/crawlers.html")]
 pub struct Crawlers {
+    #[serde(flatten)]
+    period: Period,
     crawlers: Vec<Row>,
 }
 menu_entry!(Crawlers, "/crawlers");
@@ -20,33 +32,66 @@ struct Row {
     name: String,
     mode: Mode,
     user_agent: Option<String>,
-    allowed: u64,
-    denied: u64,
-    would_deny: u64,
-    errors: u64,
+    #[serde(flatten)]
+    seen: Seen,
+}
+
+#[derive(Default, Serialize)]
+pub struct Seen {
+    /// The name that robots.txt was last asked about.
+    pub agent: String,
+    #[serde(skip)]
+    last_hour: i64,
+    #[serde(flatten)]
+    volume: Volume,
 }
 
 impl Row {
     /// In the order of `COLUMNS`.
-    fn counts(&self) -> [u64; 4] {
-        [self.allowed, self.denied, self.would_deny, self.errors]
+    fn cells(&self) -> Vec<String> {
+        let it = &self.seen.volume;
+        let counts = [it.allowed, it.denied, it.would_deny, it.errors, it.sent].map(grouped);
+        [&counts[..], &[size(it.bytes), super::seconds(&(it.longest_wait_ms as f64 / 1000.0))]]
+            .concat()
     }
 }
 
-pub fn crawlers(admin: &Admin) -> Crawlers {
+/// The crawlers in the journal and in the settings.
+pub(super) async fn seen(admin: &Admin, period: Period) -> Result<BTreeMap<String, Seen>, Problem> {
+    let (gate, settings) = (admin.gate.clone(), &admin.gate.policy().settings);
+    let mut all: BTreeMap<_, _> =
+        settings.crawlers().map(|it| (it.name.clone(), Seen::default())).collect();
+    blocking(move || {
+        read_rollups(&gate.state.journal(), None, period.since(), |rollup| {
+            let key = &rollup.key;
+            if rollup.is_own_fetch() {
+                return;
+            }
+            let has_room = all.len() < MAX_CRAWLERS || all.contains_key(&*key.crawler);
+            let seen = all.entry(if has_room { &key.crawler } else { OTHERS }.into()).or_default();
+            seen.volume.add(rollup);
+            if key.hour >= seen.last_hour && !key.agent.is_empty() {
+                seen.last_hour = key.hour;
+                (*key.agent).clone_into(&mut seen.agent);
+            }
+        })?;
+        Ok(all)
+    })
+    .await
+}
+
+pub async fn crawlers(admin: Arc<Admin>, period: Period) -> Result<Crawlers, Problem> {
     let settings = &admin.gate.policy().settings;
-    let mut seen = admin.gate.counts.summaries();
-    seen.retain(|_, summary| !summary.0.is_empty());
-    for crawler in settings.crawlers() {
-        seen.entry(crawler.name.clone()).or_default();
-    }
-    let rows = seen.into_iter().map(|(name, summary)| {
+    let rows = seen(&admin, period).await?.into_iter().map(|(name, seen)| {
         let crawler = settings.crawlers().find(|it| it.name == name);
         let own = crawler.and_then(|it| it.user_agent.as_ref());
         let user_agent = own.or(settings.identity.user_agent.as_ref()).map(ToString::to_string);
-        let [allowed, denied, would_deny, errors] = Decision::ALL.map(|it| summary.total(it));
-        let mode = crawler.and_then(|it| it.mode).unwrap_or(settings.mode);
-        Row { name, mode, user_agent, allowed, denied, would_deny, errors }
+        Row {
+            mode: crawler.and_then(|it| it.mode).unwrap_or(settings.mode),
+            name,
+            user_agent,
+            seen,
+        }
     });
-    Crawlers { crawlers: rows.collect() }
+    Ok(Crawlers { period, crawlers: rows.collect() })
 }

@@ -1,17 +1,15 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
-use std::time::Duration;
 
 use askama::Template;
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
-use super::{Problem, menu_entry};
+use super::{Problem, blocking, menu_entry, seconds};
 use crate::admin::Admin;
-use crate::gate::{Gate, OriginState};
+use crate::gate::{Gate, OriginState, Wait};
 use crate::pacing::HostState;
-use crate::target::{Origin, site_name};
-use crate::util::text::format_duration;
+use crate::target::{Host, Origin, SearchText, Target, site_name};
 
 const SHOWN: usize = 200;
 
@@ -36,38 +34,59 @@ menu_entry!(Hosts, "/hosts");
 struct Row {
     host: String,
     shares_pace: bool,
+    is_denied: bool,
+    /// What its oldest held request is waiting for.
+    waiting_for: Option<Wait>,
     #[serde(flatten)]
     pace: HostState,
     robots: Vec<OriginState>,
 }
 
-fn seconds(seconds: &Option<f64>) -> String {
-    let rounded = |it: f64| if it < 10.0 { it } else { it.round() };
-    seconds.map(|it| format_duration(Duration::from_secs_f64(rounded(it)))).unwrap_or_default()
+impl Hosts {
+    /// The host that the query names in full. The journal may know it although the list does not.
+    fn named(&self) -> Option<String> {
+        let text = self.query.trim();
+        let in_url = || Some(Target::parse(text).ok()?.origin.host().clone());
+        let host = in_url().or_else(|| Some(Host::with_port(text).ok()?.0))?.to_string();
+        Some(host).filter(|it| {
+            it.contains(['.', ':'])
+                && text.contains(['.', ':'])
+                && self.hosts.iter().all(|row| row.host != *it)
+        })
+    }
 }
 
 pub async fn hosts(admin: Arc<Admin>, params: Params) -> Result<Hosts, Problem> {
-    Ok(tokio::task::spawn_blocking(move || gather(&admin.gate, params.q)).await?)
+    blocking(move || Ok(gather(&admin.gate, params.q))).await
 }
 
 fn gather(gate: &Gate, query: String) -> Hosts {
     let policy = gate.policy();
-    let wanted = query.trim().to_lowercase();
+    let wanted = SearchText::for_hosts(&query);
+    let held = gate.held();
+    let mut waiting = HashMap::<&str, (u64, Wait)>::default();
+    held.iter().for_each(|it| waiting.entry(&it.host).or_insert((0, it.cause)).0 += it.count);
     let origins = gate.robots.origins();
     let paced = gate.pacer.hosts();
     let mut by_host = HashMap::<&str, bool>::default();
     by_host.reserve(origins.len().max(paced.len()));
-    let failing = origins.iter().map(|(origin, is_failing)| (origin.host().as_str(), *is_failing));
+    let failing = origins
+        .iter()
+        .map(|(origin, is_failing)| (origin.host().as_str(), origin.authority(), *is_failing));
     // The pacer knows a site by its name without `www.`, which may never have been asked for.
     let known: HashSet<_> =
         origins.iter().map(|(origin, _)| site_name(origin.host().as_str())).collect();
-    let paced = paced.iter().filter(|name| !known.contains(&name[..])).map(|name| (&**name, false));
-    for (host, is_failing) in paced.chain(failing) {
-        if host.contains(&wanted) {
+    let paced = paced.iter().filter(|name| !known.contains(&name[..])).map(|name| &**name);
+    let others = paced.chain(waiting.keys().copied()).map(|host| (host, host, false));
+    for (host, authority, is_failing) in others.chain(failing) {
+        if wanted.is_in(authority) {
             *by_host.entry(host).or_default() |= is_failing;
         }
     }
-    let pace_of = |host: &str| gate.pacer.state_of(policy.settings.pace_key(host));
+    let pace_of = |host: &str| HostState {
+        waiting: waiting.get(host).map_or(0, |it| it.0),
+        ..gate.pacer.state_of(policy.settings.pace_key(host))
+    };
     let ranked = by_host.into_iter().map(|(host, is_unreachable)| {
         let pace = pace_of(host);
         // By the minute, so that busy rows do not keep changing places.
@@ -89,6 +108,9 @@ fn gather(gate: &Gate, query: String) -> Hosts {
     let row = |(.., host): (_, _, &str)| Row {
         host: host.into(),
         shares_pace: policy.settings.shared_site(host).is_some(),
+        is_denied: policy.network.denials.find(host).is_some()
+            || policy.settings.site(host).is_some_and(|it| it.deny.is_some()),
+        waiting_for: waiting.get(host).map(|it| it.1),
         pace: pace_of(host),
         robots: origins_of[host].iter().filter_map(robots_of).collect(),
     };

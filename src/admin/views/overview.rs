@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -7,12 +8,14 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::refusals::Latest;
-use super::{Problem, menu_entry};
+use super::{Problem, menu_entry, seconds};
 use crate::admin::Admin;
+use crate::gate::Held;
 use crate::journal::Filter;
-use crate::pacing::Load;
+use crate::pacing::{HostState, Load};
 use crate::review::Chart;
 use crate::store::Traffic;
+use crate::upstream::Denial;
 use crate::util::text::{grouped, size};
 
 const PERIODS: [(u32, &str); 3] = [(1, "Hour"), (24, "Day"), (168, "Week")];
@@ -33,6 +36,12 @@ pub struct Overview {
     #[serde(flatten)]
     load: Load,
     warnings: Vec<String>,
+    /// The longest waits first.
+    held: Vec<Held>,
+    pauses: BTreeMap<String, HostState>,
+    denials: Vec<Denial>,
+    #[serde(skip)]
+    flags: String,
     /// Only minutes with traffic.
     minutes: Vec<Minute>,
     refusals: Latest,
@@ -67,10 +76,16 @@ pub async fn overview(admin: Arc<Admin>, params: Params) -> Result<Overview, Pro
     if let Some(error) = &*gate.settings_error.lock() {
         warnings.push(format!("The old settings are still in force. {error}"));
     }
+    let (held, mut load) = (gate.held(), gate.pacer.load());
+    load.waiting = held.iter().map(|it| it.count).sum();
     Ok(Overview {
         hours,
         total: minutes.iter().map(|it| it.traffic).sum(),
-        load: gate.pacer.load(),
+        pauses: std::mem::take(&mut load.pauses).into_iter().collect(),
+        load,
+        held,
+        denials: gate.denials(),
+        flags: admin.flags_for(None),
         warnings,
         minutes,
         refusals: Latest::read(&admin, Filter::default(), REFUSALS_SHOWN).await?,

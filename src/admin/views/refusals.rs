@@ -1,41 +1,51 @@
 use std::sync::Arc;
 
 use askama::Template;
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use tokio::task::spawn_blocking;
 
-use super::{Problem, menu_entry};
+use super::period::Period;
+use super::{NoParams, Problem, ROWS_SHOWN, blocking, menu_entry};
 use crate::admin::Admin;
-use crate::config::HostName;
-use crate::journal::{Filter, Record, latest_refusals};
-use crate::review::RecordDetail;
+use crate::journal::{Filter, Reader, Record, latest_refusals};
+use crate::review::{Journals, RecordDetail, Refused, Report, Section};
+use crate::store::History;
+use crate::target::SearchText;
 
-const SHOWN: usize = 200;
-
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Params {
     host: String,
+    url: String,
     crawler: String,
     reason: String,
+    hours: u32,
+    /// `rule`, or empty for a list.
+    group: String,
+    until: Option<Timestamp>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Latest {
     /// Newest first.
     pub records: Vec<Box<RawValue>>,
-    /// Whether older ones may match too.
+    /// Whether older ones match too.
     pub is_partial: bool,
+    /// The `until` of the next page.
+    next: Option<Timestamp>,
 }
 
 impl Latest {
     pub async fn read(admin: &Admin, filter: Filter, limit: usize) -> Result<Self, Problem> {
-        let folder = admin.state.journal();
-        let (lines, is_partial) =
-            spawn_blocking(move || latest_refusals(&folder, &filter, limit)).await??;
-        let records = lines.iter().map(|line| serde_json::from_slice(line));
-        Ok(Self { records: records.collect::<Result<_, _>>()?, is_partial })
+        let folder = admin.gate.state.journal();
+        let page = blocking(move || Ok(latest_refusals(&folder, &filter, limit)?)).await?;
+        let records = page.lines.iter().map(|line| serde_json::from_slice(line));
+        Ok(Self {
+            records: records.collect::<Result<_, _>>()?,
+            is_partial: page.next.is_some(),
+            next: page.next,
+        })
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Record<'_>> {
@@ -43,27 +53,48 @@ impl Latest {
     }
 }
 
-#[derive(Template, Serialize)]
+#[derive(Default, Template, Serialize)]
 #[template(path = "admin/refusals.html")]
 pub struct Refusals {
     #[serde(skip)]
     params: Params,
     #[serde(flatten)]
     refusals: Latest,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    rules: Vec<Refused>,
+    #[serde(skip)]
+    sections: Vec<Section>,
 }
 menu_entry!(Refusals, "/refusals");
 
+impl Refusals {
+    fn link(&self, until: Option<Timestamp>) -> String {
+        let query = serde_urlencoded::to_string(Params { until, ..self.params.clone() });
+        format!("/refusals?{}", query.expect("plain data"))
+    }
+}
+
 pub async fn refusals(admin: Arc<Admin>, params: Params) -> Result<Refusals, Problem> {
-    let [host, crawler, reason] = [&params.host, &params.crawler, &params.reason]
+    let [host, url, crawler, reason] = [&params.host, &params.url, &params.crawler, &params.reason]
         .map(|text| Some(text.trim()).filter(|it| !it.is_empty()));
-    let host = host.map(str::parse::<HostName>).transpose().map_err(Problem::bad)?;
     let filter = Filter {
-        host: host.map(|host| host.0.parse()).transpose()?,
+        host_search: host.map(SearchText::for_hosts),
+        url_search: url.map(SearchText::for_urls),
         crawler: crawler.map(Into::into),
         reason: reason.map(str::parse).transpose().map_err(Problem::bad)?,
+        since: Period { hours: params.hours }.since(),
+        until: params.until,
+        only_refused_files: true,
         ..Filter::default()
     };
-    Ok(Refusals { refusals: Latest::read(&admin, filter, SHOWN).await?, params })
+    if params.group.is_empty() {
+        let refusals = Latest::read(&admin, filter, ROWS_SHOWN).await?;
+        return Ok(Refusals { refusals, params, ..Refusals::default() });
+    }
+    let mut reader = Reader::new([admin.gate.state.journal()], filter.clone());
+    let report = blocking(move || Report::of(&mut reader, &filter, &History::open(&[])?)).await?;
+    let sections = report.sections(&["refusals"], ROWS_SHOWN);
+    Ok(Refusals { params, sections, rules: report.refusals, ..Refusals::default() })
 }
 
 #[derive(Template, Serialize)]
@@ -74,10 +105,9 @@ pub struct Detail {
 }
 menu_entry!(Detail, "/refusals");
 
-pub async fn record(admin: Arc<Admin>, id: String) -> Result<Detail, Problem> {
+pub async fn record(admin: Arc<Admin>, id: String, _: NoParams) -> Result<Detail, Problem> {
     let id = id.parse().map_err(Problem::bad)?;
-    let find = move || RecordDetail::find(std::slice::from_ref(&admin.state), id);
-    let found = spawn_blocking(find).await??;
+    let found = blocking(move || Journals::of(&admin.gate.state).record(id)).await?;
     let decision = found.ok_or(Problem::not_found("The journal has no record with this id."))?;
     Ok(Detail { decision })
 }

@@ -1,6 +1,7 @@
 //! `crawlgate run`.
 
 mod child;
+mod fail_on;
 mod progress;
 mod relay;
 mod session;
@@ -16,6 +17,7 @@ use anyhow::{Result, anyhow};
 use rustix::process::{Signal, getpid, kill_process};
 use tokio::signal::unix::{SignalKind, signal};
 
+use self::fail_on::FailOn;
 use self::progress::ProgressLine;
 use self::session::Session;
 use self::summary::Circumstances;
@@ -30,7 +32,7 @@ use crate::util::text::printable;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exit code: the command's. In place of 0 it is 2 if the gate stopped, restarted, hung or could not write its journal."
+    after_help = "Exit code: the command's. In place of 0 it is 2 if the gate stopped, restarted, hung or could not write its journal, and 3 for --fail-on."
 )]
 pub struct Args {
     #[command(flatten)]
@@ -44,6 +46,9 @@ pub struct Args {
     /// With burst, a browser's images and scripts follow their page at once. Not with --gate
     #[arg(long, value_enum, value_name = "HOW")]
     subresources: Option<Subresources>,
+    /// Exit with 3 if a request was denied, a page was lost, or a request ended with this reason. May be repeated
+    #[arg(long, value_name = "WHAT", value_parser = FailOn::parser(), value_delimiter = ',')]
+    fail_on: Vec<FailOn>,
     /// Set the proxy variables alone, and do not capture connections that ignore them
     #[arg(long)]
     no_capture: bool,
@@ -53,6 +58,13 @@ pub struct Args {
     /// The scraper and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND", value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
+}
+
+impl Args {
+    fn program(&self) -> Option<String> {
+        let path = std::path::Path::new(&self.command[0]);
+        Some(path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into())
+    }
 }
 
 pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
@@ -85,7 +97,12 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
         false => session.close(channel).await,
     };
     let is_remote = args.gate.is_some();
-    let log_suffix = if is_remote { ", on the gate's machine" } else { &global.flags() };
+    // The URL may hold a password, so it is not printed.
+    let log_suffix = match &args.gate {
+        Some(url) if std::env::var(GATE_VARIABLE).is_ok_and(|it| it == *url) => "",
+        Some(_) => " --gate URL",
+        None => &global.flags(),
+    };
     let accounted = status.and_then(|status| {
         if ended.is_ok() {
             // Its clients have hung up because of that, and not for a timeout.
@@ -100,7 +117,8 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
             };
             summary::lines(&status, &run).into_iter().for_each(warn);
         }
-        status.journal_problem.map_or(Ok(()), |it| Err(session.journal_error(&it)))
+        let failure = args.fail_on.iter().find(|it| it.has_happened(&status));
+        status.journal_problem.map_or(Ok(failure), |it| Err(session.journal_error(&it)))
     });
     let code = child::exit_code(&args.command[0], ended);
     if let Err(error) = &accounted {
@@ -110,7 +128,14 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
         // A shell ends its loop only if the command has died of the signal.
         signal_hook::low_level::emulate_default_handler(Signal::INT.as_raw())?;
     }
-    Ok(ExitCode::from(if code == 0 && accounted.is_err() { FAILED } else { code }))
+    Ok(ExitCode::from(match accounted {
+        Err(_) if code == 0 => FAILED,
+        Ok(Some(failure)) if code == 0 => {
+            warn(format!("the run fails because of --fail-on {}", failure.name()));
+            fail_on::EXIT_CODE
+        }
+        _ => code,
+    }))
 }
 
 /// The text may come from a site, a client or another machine.

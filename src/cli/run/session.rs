@@ -8,12 +8,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::{Args, relay};
 use crate::app::Channel;
 use crate::app::protocol::Request;
-use crate::cli::remote::{GATE_VARIABLE, Remote};
+use crate::cli::remote::{GATE_VARIABLE, Line, Remote};
 use crate::cli::variables::{self, Variables};
-use crate::cli::{GlobalArgs, local};
+use crate::cli::{GlobalArgs, local, own_runs};
 use crate::config::ProxyUrl;
 use crate::policy::RunOptions;
-use crate::proxy::{RemoteRunOptions, RunStatus};
+use crate::proxy::{Ask, Question, RemoteRunOptions, Reply, RunStatus};
 use crate::store::StateDir;
 use crate::tls::ClientFiles;
 
@@ -38,6 +38,7 @@ impl Session {
         let state = global.state()?;
         let mut channel = local::attach_in(&state, global).await?;
         let options = RunOptions {
+            command: args.program(),
             replay: args.replay.map(|it| it.0),
             pass_through: args.pass_through.clone(),
             subresources: args.subresources,
@@ -50,27 +51,24 @@ impl Session {
     }
 
     pub async fn remote(args: &Args, global: &GlobalArgs, remote: Remote) -> Result<Self> {
-        Remote::reject_flag("--crawler", args.crawling.crawler.is_some())?;
+        let purposes = remote.purposes_for(&args.crawling, global)?;
         Remote::reject_flag("--replay", args.replay.is_some())?;
         Remote::reject_flag("--pass-through", !args.pass_through.is_empty())?;
         Remote::reject_flag("--subresources", args.subresources.is_some())?;
-        Remote::reject_flag("--verbose", global.verbose)?;
-        ensure!(
-            !args.crawling.allow_private,
-            "--allow-private has no say at another machine's gate: that is for its network.allow_private"
-        );
         ensure!(
             !variables::names_another_proxy(&remote.url),
             "the environment names another proxy, which the team's gate would not use. Unset it, or make it an [[upstream]] there"
         );
-        let purposes =
-            remote.local_purposes(global)?.iter().chain(args.crawling.purpose.iter().copied());
         let mut token = [0; 16];
         aws_lc_rs::rand::fill(&mut token).map_err(|_| anyhow!("the system has no randomness"))?;
-        let options =
-            RemoteRunOptions { purposes: purposes.collect(), token: u128::from_le_bytes(token) };
+        let options = RemoteRunOptions {
+            purposes,
+            token: u128::from_le_bytes(token),
+            command: args.program(),
+        };
         let files = remote.client_files().await?;
         let first_status = remote.status(&options).await?;
+        own_runs::remember(&remote, first_status.id.as_deref().unwrap_or_default(), options.token)?;
         let port = relay::start(&remote, options.clone())?;
         let url =
             ProxyUrl { credentials: remote.url.credentials.clone(), ..variables::local_url(port) };
@@ -110,10 +108,20 @@ impl Session {
     }
 
     pub async fn close(&self, channel: Option<Channel>) -> Result<RunStatus> {
-        let status: RunStatus = match channel {
-            Some(mut channel) => channel.call(&Request::ClosePort).await.context("no summary")?,
-            None => self.poll().await.context("no summary")?.context("no summary")?,
-        };
+        let mut status = None;
+        if let Some(mut channel) = channel {
+            status = Some(channel.call(&Request::ClosePort).await.context("no summary")?);
+        } else if let Gate::Remote(remote, options) = &self.gate {
+            let ask = Ask { question: Question::EndRun { token: options.token }, own_run: None };
+            let keep = |line: Line| {
+                if let Line::Reply(Reply::Ended(last)) = line {
+                    status = Some(*last);
+                }
+                Ok(())
+            };
+            remote.ask(&ask, "", keep).await.context("no summary")?;
+        }
+        let status: RunStatus = status.context("no summary")?;
         ensure!(
             status.started_at == self.first_status.started_at,
             "the gate restarted while the command ran, so requests may have failed and there is no summary"

@@ -4,6 +4,7 @@ use crate::capture::Findings;
 use crate::http::refusal::Reason;
 use crate::journal::{Decision, Summary};
 use crate::proxy::{HandshakeFailure, RunStatus};
+use crate::review::LostPages;
 use crate::util::text::counted;
 
 /// The rest are counted by port.
@@ -67,11 +68,24 @@ pub fn lines(status: &RunStatus, run: &Circumstances) -> Vec<String> {
     if !run.is_remote && summary.0.iter().any(is_by_rules) {
         lines.push("if a refused host is your team's own service, add --pass-through HOST".into());
     }
+    let id = status.id.as_deref().unwrap_or_default();
+    let log = |flags| format!("crawlgate log --run {id}{flags}{}", run.log_suffix);
+    lines.extend(status.lost.map(|LostPages { count, masked }| {
+        let lost = format!("run {id} lost {}", counted(count, "page"));
+        match masked {
+            _ if count == 0 => format!("run {id} lost no page"),
+            0 => format!("{lost}. To list the URLs: {}", log(" --lost --urls")),
+            _ => format!(
+                "{lost}, {masked} with a masked URL that cannot be retried. To list the URLs: {}",
+                log(" --lost --urls")
+            ),
+        }
+    }));
     let denied = summary.total(Decision::Deny) + summary.total(Decision::WouldDeny);
     let hint = match (denied, summary.total(Decision::Error)) {
         (0, 0) => String::new(),
-        (0, _) => format!(" To see why: crawlgate log{}", run.log_suffix),
-        _ => format!(" To see why: crawlgate log --denied{}", run.log_suffix),
+        (0, _) => format!(" To see why: {}", log("")),
+        _ => format!(" To see why: {}", log(" --denied")),
     };
     lines.push(format!("{}.{hint}", totals(summary)));
     lines

@@ -73,6 +73,10 @@ impl Client for OwnClient {
         OWN_CLIENT
     }
 
+    fn run(&self) -> Option<&str> {
+        self.context.caller.run.as_deref()
+    }
+
     fn closing(&self) -> &CancellationToken {
         &self.closing
     }

@@ -1,0 +1,199 @@
+//! Spots URLs that look endless, such as a calendar's. A crawler that follows them never finishes.
+
+use std::hash::BuildHasher;
+
+use foldhash::HashSet;
+use serde::Serialize;
+
+use super::groups::{Groups, Tally};
+use crate::journal::Record;
+
+const COUNTERS: [&str; 7] = ["page", "paged", "pg", "offset", "start", "skip", "from"];
+const DATE_NAMES: [&str; 4] = ["year", "month", "week", "day"];
+const MIN_REPEATS: usize = 3;
+const MIN_FILTERS: usize = 3;
+
+/// Its number is how many different values it takes to look endless.
+#[derive(Clone, Copy)]
+enum Sign {
+    RepeatingPath = 5,
+    Calendar = 40,
+    Counter = 200,
+    Filters = 500,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Trap {
+    pub host: String,
+    pub crawler: String,
+    /// With `N` for each number, and `*` for each other value in the query.
+    pub pattern: String,
+    pub looks_like: String,
+    #[serde(flatten)]
+    pub tally: Tally,
+    #[serde(skip)]
+    values: HashSet<u64>,
+    #[serde(skip)]
+    is_endless: bool,
+}
+
+#[derive(Default)]
+pub struct Traps(Groups<Trap>);
+
+impl Traps {
+    pub fn add(&mut self, record: &Record, host: &str) {
+        let after_scheme = record.url.split_once("://").map_or("", |it| it.1);
+        let Some(url) = after_scheme.find('/').map(|at| &after_scheme[at..]) else { return };
+        let Some((sign, value, stem)) = sign_in(url) else { return };
+        let looks_like = match sign {
+            Sign::RepeatingPath => "a path that repeats itself",
+            Sign::Calendar => "a calendar",
+            Sign::Counter => "pages with no last one",
+            Sign::Filters => "filters in every combination",
+        };
+        let pattern = pattern(stem) + if stem.len() < url.len() { "…" } else { "" };
+        let new = |[host, crawler, pattern, looks_like]: [_; 4]| Trap {
+            host,
+            crawler,
+            pattern,
+            looks_like,
+            ..Trap::default()
+        };
+        let trap = self.0.row([host, &record.crawler, &pattern, looks_like], new);
+        trap.tally.add_sample(record);
+        if !trap.is_endless {
+            trap.values.insert(foldhash::quality::FixedState::default().hash_one(value));
+            trap.is_endless = trap.values.len() >= sign as usize;
+        }
+    }
+
+    pub fn finish(mut self) -> Vec<Trap> {
+        self.0.rows.retain(|it| it.is_endless && it.host != super::groups::OTHERS);
+        self.0.largest_first(|it| it.tally.count)
+    }
+}
+
+fn is_number(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|it| it.is_ascii_digit())
+}
+
+/// Such as `2027/03`, `2027-03-14` or `20270314`.
+fn is_date(text: &str) -> bool {
+    let mut parts = text.trim_end_matches('/').split(['-', '/']);
+    let first = parts.next().unwrap_or_default();
+    let (year, month) = match first.len() {
+        4 => (first, parts.next().unwrap_or_default()),
+        8 if is_number(first) && first[6..] <= *"31" && first.starts_with("20") => {
+            (&first[..4], &first[4..6])
+        }
+        _ => return false,
+    };
+    let is_within = |text: &str, range: std::ops::RangeInclusive<u32>| {
+        text.parse().is_ok_and(|it| range.contains(&it))
+    };
+    is_within(year, 1900..=2999)
+        && is_within(month, 1..=12)
+        && parts.all(|it| is_within(it, 1..=31))
+}
+
+/// The sign, the part of the path and query that varies, and the part that makes the pattern.
+fn sign_in(url: &str) -> Option<(Sign, &str, &str)> {
+    let (path, query) = url.split_once('?').unwrap_or((url, ""));
+    let starts = || path.match_indices('/').map(|(at, _)| at + 1).take(64);
+    let segment = |at: usize| path[at..].split('/').next().unwrap_or_default();
+    let is_repeated = |&at: &usize| {
+        let name = segment(at);
+        name.len() > 2 && starts().filter(|&other| segment(other) == name).count() >= MIN_REPEATS
+    };
+    if starts().count() >= MIN_REPEATS
+        && let Some(at) = starts().find(is_repeated)
+    {
+        return Some((Sign::RepeatingPath, path, &path[..at + segment(at).len()]));
+    }
+    if let Some(at) = starts().find(|&at| is_date(&path[at..])) {
+        return Some((Sign::Calendar, &path[at..], url));
+    }
+    let pairs = || query.split('&').filter_map(|it| it.split_once('='));
+    let is_any = |name: &str, names: &[&str]| names.iter().any(|it| it.eq_ignore_ascii_case(name));
+    if let Some((_, date)) = pairs().find(|it| is_date(it.1)) {
+        return Some((Sign::Calendar, date, url));
+    }
+    if pairs().any(|(name, value)| is_any(name, &DATE_NAMES) && is_number(value))
+        && pairs().count() <= DATE_NAMES.len()
+    {
+        return Some((Sign::Calendar, query, url));
+    }
+    if pairs().count() >= MIN_FILTERS {
+        return Some((Sign::Filters, query, &url[..=path.len()]));
+    }
+    let in_path = path.trim_end_matches('/').rsplit_once("/page/").map(|it| ("page", it.1));
+    let counter =
+        pairs().chain(in_path).find(|&(name, value)| is_any(name, &COUNTERS) && is_number(value));
+    counter.map(|(_, value)| (Sign::Counter, value, url))
+}
+
+fn pattern(url: &str) -> String {
+    let (mut pattern, mut is_in_value) = (String::with_capacity(url.len()), false);
+    let mut previous = '/';
+    for c in url.chars() {
+        is_in_value &= c != '&';
+        match c {
+            _ if is_in_value && previous == '=' => {
+                pattern.push(if c.is_ascii_digit() { 'N' } else { '*' })
+            }
+            _ if is_in_value || c.is_ascii_digit() && previous.is_ascii_digit() => {}
+            '0'..='9' => pattern.push('N'),
+            _ => pattern.push(c),
+        }
+        is_in_value |= c == '=';
+        previous = c;
+    }
+    pattern
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn found(count: usize, path: impl Fn(usize) -> String) -> Vec<String> {
+        let mut traps = Traps::default();
+        for url in (0..count).map(|it| format!("https://a.test{}", path(it))) {
+            traps.add(&Record { url: url.into(), ..Record::default() }, "a.test");
+        }
+        traps.finish().into_iter().map(|it| it.pattern).collect()
+    }
+
+    #[test]
+    fn endless_urls_are_named_by_their_pattern() {
+        let month = |it: usize| (2027 + it / 12, it % 12 + 1);
+        assert_eq!(
+            found(60, |it| format!("/events/{}/{:02}/", month(it).0, month(it).1)),
+            ["/events/N/N/"]
+        );
+        assert_eq!(
+            found(60, |it| format!("/cal?view=m&d={}-{}-01", month(it).0, month(it).1)),
+            ["/cal?view=*&d=N"]
+        );
+        assert_eq!(
+            found(60, |it| format!("/c.php?month={}&year={}", month(it).1, month(it).0)),
+            ["/c.php?month=N&year=N"]
+        );
+        assert_eq!(found(300, |it| format!("/list?page={it}")), ["/list?page=N"]);
+        assert_eq!(found(12, |it| format!("/shop{}", "/img/css".repeat(it))), ["/shop/img…"]);
+        assert_eq!(
+            found(600, |it| format!("/shoes?size={}&colour={}&sort=up", it % 30, it / 30)),
+            ["/shoes?…"]
+        );
+    }
+
+    #[test]
+    fn a_large_catalogue_a_news_archive_and_a_poll_are_not() {
+        let paths: [fn(usize) -> String; 4] = [
+            |it| format!("/products/{it}?page={}", it % 5),
+            |it| format!("/item/{}", 20_200_000 + it * 997),
+            |it| format!("/{}/{}/story-{it}", 2000 + it % 25, it % 12 + 1),
+            |_| "/events/2027/03?a=1&b=2&c=3".into(),
+        ];
+        paths.into_iter().for_each(|path| assert_eq!(found(2000, path), [""; 0]));
+    }
+}
