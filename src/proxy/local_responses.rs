@@ -3,14 +3,14 @@
 use std::future::ready;
 
 use futures_util::future::BoxFuture;
-use hyper::header::{HeaderValue, RETRY_AFTER};
+use hyper::header::{HeaderValue, ORIGIN, PROXY_AUTHORIZATION, RETRY_AFTER};
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode, Version};
 
 use super::client::{ClientConnection, ClientRequest};
 use super::response::{PLAIN, ResponseBody};
 use super::teammate::ASK_PATH;
-use super::upgrade::{self, RUN_HEADER, RUN_PATH};
+use super::upgrade::{self, RUN_PATH};
 use crate::config::Mode;
 use crate::gate::{self, Client, Waits};
 use crate::http::refusal::Refusal;
@@ -35,10 +35,14 @@ fn is_for_the_gate(client: &ClientConnection, head: &Parts) -> bool {
 pub fn asker(client: &ClientConnection, head: &Parts) -> Option<Caller> {
     let is_question =
         head.method == Method::POST && head.uri.path() == ASK_PATH && is_for_the_gate(client, head);
-    // A web page cannot add this header to a request for another site.
-    let is_from_command = || head.headers.contains_key(RUN_HEADER);
-    // A run's port asks for no password.
-    (is_question && is_from_command() && client.listener.run_options.is_none())
+    let has = |name| head.headers.contains_key(name);
+    // A browser's POST has an Origin. A run's port lends its crawler to any local user, but not that crawler's records.
+    let is_from_command = || {
+        !has(ORIGIN)
+            && client.listener.run_options.is_none()
+            && (client.run_authorization.is_none() || has(PROXY_AUTHORIZATION))
+    };
+    (is_question && is_from_command())
         .then(|| Some(client.identify(&head.headers).ok()?.caller.clone()))?
 }
 

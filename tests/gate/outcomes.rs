@@ -179,10 +179,8 @@ fn a_client_that_names_itself_reads_only_its_own_run() {
         r#"{{"question":{{"Log":{{"query":{{}},"follow":false}}}},"own_run":["{}",1]}}"#,
         id_in(&anns)
     );
-    let forged = format!(
-        "POST /ask HTTP/1.1\r\nCrawlgate-Run: {{}}\r\nContent-Length: {}\r\n\r\n{question}",
-        question.len()
-    );
+    let forged =
+        format!("POST /ask HTTP/1.1\r\nContent-Length: {}\r\n\r\n{question}", question.len());
     assert_eq!(
         gate.client().connect().ask(forged).text().trim(),
         r#"{"Error":"the gate has no such run on record"}"#
