@@ -18,10 +18,10 @@ const MAX_CONCURRENT_CHECKS: usize = 64;
 /// `None` for a URL that may be fetched, and otherwise the rule or the reason against it.
 pub type BriefVerdict = Option<String>;
 
-/// One crawler's pace at one site.
+/// A pace at one site, and the crawlers that it holds for.
 #[derive(Serialize)]
 pub struct PaceInForce {
-    pub crawler: String,
+    pub crawlers: Vec<String>,
     /// In seconds.
     pub delay: f64,
     pub max_in_flight: u32,
@@ -100,7 +100,7 @@ impl Worker {
             _ => "pacing.default_delay".into(),
         };
         Some(PaceInForce {
-            crawler: caller.crawler.to_string(),
+            crawlers: Vec::new(),
             delay: pace.longest().as_secs_f64(),
             max_in_flight: pace.max_in_flight,
             why,

@@ -163,12 +163,24 @@ impl<'a> Record<'a> {
         }
     }
 
+    fn after_scheme(&self) -> &str {
+        let rest = self.url.strip_prefix("https://").or_else(|| self.url.strip_prefix("http://"));
+        rest.unwrap_or(&self.url)
+    }
+
     /// The host of the URL, which is canonical already.
     pub fn host(&self) -> &str {
-        let rest = self.url.split_once("://").map_or(&*self.url, |(_, rest)| rest);
-        let is_ipv6 = rest.starts_with('[');
-        let end = if is_ipv6 { rest.find(']').map(|at| at + 1) } else { rest.find([':', '/']) };
+        let rest = self.after_scheme();
+        let end = match rest.starts_with('[') {
+            true => rest.find(']').map(|at| at + 1),
+            false => memchr::memchr2(b':', b'/', rest.as_bytes()),
+        };
         &rest[..end.unwrap_or(rest.len())]
+    }
+
+    pub fn path_and_query(&self) -> &str {
+        let rest = self.after_scheme();
+        memchr::memchr(b'/', rest.as_bytes()).map_or("", |at| &rest[at..])
     }
 }
 

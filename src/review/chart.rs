@@ -62,8 +62,18 @@ impl Chart {
     }
 
     fn time_at(&self, bar: usize) -> String {
+        self.label(self.bars[bar].0)
+    }
+
+    /// The last bar may not be over yet.
+    fn end(&self) -> String {
+        let last = self.bars[self.bars.len() - 1].0;
+        self.label(last.checked_add(self.step).unwrap_or(last).min(Timestamp::now()))
+    }
+
+    fn label(&self, time: Timestamp) -> String {
         let is_long = self.step * self.bars.len() as u32 >= Duration::from_hours(24);
-        self.bars[bar].0.strftime(if is_long { "%b %-d %H:%M" } else { "%H:%M" }).to_string()
+        time.strftime(if is_long { "%b %-d %H:%M" } else { "%H:%M" }).to_string()
     }
 
     fn in_words(&self, values: &[u64]) -> String {

@@ -1,5 +1,6 @@
 //! How much went where: the part of a report that needs only rollups.
 
+use foldhash::HashMap;
 use serde::Serialize;
 
 use super::groups::Groups;
@@ -113,11 +114,16 @@ impl TrafficBuilder {
     }
 
     pub fn finish(self) -> Traffic {
+        let hosts = self.hosts.largest_first(|it| it.volume.requests);
+        let places: HashMap<_, _> =
+            hosts.iter().zip(0..).map(|(it, place)| (&it.name, place)).collect();
+        let mut statuses = self.statuses.rows;
+        statuses.sort_by_cached_key(|it| (*places.get(&it.host).unwrap_or(&u32::MAX), it.status));
         Traffic {
-            hosts: self.hosts.largest_first(|it| it.volume.requests),
+            hosts,
             crawlers: self.crawlers.largest_first(|it| it.volume.requests),
             crawlers_by_host: self.crawlers_by_host.largest_first(|it| it.volume.requests),
-            statuses: self.statuses.largest_first(|it| it.count),
+            statuses,
             ..self.traffic
         }
     }

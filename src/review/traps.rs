@@ -3,6 +3,7 @@
 use std::hash::BuildHasher;
 
 use foldhash::HashSet;
+use memchr::memchr_iter;
 use serde::Serialize;
 
 use super::groups::{Groups, Tally};
@@ -11,6 +12,7 @@ use crate::journal::Record;
 const COUNTERS: [&str; 7] = ["page", "paged", "pg", "offset", "start", "skip", "from"];
 const DATE_NAMES: [&str; 4] = ["year", "month", "week", "day"];
 const MIN_REPEATS: usize = 3;
+const MAX_SEGMENTS: usize = 64;
 const MIN_FILTERS: usize = 3;
 
 /// Its number is how many different values it takes to look endless.
@@ -42,8 +44,7 @@ pub struct Traps(Groups<Trap>);
 
 impl Traps {
     pub fn add(&mut self, record: &Record, host: &str) {
-        let after_scheme = record.url.split_once("://").map_or("", |it| it.1);
-        let Some(url) = after_scheme.find('/').map(|at| &after_scheme[at..]) else { return };
+        let url = record.path_and_query();
         let Some((sign, value, stem)) = sign_in(url) else { return };
         let looks_like = match sign {
             Sign::RepeatingPath => "a path that repeats itself",
@@ -79,6 +80,9 @@ fn is_number(text: &str) -> bool {
 
 /// Such as `2027/03`, `2027-03-14` or `20270314`.
 fn is_date(text: &str) -> bool {
+    if !text.starts_with(['1', '2']) {
+        return false;
+    }
     let mut parts = text.trim_end_matches('/').split(['-', '/']);
     let first = parts.next().unwrap_or_default();
     let (year, month) = match first.len() {
@@ -99,37 +103,36 @@ fn is_date(text: &str) -> bool {
 /// The sign, the part of the path and query that varies, and the part that makes the pattern.
 fn sign_in(url: &str) -> Option<(Sign, &str, &str)> {
     let (path, query) = url.split_once('?').unwrap_or((url, ""));
-    let starts = || path.match_indices('/').map(|(at, _)| at + 1).take(64);
-    let segment = |at: usize| path[at..].split('/').next().unwrap_or_default();
-    let is_repeated = |&at: &usize| {
-        let name = segment(at);
-        name.len() > 2 && starts().filter(|&other| segment(other) == name).count() >= MIN_REPEATS
-    };
-    if starts().count() >= MIN_REPEATS
-        && let Some(at) = starts().find(is_repeated)
-    {
-        return Some((Sign::RepeatingPath, path, &path[..at + segment(at).len()]));
+    let starts = || memchr_iter(b'/', path.as_bytes()).map(|at| at + 1).take(MAX_SEGMENTS);
+    if starts().nth(MIN_REPEATS - 1).is_some() {
+        let segments: Vec<_> = starts().zip(path.split('/').skip(1)).collect();
+        let is_repeated = |name: &str| {
+            name.len() > 2 && segments.iter().filter(|it| it.1 == name).count() >= MIN_REPEATS
+        };
+        if let Some((at, name)) = segments.iter().find(|it| is_repeated(it.1)) {
+            return Some((Sign::RepeatingPath, path, &path[..at + name.len()]));
+        }
     }
     if let Some(at) = starts().find(|&at| is_date(&path[at..])) {
         return Some((Sign::Calendar, &path[at..], url));
     }
-    let pairs = || query.split('&').filter_map(|it| it.split_once('='));
-    let is_any = |name: &str, names: &[&str]| names.iter().any(|it| it.eq_ignore_ascii_case(name));
-    if let Some((_, date)) = pairs().find(|it| is_date(it.1)) {
+    let pairs: Vec<_> = query.split('&').filter_map(|it| it.split_once('=')).collect();
+    let number_in = |names: &[&str]| {
+        let is_named = |name: &str| names.iter().any(|it| it.eq_ignore_ascii_case(name));
+        pairs.iter().find(|(name, value)| is_number(value) && is_named(name)).map(|it| it.1)
+    };
+    if let Some((_, date)) = pairs.iter().find(|it| is_date(it.1)) {
         return Some((Sign::Calendar, date, url));
     }
-    if pairs().any(|(name, value)| is_any(name, &DATE_NAMES) && is_number(value))
-        && pairs().count() <= DATE_NAMES.len()
-    {
+    if number_in(&DATE_NAMES).is_some() && pairs.len() <= DATE_NAMES.len() {
         return Some((Sign::Calendar, query, url));
     }
-    if pairs().count() >= MIN_FILTERS {
+    if pairs.len() >= MIN_FILTERS {
         return Some((Sign::Filters, query, &url[..=path.len()]));
     }
-    let in_path = path.trim_end_matches('/').rsplit_once("/page/").map(|it| ("page", it.1));
-    let counter =
-        pairs().chain(in_path).find(|&(name, value)| is_any(name, &COUNTERS) && is_number(value));
-    counter.map(|(_, value)| (Sign::Counter, value, url))
+    let last = path.trim_end_matches('/').rsplit_once('/');
+    let in_path = last.filter(|(rest, number)| rest.ends_with("/page") && is_number(number));
+    number_in(&COUNTERS).or(in_path.map(|it| it.1)).map(|value| (Sign::Counter, value, url))
 }
 
 fn pattern(url: &str) -> String {

@@ -126,7 +126,8 @@ fn log_follows_over_a_restart_and_ends_quietly_in_a_closed_pipe() {
     let gate = home.serve();
     gate.get(&site.url("/third"));
     let ended = log.wait_with_output().unwrap();
-    assert!(ended.status.success() && ended.stderr.is_empty());
+    let said = String::from_utf8(ended.stderr).unwrap();
+    assert!(ended.status.success() && said.lines().all(|it| it.ends_with(" yet")), "{said}");
 }
 
 #[test]

@@ -213,8 +213,8 @@ fn the_owners_file_covers_the_domain_and_holds_nothing_internal() {
         assert!(text.contains(secret) && !html.contains(secret), "{secret}");
     }
     assert!(html.contains("a.shop.test") && !html.contains("myshop.test"));
-    let this_hour = jiff::Timestamp::now().strftime("%b %-d %H:00</span></div>").to_string();
-    let last_hour =
-        (jiff::Timestamp::now() - PATIENCE).strftime("%b %-d %H:00</span></div>").to_string();
-    assert!(html.contains(&this_hour) || html.contains(&last_hour), "the chart ends at now");
+    let label = |ago| {
+        (jiff::Timestamp::now() - PATIENCE * ago).strftime("%b %-d %R</span></div>").to_string()
+    };
+    assert!((0..3).any(|ago| html.contains(&label(ago))), "the chart ends at now");
 }

@@ -58,11 +58,20 @@ pub async fn host(admin: Arc<Admin>, host: String, period: Period) -> Result<Hos
     let mut agents = BTreeMap::new();
     visitors.for_each(|it| _ = agents.entry(&*it.crawler).or_insert(&*it.agent));
     agents.extend(agents.is_empty().then_some(("", "")));
-    let mut paces = Vec::new();
+    let mut paces = Vec::<PaceInForce>::new();
     for (crawler, agent) in agents {
         let caller = admin.caller(crawler, agent, RunOptions::default())?;
-        let pace = admin.worker.pace_in_force(&caller, &roots[0], has_rules).await;
-        paces.extend(pace.map(|it| PaceInForce { crawler: crawler.into(), ..it }));
+        let Some(pace) = admin.worker.pace_in_force(&caller, &roots[0], has_rules).await else {
+            continue;
+        };
+        let at = paces
+            .iter()
+            .position(|it| (it.delay, &it.why) == (pace.delay, &pace.why))
+            .unwrap_or_else(|| {
+                paces.push(pace);
+                paces.len() - 1
+            });
+        paces[at].crawlers.extend(Some(crawler.to_owned()).filter(|it| !it.is_empty()));
     }
     let robots_of =
         |root: &Target| gate.robots.state_of(&root.origin, policy.settings.robots.ttl.0);
