@@ -65,7 +65,7 @@ pub async fn serve(app: Arc<App>, stream: UnixStream) {
     }
     // Close first, so that a run learns of a stop before the drain.
     drop(channel);
-    session.close_port().await;
+    session.close_port(None).await;
     if session.is_attached {
         let mut users = app.users.lock();
         users.count -= 1;
@@ -84,7 +84,9 @@ impl Session {
             Request::Verbose => channel.reply(ready(Ok(self.enable_verbose()))).await,
             Request::OpenPort(options) => channel.reply(ready(self.open_port(options))).await,
             Request::RunStatus(port) => channel.reply(run_status(app, port)).await,
-            Request::ClosePort => channel.reply(self.close_port().map(Ok)).await,
+            Request::ClosePort { exit_code } => {
+                channel.reply(self.close_port(Some(exit_code)).map(Ok)).await
+            }
             Request::Check { options, urls } => channel.reply(self.check(options, urls)).await,
             Request::CheckBrief { options, urls } => {
                 channel.reply(self.check_brief(options, urls)).await
@@ -156,13 +158,13 @@ impl Session {
         Ok(self.port.insert(port).address)
     }
 
-    async fn close_port(&mut self) -> RunStatus {
+    async fn close_port(&mut self, exit_code: Option<u8>) -> RunStatus {
         let Some(port) = self.port.clone() else { return RunStatus::default() };
         self.app.ports.lock().remove(&port.address);
         port.close(if self.app.stop.is_cancelled() { DRAIN_TIMEOUT } else { PORT_DRAIN_TIMEOUT })
             .await;
         self.port = None;
-        let status = port.end_run().await;
+        let status = port.end_run(exit_code).await;
         let journal_problem = status.journal_problem.or_else(|| {
             let lost =
                 self.app.gate.journal.health.unrecorded.load(Relaxed) - self.unrecorded_before;

@@ -30,7 +30,7 @@ pub enum Request {
     /// Answered with the `RunStatus` of the run that has this port.
     RunStatus(SocketAddr),
     /// Answered with the last `RunStatus`.
-    ClosePort,
+    ClosePort { exit_code: u8 },
     /// Answered with a `CheckResult` for each URL.
     Check { options: RunOptions, urls: Vec<String> },
     /// Answered with a `BriefVerdict` for each URL.

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::remote::Remote;
+use crate::journal::Id;
 use crate::review::LAST_RUN;
 use crate::store::write_atomically;
 use crate::tls::sha256_hex;
@@ -43,9 +44,16 @@ pub fn remember(remote: &Remote, id: &str, token: u128) -> Result<()> {
     Ok(())
 }
 
-/// The id and token of that run, or of the latest if none is named.
-pub fn find(remote: &Remote, run: Option<&str>) -> Result<Option<(String, u128)>> {
-    let is_wanted = |id: &String| run.is_none_or(|it| it == LAST_RUN || it == id);
+/// The id and token of that run, or if none is named, of the latest that began before `record`.
+pub fn find(
+    remote: &Remote,
+    run: Option<&str>,
+    record: Option<Id>,
+) -> Result<Option<(String, u128)>> {
+    let is_wanted = |id: &String| {
+        run.is_none_or(|it| it == LAST_RUN || it == id)
+            && record.is_none_or(|it| *id < it.to_string())
+    };
     let Some(id) = ids(remote)?.into_iter().rfind(is_wanted) else { return Ok(None) };
     let token = fs::read_to_string(folder(remote)?.join(&id)).ok().and_then(|it| it.parse().ok());
     Ok(token.map(|token| (id, token)))

@@ -111,8 +111,8 @@ impl Remote {
         self.url.credentials.as_ref().map_or("", |(name, _)| name)
     }
 
-    /// Fetches the CA, and writes the clients' files if it is the one that the URL names.
-    pub async fn client_files(&self) -> Result<ClientFiles> {
+    /// Fails unless it is the one that the URL names.
+    async fn fetch_ca(&self) -> Result<CertificateDer<'static>> {
         let fetch = async {
             let response = self.send(Request::get(CA_PATH), Bytes::new()).await?;
             read(expect_status(response, StatusCode::OK).await?.into_body()).await
@@ -126,7 +126,11 @@ impl Remote {
             "the CA at {} has the fingerprint {found}, not the one in the URL, so it is not trusted. Ask for a new URL",
             self.url
         );
-        let files = ClientFiles::in_folder(&self.folder()?);
+        Ok(ca)
+    }
+
+    pub async fn client_files(&self) -> Result<ClientFiles> {
+        let (ca, files) = (self.fetch_ca().await?, ClientFiles::in_folder(&self.folder()?));
         files.write(&[ca], &[])?;
         Ok(files)
     }
@@ -179,12 +183,18 @@ impl Remote {
         let (request, question) =
             (Request::post(ASK_PATH).header(USER_AGENT, agent), serde_json::to_vec(ask)?);
         let options = RemoteRunOptions::default();
+        self.fetch_ca().await?;
         let response = self
             .with_timeout(self.call(request, &options, question.into(), StatusCode::OK))
             .await?;
         let (mut body, mut text) = (response.into_body(), Vec::new());
-        while let Some(frame) =
-            self.with_timeout(async { Ok(body.frame().await.transpose()?) }).await?
+        while let Some(frame) = self
+            .with_timeout(async {
+                body.frame().await.transpose().context(
+                    "its answer broke off, as it does if nothing reads it for network.read_timeout",
+                )
+            })
+            .await?
         {
             let data = frame.into_data().unwrap_or_default();
             text.extend_from_slice(&data);

@@ -81,7 +81,8 @@ impl Scope {
         question: Question,
         each: impl FnMut(Line) -> Result<()>,
     ) -> Result<()> {
-        let own_run = own_runs::find(remote, self.run.as_deref())?;
+        let record = if let Question::Record { id, .. } = question { Some(id) } else { None };
+        let own_run = own_runs::find(remote, self.run.as_deref(), record)?;
         remote.ask(&Ask { question, own_run }, "", each).await
     }
 

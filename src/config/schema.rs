@@ -239,6 +239,11 @@ pub struct Crawler {
 }
 
 impl Crawler {
+    /// Whether a client needs more than its name to act as it.
+    pub fn is_authenticated(&self) -> bool {
+        self.password.is_some() || !self.from.is_empty()
+    }
+
     /// Whether its `hosts` let it fetch from this one.
     pub fn may_fetch(&self, host: &str) -> bool {
         self.hosts.is_none() || self.host_index.covering(host).is_some()

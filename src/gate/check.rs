@@ -1,5 +1,6 @@
 //! Verdicts on URLs that are not going to be fetched.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures_util::StreamExt;
@@ -10,7 +11,7 @@ use super::{Waits, Worker};
 use crate::config::Mode;
 use crate::http::refusal::{Reason, Refusal};
 use crate::pacing::Slowdown;
-use crate::policy::{Caller, CheckResult, Exception, Lookup, PolicyRequest, Verdict};
+use crate::policy::{Caller, CheckResult, Exception, Lookup, PolicyRequest, Verdict, explain};
 use crate::target::Target;
 
 const MAX_CONCURRENT_CHECKS: usize = 64;
@@ -18,10 +19,11 @@ const MAX_CONCURRENT_CHECKS: usize = 64;
 /// `None` for a URL that may be fetched, and otherwise the rule or the reason against it.
 pub type BriefVerdict = Option<String>;
 
-/// A pace at one site, and the crawlers that it holds for.
+/// A pace at one site, and the origins and crawlers that it holds for.
 #[derive(Serialize)]
 pub struct PaceInForce {
-    pub crawlers: Vec<String>,
+    pub origins: BTreeSet<String>,
+    pub crawlers: BTreeSet<String>,
     /// In seconds.
     pub delay: f64,
     pub max_in_flight: u32,
@@ -45,22 +47,41 @@ impl Worker {
             Ok(parsed) => parsed,
             Err(refused) => return *refused,
         };
-        let verdict = match self.verdict(caller, &target).await {
+        let (request, agent) =
+            (PolicyRequest::new(caller, &target, false), caller.agent.as_deref());
+        let verdict = async {
+            // Any other host is vetted when its robots.txt is fetched.
+            if request.passes_through()
+                && let Err(failure) = request.route.vet(&target.origin).await
+                && failure.is_local()
+            {
+                return Err(failure.into());
+            }
+            self.verdict(caller, &target).await
+        };
+        let verdict = match verdict.await {
             Ok(verdict) => verdict,
-            Err(refusal) => return CheckResult::refused(url, refusal),
+            Err(refusal) => {
+                return CheckResult {
+                    agent: agent.map(Into::into),
+                    ..CheckResult::refused(url, refusal)
+                };
+            }
         };
         let report_mode = verdict.objection.is_some() && caller.crawler_mode() == Mode::Report;
-        let is_paced = verdict.pace.is_some() && (verdict.objection.is_none() || report_mode);
-        let hold = || {
-            let limit = self.gate.quotas(&PolicyRequest::new(caller, &target, false)).err();
-            Some(limit.or_else(|| self.gate.obstacle(target.origin.host()))?.cause)
+        let hold = |pace| {
+            let (pace, slot_in) = self.gate.pacer.next_slot(request.pace_key(), pace);
+            let far_off = || {
+                (slot_in > caller.max_wait)
+                    .then(|| explain::far_off(target.origin.host(), slot_in, pace))
+            };
+            let refusal =
+                self.gate.closure(&request).or_else(|| self.gate.obstacle(target.origin.host()));
+            Some(refusal.or_else(far_off)?.cause)
         };
-        let held = is_paced.then(hold).flatten();
-        CheckResult {
-            held,
-            report_mode,
-            ..CheckResult::by_verdict(url, verdict, caller.agent.as_deref(), is_new)
-        }
+        let held =
+            verdict.pace.filter(|_| verdict.objection.is_none() || report_mode).and_then(hold);
+        CheckResult { held, report_mode, ..CheckResult::by_verdict(url, verdict, agent, is_new) }
     }
 
     /// Checks several at once, so that one slow site does not hold up the rest.
@@ -84,7 +105,7 @@ impl Worker {
         let request = PolicyRequest::new(caller, root, false);
         let held = if has_rules { self.gate.robots.held(&request).await } else { None };
         let verdict = request.judge(held.map(Lookup::Copy), Timestamp::now());
-        let (pace, slowdown) = self.gate.pacer.slowed(request.pace_key(), verdict.pace?);
+        let ((pace, slowdown), _) = self.gate.pacer.next_slot(request.pace_key(), verdict.pace?);
         let why = match (slowdown, &verdict.group) {
             (Some(Slowdown::Latency), _) => "the site is slow to answer".into(),
             (Some(Slowdown::RateLimit), _) => "the site's rate limit must last".into(),
@@ -100,7 +121,8 @@ impl Worker {
             _ => "pacing.default_delay".into(),
         };
         Some(PaceInForce {
-            crawlers: Vec::new(),
+            origins: BTreeSet::new(),
+            crawlers: BTreeSet::new(),
             delay: pace.longest().as_secs_f64(),
             max_in_flight: pace.max_in_flight,
             why,

@@ -19,6 +19,7 @@ use crate::pacing::{Permit, now};
 use crate::policy::{Caller, PolicyRequest, Verdict};
 use crate::target::Target;
 use crate::upstream::Peer;
+use crate::util::secret_hash::SecretHash;
 use crate::util::text::printable;
 
 const MAX_SIGNALS: usize = 20;
@@ -89,6 +90,7 @@ pub struct RequestContext<C: Client> {
     /// Masked. Empty until the target is known.
     url: String,
     pub url_hash: Option<u32>,
+    pub request_hash: Option<SecretHash>,
     /// The caller at the last judgement.
     pub identity: Option<Arc<C::Identity>>,
     pub verdict: Verdict,
@@ -139,6 +141,7 @@ impl<C: Client> RequestContext<C> {
             version,
             url: String::new(),
             url_hash: None,
+            request_hash: None,
             identity: None,
             verdict: Verdict::default(),
             permit: None,
@@ -300,6 +303,7 @@ impl<C: Client> RequestContext<C> {
             method: self.method.as_ref().map_or("", Method::as_str).into(),
             url: self.url.as_str().into(),
             url_hash: self.url_hash,
+            request_hash: self.request_hash.as_ref().and_then(SecretHash::value),
             decision,
             reason,
             rule: verdict.citation.as_ref().map_or("", |it| &it.rule).into(),

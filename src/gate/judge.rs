@@ -172,6 +172,11 @@ impl Gate {
         Ok(Quotas { site: request.site_quota(is_used_up, now)?, crawler })
     }
 
+    /// Those refusals alone, for a request that is not going to be sent.
+    pub fn closure(&self, request: &PolicyRequest) -> Option<Refusal> {
+        self.quotas(request).err()
+    }
+
     pub(super) fn crawler_quota(&self, request: &PolicyRequest) -> Result<Option<Quota>> {
         let now = Timestamp::now();
         request.crawler_quota(

@@ -18,6 +18,7 @@ mod refusal_log;
 mod robots;
 mod send;
 mod summary;
+mod user_agents;
 mod waiting;
 mod worker;
 
@@ -45,6 +46,7 @@ use self::burst::Bursts;
 use self::metrics::Metrics;
 use self::refusal_log::RefusalLog;
 use self::robots::{Document, RobotsCache};
+use self::user_agents::UserAgents;
 use self::waiting::Waiting;
 use crate::cache::Cache;
 use crate::fleet::Event;
@@ -83,6 +85,7 @@ pub struct Gate {
     /// Held while the file of denials is written.
     denials_lock: Mutex<()>,
     waiting: Waiting,
+    pub user_agents: UserAgents,
     /// One for each client connection.
     pub connection_permits: Arc<Semaphore>,
     /// For records of what the operator does.
@@ -122,6 +125,7 @@ impl Gate {
             state,
             denials_lock: Mutex::default(),
             waiting: Waiting::default(),
+            user_agents: UserAgents::default(),
             traffic_stored: Mutex::default(),
         }
     }
@@ -215,6 +219,7 @@ impl Gate {
 
     /// Adds the requests since the last call to this minute's row in the database.
     pub fn store_traffic(&self) {
+        self.store_user_agents();
         let mut stored = self.traffic_stored.lock();
         let summaries = self.counts.summaries();
         let [allowed, denied, would_deny, failed] =

@@ -70,20 +70,14 @@ impl Segment {
         let mut parts = vec![Vec::new(); DOMAIN_PARTS + 1];
         for (part, key, sums) in rows.values() {
             let key: Key = serde_json::from_str(key)?;
-            let total = (
-                key.hour,
-                key.crawler.clone(),
-                key.agent.clone(),
-                key.client.clone(),
-                key.decision,
-            );
+            let total = (key.hour, key.crawler.clone(), key.client.clone(), key.decision);
             totals.entry(total).or_default().add(sums);
             write_line(&mut parts[*part], &key, sums)?;
         }
-        for ((hour, crawler, agent, client, decision), sums) in totals {
+        for ((hour, crawler, client, decision), sums) in totals {
             write_line(
                 &mut parts[TOTALS],
-                &Key { hour, crawler, agent, client, decision, ..Key::default() },
+                &Key { hour, crawler, client, decision, ..Key::default() },
                 &sums,
             )?;
         }

@@ -54,6 +54,9 @@ pub struct Record<'a> {
     /// Tells apart URLs that look the same once they are masked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url_hash: Option<u32>,
+    /// Tells apart requests for one URL that have different bodies or ranges.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request_hash: Option<u32>,
     pub decision: Decision,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<Reason>,

@@ -1,6 +1,7 @@
 //! What the pacer can show of itself.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -63,9 +64,11 @@ impl Pacer {
         self.known(key).map(|host| host.state.lock().status(now())).unwrap_or_default()
     }
 
-    /// A pace as the site's answers have slowed it.
-    pub fn slowed(&self, key: &str, pace: Pace) -> (Pace, Option<Slowdown>) {
-        self.known(key).map_or((pace, None), |it| it.state.lock().rate.slowed_and_why(&pace, now()))
+    /// A pace as the site's answers have slowed it, and how long its clocks rule a request out.
+    pub fn next_slot(&self, key: &str, pace: Pace) -> ((Pace, Option<Slowdown>), Duration) {
+        let Some(host) = self.known(key) else { return ((pace, None), Duration::ZERO) };
+        let (rate, now) = (&host.state.lock().rate, now());
+        (rate.slowed_and_why(&pace, now), rate.earliest(&pace, now).saturating_duration_since(now))
     }
 
     /// Every site that it remembers, with those that share a pace listed one by one.

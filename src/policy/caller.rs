@@ -1,5 +1,6 @@
 //! Tells who a request is from, and whether they may use the gate.
 
+use std::borrow::Cow;
 use std::net::IpAddr;
 use std::num::NonZeroU32;
 use std::sync::{Arc, LazyLock};
@@ -132,7 +133,7 @@ impl Caller {
 
     /// Whether a password or an address shows that it is the crawler that it claims to be.
     pub fn is_authenticated(&self) -> bool {
-        self.entry().is_some_and(|it| it.password.is_some() || !it.from.is_empty())
+        self.entry().is_some_and(Crawler::is_authenticated)
     }
 
     /// The mode of its crawler. The gate's own commands are held to the rules whatever this is.
@@ -200,10 +201,19 @@ impl Policy {
 
     /// For a command that sends no request of its own.
     pub fn caller_for(self: &Arc<Self>, options: &RunOptions) -> Result<Caller, Refusal> {
+        self.caller_sending(None, options)
+    }
+
+    /// The same, as if a client had sent this User-Agent.
+    pub fn caller_sending(
+        self: &Arc<Self>,
+        user_agent: Option<&HeaderValue>,
+        options: &RunOptions,
+    ) -> Result<Caller, Refusal> {
         let client = ClientInfo {
             address: std::net::Ipv4Addr::LOCALHOST.into(),
             authorization: None,
-            user_agent: None,
+            user_agent,
             purposes: Purposes::default(),
             proxy: None,
         };
@@ -251,6 +261,9 @@ impl Policy {
             .or(is_internal.then_some("crawlgate"))
             .or(agent)
             .unwrap_or_default();
+        // A User-Agent must not put its requests among those of a crawler that proves who it is.
+        let is_taken = crawler.is_none() && self.named(name).is_some_and(Crawler::is_authenticated);
+        let name = &*if is_taken { Cow::from(format!("(unproven) {name}")) } else { name.into() };
         let min_ttl = options
             .and_then(|it| it.replay)
             .or_else(|| Some(crawler?.cache_min_ttl?.0))

@@ -1,12 +1,13 @@
 //! One client connection, and what its requests have in common.
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock, Once};
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
-use hyper::header::{HOST, HeaderMap, HeaderName, HeaderValue, PROXY_AUTHORIZATION, USER_AGENT};
+use hyper::header::{
+    HOST, HeaderMap, HeaderName, HeaderValue, PROXY_AUTHORIZATION, RANGE, USER_AGENT,
+};
 use hyper::http::request::Parts;
 use hyper::{StatusCode, Version};
 use parking_lot::Mutex;
@@ -29,6 +30,7 @@ use crate::journal::Record;
 use crate::policy::{ClientInfo, PolicyRequest, Verdict};
 use crate::store::Pending;
 use crate::target::{BadTarget, Host, Origin, Scheme, Target, is_masked};
+use crate::util::secret_hash::SecretHash;
 
 const PREFER: HeaderName = HeaderName::from_static("prefer");
 const MAX_URL_BYTES: usize = 32 << 10;
@@ -240,6 +242,7 @@ impl Client for ClientConnection {
         };
         let mut caller = policy.identify(&info, self.listener.run_options.as_ref())?;
         caller.run = self.run.as_ref().and_then(|it| it.id.clone());
+        self.gate().user_agents.note(&caller);
         let counts = self.gate().counts.of(&caller.crawler, caller.entry().is_some());
         // Runs with no name of their own may be unrelated, though their library is the same.
         let is_unnamed = caller.entry().is_none()
@@ -322,7 +325,12 @@ impl ClientRequest {
     pub fn open(&mut self, head: &Parts) -> Result<Target, Refusal> {
         let target = self.client.target(head);
         let url = target.as_ref().map_or_else(|_| self.client.tunnel_url(), Target::masked);
-        self.url_hash = target.as_ref().ok().filter(|_| is_masked(&url)).map(secret_hash);
+        self.url_hash = target
+            .as_ref()
+            .ok()
+            .filter(|_| is_masked(&url))
+            .and_then(|it| SecretHash::of(it.path_and_query().as_str().as_bytes()).value());
+        self.request_hash = head.headers.get(RANGE).map(|it| SecretHash::of(it.as_bytes()));
         self.set_url(url);
         let may_burst = self.identify(&head.headers)?.caller.may_burst;
         let target = target?;
@@ -372,12 +380,6 @@ impl ClientRequest {
         context.status = Some(refusal.status);
         context.outcome = Some(Err(refusal));
     }
-}
-
-/// Its key is never written down, so the hash does not help to guess what was masked.
-fn secret_hash(target: &Target) -> u32 {
-    static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    KEY.hash_one(target.path_and_query().as_str()) as u32
 }
 
 fn check_authority(tunnel: &Origin, named: &[u8]) -> Result<(), Refusal> {

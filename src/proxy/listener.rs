@@ -107,15 +107,15 @@ impl Listener {
     }
 
     /// The last status of the run whose port this is.
-    pub async fn end_run(&self) -> RunStatus {
+    pub async fn end_run(&self, exit_code: Option<u8>) -> RunStatus {
         match &self.run {
-            Some(run) => self.last_status_of(run).await,
+            Some(run) => self.last_status_of(run, exit_code).await,
             None => RunStatus::default(),
         }
     }
 
-    pub(super) async fn last_status_of(&self, run: &Run) -> RunStatus {
-        let ended = run.end(&self.gate).await;
+    pub(super) async fn last_status_of(&self, run: &Run, exit_code: Option<u8>) -> RunStatus {
+        let ended = run.end(&self.gate, exit_code).await;
         let status = self.status_of(run).await;
         let failure = ended.err().map(|it| format!("the run's outcome cannot be recorded: {it:#}"));
         RunStatus { journal_problem: status.journal_problem.or(failure), ..status }

@@ -39,7 +39,7 @@ pub fn answer(
     }
     let mut context = ClientRequest::begin(client, &head);
     let (target, span) = (context.open(&head), context.span.clone());
-    let upload = Upload::new(body, head.version);
+    let upload = Upload::new(body, head.version, &mut context.request_hash);
     let answer = async move {
         let answer = match &target {
             Ok(target) => forward(&mut context, &head, target, upload).await,

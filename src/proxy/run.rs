@@ -89,6 +89,15 @@ pub struct RunStatus {
     pub journal_problem: Option<String>,
 }
 
+impl RunStatus {
+    /// Whether a client never got to name the pages that it wanted. Browsers close spare connections too.
+    pub fn has_lost_handshakes(&self) -> bool {
+        self.failed_handshakes
+            .iter()
+            .any(|it| it.0 != HandshakeFailure::Closed || self.summary.0.is_empty())
+    }
+}
+
 impl Run {
     /// With an empty id, it is not stored.
     pub(super) fn start(stored: StoredRun) -> Self {

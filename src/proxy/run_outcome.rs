@@ -36,9 +36,11 @@ impl Run {
     }
 
     /// The lost pages are counted from the journal, as `log --lost` will list them.
-    pub(super) async fn end(&self, gate: &Gate) -> Result<()> {
+    pub(super) async fn end(&self, gate: &Gate, exit_code: Option<u8>) -> Result<()> {
         let Some(id) = self.id.as_deref().map(String::from) else { return Ok(()) };
-        OptionFuture::from(self.store(gate, |it| it.has_ended = true)).await.transpose()?;
+        OptionFuture::from(self.store(gate, |it| (it.has_ended, it.exit_code) = (true, exit_code)))
+            .await
+            .transpose()?;
         let mut lost = LostPages::default();
         if self.may_have_lost_pages() {
             if let Some(problem) = gate.journal.clone().problem().await {

@@ -38,6 +38,8 @@ const DRAIN_TIME: Duration = Duration::from_secs(3);
 
 /// So that teammates cannot take every core from the crawls.
 static READERS: Semaphore = Semaphore::const_new(2);
+/// A log is read only as fast as its client takes it, which may be not at all, so logs have a limit of their own.
+static LOGS: Semaphore = Semaphore::const_new(64);
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -53,7 +55,7 @@ pub enum Question {
     Record { id: Id, as_json: bool },
     Report { query: Query, format: Format },
     Check { urls: Vec<String>, purposes: Purposes },
-    EndRun { token: u128 },
+    EndRun { token: u128, exit_code: u8 },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -136,7 +138,7 @@ async fn reply(
                 client.worker.check_all(urls, &caller, |it| noted.lock().insert(it.into()));
             replies.send(Reply::Checked(checked.await)).await;
         }
-        Question::EndRun { token } => {
+        Question::EndRun { token, exit_code } => {
             let run = client
                 .listener
                 .remote_runs
@@ -148,7 +150,11 @@ async fn reply(
                 }
             };
             _ = timeout(DRAIN_TIME, drained).await;
-            replies.send(Reply::Ended(client.listener.last_status_of(&run).await.into())).await;
+            replies
+                .send(Reply::Ended(
+                    client.listener.last_status_of(&run, Some(exit_code)).await.into(),
+                ))
+                .await;
         }
         Question::Record { id, as_json } => {
             let journals = journals.await?;
@@ -179,14 +185,18 @@ async fn read<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'stat
 
 async fn log(journals: Journals, query: Query, follow: bool, replies: &Replies) -> Result<()> {
     ensure!(!(follow && query.lost), "lost pages cannot be followed");
+    let _permit = LOGS
+        .try_acquire()
+        .ok()
+        .context("too many logs are being read at this gate: try again later")?;
     let mut log = read(move || journals.log(query)).await?;
     loop {
         let mut out = BufWriter::with_capacity(64 << 10, replies.clone());
-        log = read(move || {
+        log = spawn_blocking(move || {
             log.read(|_, line| out.write_all(line))?;
-            Ok(out.flush().map(|()| log)?)
+            anyhow::Ok(out.flush().map(|()| log)?)
         })
-        .await?;
+        .await??;
         if !follow || timeout(FOLLOW_EVERY, replies.0.closed()).await.is_ok() {
             replies.warn(log.warning()).await;
             return Ok(());

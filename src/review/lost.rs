@@ -20,8 +20,8 @@ pub enum Outcome {
     Obtained,
     /// Another try might get it.
     Failed,
-    /// Policy or the site has said no for good, so an earlier failure no longer matters.
-    Ruled,
+    /// Policy or the site has said no, or has redirected it, so an earlier failure no longer matters.
+    Answered,
     /// It was no request for a page.
     Unrelated,
 }
@@ -33,7 +33,7 @@ impl Outcome {
             || !record.is_request()
             || record.method.is_empty()
             || !record.url.starts_with("http")
-            || record.url.ends_with("/robots.txt")
+            || record.path_and_query() == "/robots.txt"
             || record.dropped_asset
             || record.exception.contains(Exception::PassThrough.name())
         {
@@ -49,17 +49,16 @@ impl Outcome {
                     | PrivateAddress,
                 ),
                 _,
-            ) => Self::Ruled,
+            ) => Self::Answered,
             // Clients often leave these unread.
-            (None | Some(Abandoned), Some(101 | 300..400 | 404 | 410))
-                if record.blocked.is_empty() =>
-            {
+            (None | Some(Abandoned), Some(101 | 304 | 404 | 410)) if record.blocked.is_empty() => {
                 Self::Obtained
             }
-            (Some(_), _) | (_, None | Some(403 | 429 | 500..)) => Self::Failed,
+            (None | Some(Abandoned), Some(300..400)) if record.blocked.is_empty() => Self::Answered,
+            (Some(_), _) | (_, None | Some(403 | 408 | 429 | 500..)) => Self::Failed,
             _ if !record.blocked.is_empty() => Self::Failed,
             (_, Some(..300)) => Self::Obtained,
-            _ => Self::Ruled,
+            _ => Self::Answered,
         }
     }
 }
@@ -73,30 +72,44 @@ pub fn cause_of_loss(record: &Record) -> String {
     }
 }
 
-fn page_of(record: &Record) -> u64 {
-    let page = (&record.crawler, &record.method, &record.url, record.url_hash);
-    foldhash::quality::FixedState::default().hash_one(page)
+/// Says which requests are for the same page.
+struct Pages {
+    /// A run is one crawler, even if its clients have different names.
+    is_one_run: bool,
+}
+
+impl Pages {
+    fn with(&self, record: &Record, method: &str, request_hash: Option<u32>) -> u64 {
+        let crawler = Some(&record.crawler).filter(|_| !self.is_one_run);
+        foldhash::quality::FixedState::default().hash_one((
+            crawler,
+            method,
+            &record.url,
+            record.url_hash,
+            request_hash,
+        ))
+    }
+
+    fn of(&self, record: &Record) -> u64 {
+        self.with(record, &record.method, record.request_hash)
+    }
 }
 
 /// Finds the lost pages in one pass. Only they take memory.
 pub struct Losses {
+    pages: Pages,
     /// For each page whose last word was a failure, the number of that line in `failures`.
     failed: HashMap<u64, u64>,
+    /// For each HEAD among those, by the page of its GET, which does as well.
+    heads: HashMap<u64, u64>,
     failure_count: u64,
     failures: BufWriter<SpooledTempFile>,
     obtained: BufWriter<SpooledTempFile>,
 }
 
-impl Default for Losses {
-    fn default() -> Self {
-        let spool = || BufWriter::new(SpooledTempFile::new(MAX_BYTES_IN_MEMORY));
-        Self { failed: HashMap::default(), failure_count: 0, failures: spool(), obtained: spool() }
-    }
-}
-
-fn rewound(spool: BufWriter<SpooledTempFile>) -> io::Result<BufReader<SpooledTempFile>> {
-    let mut file = spool.into_inner().map_err(|it| no_room(it.into_error()))?;
-    file.rewind().map(|()| BufReader::new(file))
+fn rewound(spool: &mut BufWriter<SpooledTempFile>) -> io::Result<impl BufRead> {
+    spool.rewind().map_err(no_room)?;
+    Ok(BufReader::new(spool.get_mut()))
 }
 
 fn no_room(error: io::Error) -> io::Error {
@@ -107,23 +120,44 @@ fn no_room(error: io::Error) -> io::Error {
 }
 
 impl Losses {
+    pub fn new(is_one_run: bool) -> Self {
+        let spool = || BufWriter::new(SpooledTempFile::new(MAX_BYTES_IN_MEMORY));
+        let (failed, heads) = Default::default();
+        Self {
+            pages: Pages { is_one_run },
+            failed,
+            heads,
+            failure_count: 0,
+            failures: spool(),
+            obtained: spool(),
+        }
+    }
+
     /// `line` is the record as the journal has it, with its newline.
     pub fn add(&mut self, record: &Record, line: &[u8]) -> io::Result<()> {
-        match Outcome::of(record) {
-            Outcome::Obtained => {
-                let page = page_of(record);
+        let (outcome, page) = (Outcome::of(record), self.pages.of(record));
+        match outcome {
+            Outcome::Obtained | Outcome::Answered => {
                 self.failed.remove(&page);
-                self.obtained.write_all(&page.to_ne_bytes()).map_err(no_room)?;
+                // A body that was refused unread has no hash, and a download is resumed with a range.
+                if record.request_hash.is_some() {
+                    self.failed.remove(&self.pages.with(record, &record.method, None));
+                }
             }
             Outcome::Failed => {
-                self.failed.insert(page_of(record), self.failure_count);
+                self.failed.insert(page, self.failure_count);
                 self.failure_count += 1;
                 self.failures.write_all(line).map_err(no_room)?;
+                if record.method == "HEAD" {
+                    self.heads.insert(self.pages.with(record, "GET", None), page);
+                }
             }
-            Outcome::Ruled => _ = self.failed.remove(&page_of(record)),
             Outcome::Unrelated => {}
         }
-        Ok(())
+        match outcome {
+            Outcome::Obtained => self.obtained.write_all(&page.to_ne_bytes()).map_err(no_room),
+            _ => Ok(()),
+        }
     }
 
     /// Passes on every failure in order, with whether it is the last record of a lost page.
@@ -131,17 +165,20 @@ impl Losses {
         mut self,
         mut each: impl FnMut(&Record, &[u8], bool) -> io::Result<()>,
     ) -> io::Result<()> {
-        let (mut obtained, mut page) = (rewound(self.obtained)?, [0; 8]);
+        let (mut obtained, mut bytes) = (rewound(&mut self.obtained)?, [0; 8]);
         while !self.failed.is_empty() && !obtained.fill_buf()?.is_empty() {
-            obtained.read_exact(&mut page)?;
-            self.failed.remove(&u64::from_ne_bytes(page));
+            obtained.read_exact(&mut bytes)?;
+            let page = u64::from_ne_bytes(bytes);
+            for page in [page].iter().chain(self.heads.get(&page)) {
+                self.failed.remove(page);
+            }
         }
-        let (mut failures, mut line) = (rewound(self.failures)?, Vec::new());
+        let (mut failures, mut line) = (rewound(&mut self.failures)?, Vec::new());
         for number in 0..self.failure_count {
             line.clear();
             failures.read_until(b'\n', &mut line)?;
             let record = Record::parse(&line).ok_or(io::ErrorKind::InvalidData)?;
-            each(&record, &line, self.failed.get(&page_of(&record)) == Some(&number))?;
+            each(&record, &line, self.failed.get(&self.pages.of(&record)) == Some(&number))?;
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +15,8 @@ use crate::target::is_masked;
 use crate::util::text::{counted, printable};
 
 pub const LAST_RUN: &str = "last";
+/// How many later runs of a crawler whose name differs only in case are passed over.
+const MAX_NAMESAKES: u32 = 100;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -53,8 +55,14 @@ pub struct Log {
     reader: Reader,
     /// With `lost`, what its records must match. Every record is needed to tell what is lost.
     lost: Option<Filter>,
-    /// Set if nothing is stored of the run that was asked for, until a record of it is found.
-    unknown_run: Option<String>,
+    doubt: Option<Doubt>,
+}
+
+/// Why the records of the run that was asked for may not be all that it did.
+enum Doubt {
+    /// Nothing is stored of it. It counts as known once a record of it is found.
+    Unknown(String),
+    Unfinished(String),
 }
 
 impl Journals {
@@ -70,8 +78,7 @@ impl Journals {
         }
     }
 
-    /// The filter, and the id of its run if nothing is stored of that.
-    fn filter(&self, query: Query, history: &History) -> Result<(Filter, Option<String>)> {
+    fn filter(&self, query: Query, history: &History) -> Result<(Filter, Option<Doubt>)> {
         let Query { host, is_domain, crawler, since, until, denied, reason, own_fetches, .. } =
             query;
         let mut filter = Filter {
@@ -86,25 +93,26 @@ impl Journals {
             ..self.permitted()
         };
         let Some(id) = filter.run.take().or(query.run) else { return Ok((filter, None)) };
+        let is_permitted =
+            |run: &StoredRun| filter.owner.as_ref().is_none_or(|it| *it == run.crawler);
         let run = if id == LAST_RUN {
             let crawler = filter.owner.as_deref().or(filter.crawler.as_deref());
             let of =
                 crawler.map(|it| format!(" of the crawler {}", printable(it))).unwrap_or_default();
-            Some(
-                StoredRun::latest(history, None, crawler, 1)?
-                    .pop()
-                    .with_context(|| format!("no run{of} is on record"))?,
-            )
+            let latest = StoredRun::latest(history, None, crawler, MAX_NAMESAKES)?
+                .into_iter()
+                .find(is_permitted);
+            Some(latest.with_context(|| format!("no run{of} is on record"))?)
         } else {
-            StoredRun::find(history, &id)?
-                .filter(|run| filter.owner.as_ref().is_none_or(|it| *it == run.crawler))
+            StoredRun::find(history, &id)?.filter(is_permitted)
         };
         let Some(run) = run else {
-            return Ok((Filter { run: Some(id.clone()), ..filter }, Some(id)));
+            return Ok((Filter { run: Some(id.clone()), ..filter }, Some(Doubt::Unknown(id))));
         };
         filter.since = filter.since.max(Some(run.started_at));
         filter.until = filter.until.into_iter().chain(run.has_ended.then_some(run.last_seen)).min();
-        Ok((Filter { run: Some(run.id), ..filter }, None))
+        let doubt = run.exit_code.is_none().then(|| Doubt::Unfinished(run.id.clone()));
+        Ok((Filter { run: Some(run.id), ..filter }, doubt))
     }
 
     fn reader(&self, filter: Filter) -> Reader {
@@ -116,11 +124,11 @@ impl Journals {
         let has_run = query.run.is_some() || matches!(self.access, Access::Run(_));
         let (is_lost, history) =
             (query.lost, History::open(if has_run { &self.states } else { &[] })?);
-        let (filter, unknown_run) = self.filter(query, &history)?;
+        let (filter, doubt) = self.filter(query, &history)?;
         let lost = is_lost.then(|| filter.clone());
         let filter =
             if is_lost { Filter { denied: false, reason: None, ..filter } } else { filter };
-        Ok(Log { reader: self.reader(filter), lost, unknown_run })
+        Ok(Log { reader: self.reader(filter), lost, doubt })
     }
 
     /// The report, and a warning if there is one. `on_progress` is told how many bytes are left to read.
@@ -130,13 +138,13 @@ impl Journals {
         on_progress: impl FnMut(u64) + Send + 'static,
     ) -> Result<(Report, Option<String>)> {
         let history = History::open(&self.states)?;
-        let (filter, unknown_run) =
+        let (filter, doubt) =
             self.filter(Query { is_domain: true, own_fetches: true, ..query }, &history)?;
         let mut reader = self.reader(filter.clone());
         reader.on_progress = Some(Box::new(on_progress));
         let report = Report::of(&mut reader, &filter, &history)?;
-        check_run(unknown_run.as_deref().filter(|_| report.first.is_none()))?;
-        Ok((report, damage(&reader)))
+        check_run(doubt.as_ref().filter(|_| report.first.is_none()))?;
+        Ok((report, warning(&reader, doubt.as_ref())))
     }
 
     pub fn record(&self, id: Id) -> Result<Option<RecordDetail>> {
@@ -159,9 +167,9 @@ impl Journals {
 impl Log {
     /// Passes each record and its line to `each`. Call it again for what has come since.
     pub fn read(&mut self, mut each: impl FnMut(&Record, &[u8]) -> io::Result<()>) -> Result<()> {
-        let mut losses = self.lost.as_ref().map(|_| Losses::default());
+        let mut losses = self.lost.as_ref().map(|it| Losses::new(it.run.is_some()));
         self.reader.read(|record, line| {
-            self.unknown_run = None;
+            self.doubt.take_if(|it| matches!(it, Doubt::Unknown(_)));
             match &mut losses {
                 Some(losses) => losses.add(record, line),
                 None => each(record, line),
@@ -172,25 +180,31 @@ impl Log {
                 if is_lost && filter.matches(record) { each(record, line) } else { Ok(()) }
             })?;
         }
-        check_run(self.unknown_run.as_deref())
+        check_run(self.doubt.as_ref())
     }
 
     pub fn warning(&self) -> Option<String> {
-        damage(&self.reader)
+        warning(&self.reader, self.doubt.as_ref())
     }
 }
 
 /// A mistyped id must not pass for a run that lost nothing.
-fn check_run(unknown: Option<&str>) -> Result<()> {
-    ensure!(
-        unknown.is_none(),
-        "no run with the id {} is on record",
-        printable(unknown.unwrap_or_default())
-    );
-    Ok(())
+fn check_run(doubt: Option<&Doubt>) -> Result<()> {
+    match doubt {
+        Some(Doubt::Unknown(id)) => bail!("no run with the id {} is on record", printable(id)),
+        _ => Ok(()),
+    }
 }
 
-fn damage(reader: &Reader) -> Option<String> {
-    (reader.damaged > 0)
-        .then(|| format!("passed over {} in the journal", counted(reader.damaged, "damaged place")))
+fn warning(reader: &Reader, doubt: Option<&Doubt>) -> Option<String> {
+    let damage = (reader.damaged > 0).then(|| {
+        format!("passed over {} in the journal", counted(reader.damaged, "damaged place"))
+    });
+    let unfinished = match doubt {
+        Some(Doubt::Unfinished(id)) => Some(format!(
+            "run {id} is still going, or was cut off, so it may lack more pages than the journal shows"
+        )),
+        _ => None,
+    };
+    damage.into_iter().chain(unfinished).reduce(|first, second| first + "; " + &second)
 }

@@ -53,28 +53,35 @@ pub fn render(report: &Report, format: Format, out: &mut impl Write) -> io::Resu
 impl Report {
     fn title(&self) -> String {
         let host = self.evidence.as_ref().map(|it| format!(" for {}", it.host));
-        let run = self.run.as_ref().map(|it| format!(" of run {}", printable(it)));
-        format!("crawlgate report{}{}", host.unwrap_or_default(), run.unwrap_or_default())
+        format!("crawlgate report{}", host.unwrap_or_default())
+    }
+
+    /// Whose requests it counts, unless it counts all.
+    fn sender(&self) -> String {
+        let crawler = self.crawler.iter().map(|it| format!(" by the crawler {}", printable(it)));
+        crawler.chain(self.run.iter().map(|it| format!(" in run {}", printable(it)))).collect()
     }
 
     /// What the sites' own logs should show.
     pub fn headline(&self) -> String {
         let who = if self.evidence.is_some() { "The site was" } else { "Sites were" };
+        let sender = self.sender();
         let (all, own) = (counted(self.traffic.sent, "request"), grouped(self.traffic.own_fetches));
         let mut text = format!(
-            "{who} sent {all}, counting {own} of the gate's own for rules such as robots.txt."
+            "{who} sent {all}{sender}, counting {own} of the gate's own for rules such as robots.txt."
         );
         if let Some(gap) = self.evidence.as_ref().and_then(|it| it.shortest_gap_ms) {
             let gap = Cell::Millis(Some(gap)).shown();
-            text +=
-                &format!(" Apart from robots.txt, no two were sent closer together than {gap}.");
+            text += &format!(
+                " Apart from robots.txt, no two of them were sent closer together than {gap}."
+            );
         }
         text
     }
 
     fn introduction(&self, is_for_owner: bool) -> String {
         if self.first.is_none() {
-            return "No records match.".into();
+            return format!("No records match{}.", self.sender());
         }
         let [first, last] = [self.first, self.last].map(|time| Cell::Time(time).shown());
         let mut text = format!(

@@ -22,6 +22,9 @@ pub struct Report {
     pub last: Option<Time>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub run: Option<String>,
+    /// Set if the report leaves all others out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub crawler: Option<String>,
     #[serde(flatten)]
     pub traffic: Traffic,
     pub refusals: Vec<Refused>,
@@ -79,7 +82,6 @@ pub struct Excepted {
     pub tally: Tally,
 }
 
-#[derive(Default)]
 pub(super) struct ReportBuilder {
     period: Tally,
     traffic: TrafficBuilder,
@@ -113,7 +115,16 @@ impl Report {
 
 impl ReportBuilder {
     pub fn new(filter: &Filter) -> Self {
-        Self { evidence: filter.host.as_deref().map(EvidenceBuilder::new), ..Self::default() }
+        Self {
+            period: Tally::default(),
+            traffic: TrafficBuilder::default(),
+            evidence: filter.host.as_deref().map(EvidenceBuilder::new),
+            refusals: Groups::default(),
+            blocks: Groups::default(),
+            losses: Losses::new(filter.run.is_some()),
+            traps: Traps::default(),
+            exceptions: Groups::default(),
+        }
     }
 
     fn add_rollup(&mut self, rollup: &Rollup) {
@@ -188,6 +199,7 @@ impl ReportBuilder {
             first: has_records.then_some(self.period.first),
             last: has_records.then_some(self.period.last),
             run: filter.run.clone(),
+            crawler: filter.owner.clone().or(filter.crawler.clone()),
             traffic: self.traffic.finish(),
             refusals: self.refusals.largest_first(|it| it.tally.count),
             blocks: self.blocks.largest_first(|it| it.tally.count),

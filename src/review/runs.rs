@@ -21,6 +21,8 @@ pub struct StoredRun {
     pub started_at: Timestamp,
     pub last_seen: Timestamp,
     pub has_ended: bool,
+    /// The command's. A run that has ended without one was cut off.
+    pub exit_code: Option<u8>,
     pub summary: Summary,
     /// Known once it has ended.
     pub lost: Option<LostPages>,

@@ -146,7 +146,7 @@ impl Evidence {
     fn tables(&self, visitor: fn(&Visitor) -> Row) -> [Table<'_>; 6] {
         [
             Table::new("visitors", "Who fetched", &self.visitors, visitor)
-                .when_empty("Nothing was sent to this host."),
+                .when_empty("These records show nothing that was sent to this host."),
             Table::new("spacing", "Gaps as the server saw them", &self.spacing, spacing),
             Table::new("gaps", "Gaps against the Crawl-delay", &self.gaps, gaps),
             Table::new("pushback", "429s and 503s from the site", &self.pushback, pushback)

@@ -48,6 +48,8 @@ fn what_counts_as_lost() {
         url_hash: Some(hash),
         ..site(status)
     };
+    let post =
+        |request_hash, status| Record { method: "POST".into(), request_hash, ..site(status) };
     let head = Record { method: "HEAD".into(), ..site(200) };
     let challenge = Record { blocked: "challenge: Cloudflare".into(), ..site(200) };
     let reported = |status| Record {
@@ -70,6 +72,10 @@ fn what_counts_as_lost() {
         (vec![head, site(503)], "site_503"),
         (vec![masked(1, 200), masked(2, 429)], "site_429"),
         (vec![masked(2, 429), masked(2, 200)], ""),
+        (vec![post(Some(1), 200), post(Some(2), 500), post(Some(3), 200)], "site_500"),
+        (vec![site(302), site(500)], "site_500"),
+        (vec![post(Some(1), 500), post(Some(1), 200), post(None, 429), post(Some(2), 200)], ""),
+        (vec![Record { method: "HEAD".into(), ..site(500) }, site(200)], ""),
         (vec![site(200), site(503)], ""),
         (vec![site(503), site(404)], ""),
         (vec![site(410), left(302), reported(200)], ""),

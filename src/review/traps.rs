@@ -1,6 +1,8 @@
 //! Spots URLs that look endless, such as a calendar's. A crawler that follows them never finishes.
 
+use std::borrow::Cow;
 use std::hash::BuildHasher;
+use std::ops::RangeInclusive;
 
 use foldhash::HashSet;
 use memchr::memchr_iter;
@@ -10,7 +12,8 @@ use super::groups::{Groups, Tally};
 use crate::journal::Record;
 
 const COUNTERS: [&str; 7] = ["page", "paged", "pg", "offset", "start", "skip", "from"];
-const DATE_NAMES: [&str; 4] = ["year", "month", "week", "day"];
+const DATE_NAMES: [&str; 7] = ["year", "month", "week", "day", "y", "m", "d"];
+const MAX_AFTER_DATE: usize = 8;
 const MIN_REPEATS: usize = 3;
 const MAX_SEGMENTS: usize = 64;
 const MIN_FILTERS: usize = 3;
@@ -78,30 +81,38 @@ fn is_number(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|it| it.is_ascii_digit())
 }
 
-/// Such as `2027/03`, `2027-03-14` or `20270314`.
-fn is_date(text: &str) -> bool {
-    if !text.starts_with(['1', '2']) {
-        return false;
-    }
-    let mut parts = text.trim_end_matches('/').split(['-', '/']);
-    let first = parts.next().unwrap_or_default();
-    let (year, month) = match first.len() {
-        4 => (first, parts.next().unwrap_or_default()),
-        8 if is_number(first) && first[6..] <= *"31" && first.starts_with("20") => {
-            (&first[..4], &first[4..6])
-        }
-        _ => return false,
+/// The date that `text` starts with, such as `2027/03`, `2027-03-14` or `20270314`.
+fn date_at(text: &str) -> Option<&str> {
+    let end =
+        text.find(|c: char| !c.is_ascii_digit() && c != '-' && c != '/').unwrap_or(text.len());
+    let date = text[..end].trim_end_matches(['-', '/']);
+    let parts: Vec<_> = match date.len() {
+        8 if is_number(date) && date.starts_with("20") => vec![&date[..4], &date[4..6], &date[6..]],
+        6.. if !is_number(&date[..5]) => date.split(['-', '/']).collect(),
+        _ => return None,
     };
-    let is_within = |text: &str, range: std::ops::RangeInclusive<u32>| {
-        text.parse().is_ok_and(|it| range.contains(&it))
+    let fits = |(part, range): (&&str, RangeInclusive<u32>)| {
+        part.parse().is_ok_and(|it| range.contains(&it))
     };
-    is_within(year, 1900..=2999)
-        && is_within(month, 1..=12)
-        && parts.all(|it| is_within(it, 1..=31))
+    (parts.len() <= 3 && parts.iter().zip([1900..=2999, 1..=12, 1..=31]).all(fits)).then_some(date)
+}
+
+/// A date with no more after it than a view's name, unlike the title of a dated post.
+fn date_in_path(path: &str) -> Option<&str> {
+    let at = path.find(|c: char| c.is_ascii_digit())?;
+    let mut starts = (at..path.len()).filter(|&at| {
+        matches!(&path.as_bytes()[at.saturating_sub(1)..=at], [b'/' | b'-' | b'_', b'1' | b'2'])
+    });
+    starts.find_map(|at| {
+        let date = date_at(&path[at..])?;
+        let rest = &path[at + date.len()..];
+        (rest.len() <= MAX_AFTER_DATE && !rest.contains(|c: char| c.is_ascii_digit()))
+            .then_some(date)
+    })
 }
 
 /// The sign, the part of the path and query that varies, and the part that makes the pattern.
-fn sign_in(url: &str) -> Option<(Sign, &str, &str)> {
+fn sign_in(url: &str) -> Option<(Sign, Cow<'_, str>, &str)> {
     let (path, query) = url.split_once('?').unwrap_or((url, ""));
     let starts = || memchr_iter(b'/', path.as_bytes()).map(|at| at + 1).take(MAX_SEGMENTS);
     if starts().nth(MIN_REPEATS - 1).is_some() {
@@ -110,29 +121,36 @@ fn sign_in(url: &str) -> Option<(Sign, &str, &str)> {
             name.len() > 2 && segments.iter().filter(|it| it.1 == name).count() >= MIN_REPEATS
         };
         if let Some((at, name)) = segments.iter().find(|it| is_repeated(it.1)) {
-            return Some((Sign::RepeatingPath, path, &path[..at + name.len()]));
+            return Some((Sign::RepeatingPath, path.into(), &path[..at + name.len()]));
         }
     }
-    if let Some(at) = starts().find(|&at| is_date(&path[at..])) {
-        return Some((Sign::Calendar, &path[at..], url));
+    if let Some(date) = date_in_path(path) {
+        return Some((Sign::Calendar, date.into(), url));
     }
     let pairs: Vec<_> = query.split('&').filter_map(|it| it.split_once('=')).collect();
-    let number_in = |names: &[&str]| {
-        let is_named = |name: &str| names.iter().any(|it| it.eq_ignore_ascii_case(name));
-        pairs.iter().find(|(name, value)| is_number(value) && is_named(name)).map(|it| it.1)
+    let numbers_in = |names: &'static [&str]| {
+        let is_named = move |name: &str| names.iter().any(|it| it.eq_ignore_ascii_case(name));
+        pairs.iter().filter(move |(name, value)| is_number(value) && is_named(name)).map(|it| it.1)
     };
-    if let Some((_, date)) = pairs.iter().find(|it| is_date(it.1)) {
-        return Some((Sign::Calendar, date, url));
+    if let Some(date) = pairs.iter().find_map(|it| date_at(it.1)) {
+        return Some((Sign::Calendar, date.into(), url));
     }
-    if number_in(&DATE_NAMES).is_some() && pairs.len() <= DATE_NAMES.len() {
-        return Some((Sign::Calendar, query, url));
+    if numbers_in(&DATE_NAMES).any(|it| it.len() == 4 && ("1900".."3000").contains(&it)) {
+        return Some((
+            Sign::Calendar,
+            numbers_in(&DATE_NAMES).collect::<Vec<_>>().join("-").into(),
+            url,
+        ));
     }
     if pairs.len() >= MIN_FILTERS {
-        return Some((Sign::Filters, query, &url[..=path.len()]));
+        return Some((Sign::Filters, query.into(), &url[..=path.len()]));
     }
     let last = path.trim_end_matches('/').rsplit_once('/');
     let in_path = last.filter(|(rest, number)| rest.ends_with("/page") && is_number(number));
-    number_in(&COUNTERS).or(in_path.map(|it| it.1)).map(|value| (Sign::Counter, value, url))
+    numbers_in(&COUNTERS)
+        .next()
+        .or(in_path.map(|it| it.1))
+        .map(|value| (Sign::Counter, value.into(), url))
 }
 
 fn pattern(url: &str) -> String {
@@ -181,6 +199,18 @@ mod tests {
             found(60, |it| format!("/c.php?month={}&year={}", month(it).1, month(it).0)),
             ["/c.php?month=N&year=N"]
         );
+        for form in [
+            "/e/Y-M-04/list/",
+            "/c/day-Y-M-04.html",
+            "/?at=Y-M-04T00:00",
+            "/?y=Y&m=M",
+            "/?a=1&b=2&c=3&year=Y&month=M",
+        ] {
+            let url = |it| {
+                form.replace('Y', &month(it).0.to_string()).replace('M', &month(it).1.to_string())
+            };
+            assert_eq!(found(45, url).len(), 1, "{form}");
+        }
         assert_eq!(found(300, |it| format!("/list?page={it}")), ["/list?page=N"]);
         assert_eq!(found(12, |it| format!("/shop{}", "/img/css".repeat(it))), ["/shop/img…"]);
         assert_eq!(

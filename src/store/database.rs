@@ -19,6 +19,9 @@ const SCHEMA: &str = "
         allowed INTEGER, refused INTEGER, failed INTEGER,
         hits INTEGER, revalidated INTEGER, misses INTEGER, spared_bytes INTEGER
     );
+    CREATE TABLE IF NOT EXISTS user_agents (
+        crawler TEXT PRIMARY KEY, user_agent TEXT NOT NULL, since INTEGER NOT NULL
+    ) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS runs (
         id TEXT PRIMARY KEY, crawler TEXT NOT NULL, last_seen INTEGER NOT NULL, details TEXT NOT NULL
     ) WITHOUT ROWID;

@@ -1,5 +1,6 @@
 //! What reviewing needs from the past: every robots.txt that a record names, the runs, and traffic by the minute.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -48,7 +49,7 @@ impl History {
         crawler: Option<&str>,
         limit: u32,
     ) -> Result<Vec<T>, StoreError> {
-        let select = "SELECT details FROM runs WHERE id <= ?1 AND (?2 IS NULL OR crawler = ?2) ORDER BY id DESC LIMIT ?3";
+        let select = "SELECT details FROM runs WHERE id <= ?1 AND (?2 IS NULL OR crawler = ?2 COLLATE NOCASE) ORDER BY id DESC LIMIT ?3";
         let mut runs = Vec::new();
         for database in &self.0 {
             // No gate of this version may have opened it yet.
@@ -143,6 +144,27 @@ impl Store {
         })
     }
 
+    pub fn save_user_agent(&self, crawler: String, user_agent: String) -> Pending<()> {
+        self.run(move |database| {
+            let values = (crawler, user_agent, Timestamp::now().as_microsecond());
+            database
+                .prepare_cached("REPLACE INTO user_agents VALUES (?, ?, ?)")?
+                .execute(values)
+                .map(drop)
+        })
+    }
+
+    pub fn user_agents(&self) -> Pending<BTreeMap<String, String>> {
+        self.run(|database| {
+            let mut select =
+                database.prepare_cached("SELECT crawler, user_agent FROM user_agents")?;
+            select
+                .query_map([], |row| row.try_into())?
+                .collect::<rusqlite::Result<Vec<(_, _)>>>()
+                .map(BTreeMap::from_iter)
+        })
+    }
+
     pub fn add_traffic(&self, at: Timestamp, traffic: Traffic) -> Pending<()> {
         self.run(move |database| {
             let add = "INSERT INTO traffic VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8) ON CONFLICT DO UPDATE SET
@@ -171,6 +193,7 @@ impl Store {
             let horizon = oldest_record.checked_sub(IN_USE_AFTER_SEEN).unwrap_or(Timestamp::MIN);
             database.execute("DELETE FROM traffic WHERE minute < ?", [horizon.as_second() / 60])?;
             database.execute("DELETE FROM runs WHERE last_seen < ?", [horizon.as_microsecond()])?;
+            database.execute("DELETE FROM user_agents WHERE crawler NOT IN (SELECT crawler FROM user_agents ORDER BY since DESC LIMIT 2000)", [])?;
             // An origin's latest file may have to stay in force, whatever the journal holds.
             let forget = "DELETE FROM robots_history WHERE last_seen < ?1 AND (last_seen < ?2
                 OR (host, origin, sha256) NOT IN (SELECT host, origin, sha256 FROM robots_copies))";

@@ -116,7 +116,7 @@ impl GateClient {
 
     /// Returns when the journal has every fetch.
     pub async fn finish(mut self) -> Result<()> {
-        let closed: RunStatus = self.gate.call(&Request::ClosePort).await?;
+        let closed: RunStatus = self.gate.call(&Request::ClosePort { exit_code: 0 }).await?;
         closed.journal_problem.map_or(Ok(()), |problem| bail!(problem))
     }
 }

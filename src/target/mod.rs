@@ -19,7 +19,7 @@ pub use domain::{is_public_suffix, is_under, registrable, site_name, with_parent
 pub use mask::is_masked;
 pub use origin::{Host, Origin, Scheme};
 pub use pattern::{Pattern, Spelling, Subject, spell_pattern};
-pub use typed::SearchText;
+pub use typed::{SearchText, readable};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum BadTarget {

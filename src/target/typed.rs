@@ -15,8 +15,7 @@ impl SearchText {
     pub fn for_hosts(typed: &str) -> Self {
         let authority = authority(typed.trim().trim_start_matches('*'));
         let authority = authority.rsplit('@').next().unwrap_or_default();
-        let bare = [":80", ":443"].iter().find_map(|port| authority.strip_suffix(port));
-        Self(readable(bare.unwrap_or(authority).trim_end_matches('.')).into())
+        Self(readable(authority.trim_end_matches('.')).into())
     }
 
     /// For part of a URL. A whole URL is spelled and masked as the journal would have it.
@@ -30,7 +29,22 @@ impl SearchText {
     }
 
     pub fn is_in_authority_of(&self, url: &str) -> bool {
-        self.is_in(authority(url))
+        let authority = authority(url);
+        let has_port = authority.rsplit(']').next().is_some_and(|it| it.contains(':'));
+        let usual_port = if url.starts_with("http:") { 80 } else { 443 };
+        self.is_in(authority)
+            || !has_port
+                && self.0.ends_with(|c: char| c.is_ascii_digit())
+                && self.is_in(&format!("{authority}:{usual_port}"))
+    }
+
+    /// For a host whose ports are not known.
+    pub fn is_in_host(&self, host: &str) -> bool {
+        let name = self
+            .0
+            .rsplit_once(':')
+            .filter(|(name, port)| !name.is_empty() && port.parse::<u16>().is_ok());
+        Self(name.map_or(&*self.0, |it| it.0).into()).is_in(host)
     }
 }
 
@@ -40,7 +54,7 @@ fn authority(url: &str) -> &str {
 }
 
 /// As a browser's address bar shows it, in lower case.
-fn readable(text: &str) -> Cow<'_, str> {
+pub fn readable(text: &str) -> Cow<'_, str> {
     let is_plain = |byte: u8| byte.is_ascii() && byte != b'%' && !byte.is_ascii_uppercase();
     if text.bytes().all(is_plain) && !text.contains("xn--") {
         return text.into();
@@ -70,12 +84,14 @@ mod tests {
             "xn--mnchen-3ya",
             "xn--mn",
             "8443",
-            "test:443",
+            "test:8443",
             pasted,
             "*.münchen.test.",
         ];
         assert_eq!(found.map(is_found), [true; 8]);
         assert_eq!(["grün", "test:8444", "https://other.test/shop"].map(is_found), [false; 3]);
+        let has_443 = |url| SearchText::for_hosts(":443").is_in_authority_of(url);
+        assert_eq!(["https://a.test/", "http://a.test/", URL].map(has_443), [true, false, false]);
     }
 
     #[test]

@@ -14,6 +14,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout};
 
+use crate::util::secret_hash::SecretHash;
+
 const READ_AHEAD_BYTES: u32 = 8 << 20;
 /// What a frame costs beyond its data, which may be one byte.
 const FRAME_BYTES: u32 = 256;
@@ -28,6 +30,7 @@ struct Streaming {
     read_bytes: u64,
     rest: Option<Incoming>,
     activity: Option<Activity>,
+    hash: SecretHash,
     is_http2: bool,
 }
 
@@ -66,12 +69,14 @@ impl Upload {
         Self(None)
     }
 
-    pub fn new(body: Incoming, version: Version) -> Self {
-        let streaming = |body| Streaming {
+    /// If there is a body, `hash` is given it as it is read.
+    pub fn new(body: Incoming, version: Version, hash: &mut Option<SecretHash>) -> Self {
+        let mut streaming = |body| Streaming {
             read: VecDeque::new(),
             read_bytes: 0,
             rest: Some(body),
             activity: None,
+            hash: hash.get_or_insert_with(|| SecretHash::of(b"")).clone(),
             is_http2: version == Version::HTTP_2,
         };
         Self((!body.is_end_stream()).then(|| streaming(body).into()))
@@ -95,6 +100,7 @@ impl Upload {
                 break;
             };
             let Ok(frame) = frame else { return };
+            body.hash.add(frame.data_ref().map_or(&[], |it| it));
             let length = frame.data_ref().map_or(0, Bytes::len) as u32;
             let permit = READ_AHEAD_BUDGET.try_acquire_many(length + FRAME_BYTES).ok();
             let is_over_budget = permit.is_none();
@@ -122,7 +128,11 @@ impl Body for Upload {
                 body.read_bytes -= frame.data_ref().map_or(0, Bytes::len) as u64;
                 Some(Ok(frame))
             }
-            (None, Some(rest)) => ready!(Pin::new(rest).poll_frame(cx)),
+            (None, Some(rest)) => {
+                let next = ready!(Pin::new(rest).poll_frame(cx));
+                next.iter().flatten().filter_map(Frame::data_ref).for_each(|it| body.hash.add(it));
+                next
+            }
             (None, None) => None,
         };
         if let Some(activity) = &body.activity {

@@ -61,9 +61,10 @@ async function update(live) {
 /**
  * @param {HTMLElement} live
  * @param {HTMLElement} notice
+ * @param {number} tookBefore
  * @returns {Promise<void>}
  */
-async function refresh(live, notice) {
+async function refresh(live, notice, tookBefore = 0) {
   const began = performance.now();
   if (!document.hidden) {
     const late = setTimeout(say, PATIENCE_MS, notice, NO_ANSWER);
@@ -71,8 +72,10 @@ async function refresh(live, notice) {
     clearTimeout(late);
   }
   // A page that is slow to make is asked for less often, so that it never costs the gate much.
-  const pause = Math.min(20 * (performance.now() - began), LONGEST_PAUSE_MS);
-  setTimeout(refresh, Math.max(SHORTEST_PAUSE_MS, pause), live, notice);
+  // One slow answer is no sign of that, as the gate may have hung.
+  const took = performance.now() - began;
+  const pause = Math.min(20 * Math.min(took, tookBefore), LONGEST_PAUSE_MS);
+  setTimeout(refresh, Math.max(SHORTEST_PAUSE_MS, pause), live, notice, took);
 }
 
 // After Back, a browser puts what was typed last into the boxes, and not what this page was made for.

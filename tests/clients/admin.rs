@@ -40,7 +40,7 @@ fn the_page_says_what_the_gate_then_does() {
         "/busy" => respond("429 Slow\r\nRetry-After: 600", ""),
         "/broken" => respond("500 Oops", ""),
         _ => ok(
-            "User-agent: *\nDisallow: /cart/\nContent-Signal: ai-train=no\n\nUser-agent: PartnerBot\nAllow: /",
+            "User-agent: *\nDisallow: /cart/\nContent-Signal: ai-train=no\n\nUser-agent: PartnerBot\nAllow: /\n\nUser-agent: Scrapy\nDisallow: /",
         ),
     });
     gate.home

@@ -127,3 +127,40 @@ fn a_token_is_needed_off_loopback_and_guards_all_but_health() {
         [401, 200, 200]
     );
 }
+
+#[test]
+fn a_hosts_page_gives_each_origins_pace_and_check_knows_of_a_slot_that_is_far_off() {
+    let gate = Gate::start("");
+    let [quick, slow] =
+        ["", "User-agent: *\nCrawl-delay: 3600"].map(|it| Site::with_robots("http", it));
+    gate.home.run(&["check", &quick.url("/")]).success();
+    gate.get(&slow.url("/"));
+    gate.home.records(1);
+    let page = api(&gate, "GET /api/hosts/site.test");
+    let pace_at = |site: &Site| {
+        let mut paces = page["paces"].as_array().unwrap().iter();
+        paces.find(|it| it["origins"] == json!([site.url("")])).unwrap()["delay"].clone()
+    };
+    assert_eq!([pace_at(&quick), pace_at(&slow)], [0.0, 3600.0]);
+    assert!(api(&gate, &format!("GET /api/check?url={}", slow.url("/a")))["held"].is_string());
+}
+
+#[test]
+fn crawlers_and_runs_outlast_a_stop_and_a_run_that_it_cut_off_says_so() {
+    let (gate, site) = (Gate::start(""), Site::with_robots("http", ""));
+    let home = gate.home.clone();
+    home.run(&["run", "sh", "-c", "exit 7"]);
+    let run = crate::running::Run::start(&home, &["--crawler", "prices"]);
+    run.client.clone().as_agent("AcmeBot/1").get(&site.url("/"));
+    gate.stop();
+    run.finish();
+    assert!(home.run(&["log", "--run", "last", "--lost"]).err.contains("was cut off"));
+    let gate = home.serve();
+    let runs = &api(&gate, "GET /api/runs")["runs"];
+    assert_eq!([&runs[0]["state"], &runs[1]["exit_code"]], [&json!("cut_off"), &json!(7)]);
+    let crawler = &api(&gate, "GET /api/crawlers?hours=1")["crawlers"][0];
+    assert_eq!(
+        [&crawler["allowed"], &crawler["last_user_agent"]],
+        [&json!(1), &json!("AcmeBot/1")]
+    );
+}

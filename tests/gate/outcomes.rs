@@ -67,7 +67,7 @@ fn the_summary_the_list_and_the_report_agree_on_what_was_lost() {
     let sent = site.log().len() + down.log().len() - "robots.txt 502".split(' ').count();
     assert!(
         report.contains("lost 5 pages")
-            && report.contains(&format!("\nSites were sent {sent} requests")),
+            && report.contains(&format!("\nSites were sent {sent} requests in run")),
         "{report}"
     );
 
@@ -217,4 +217,33 @@ fn the_owners_file_covers_the_domain_and_holds_nothing_internal() {
         (jiff::Timestamp::now() - PATIENCE * ago).strftime("%b %-d %R</span></div>").to_string()
     };
     assert!((0..3).any(|ago| html.contains(&label(ago))), "the chart ends at now");
+}
+
+#[test]
+fn posts_to_one_url_are_told_apart_by_their_bodies() {
+    let home = Home::new(SETTINGS);
+    let has_failed = AtomicBool::new(false);
+    let site = Site::with_pages("http", move |seen| match &seen.request.body[..] {
+        b"page=2" => respond("500 Oops", ""),
+        b"page=3" if !has_failed.swap(true, Relaxed) => respond("500 Oops", ""),
+        _ => ok(""),
+    });
+    let run = Run::start(&home, &[]);
+    for (agent, page) in [("A", 1), ("A", 2), ("A", 3), ("Fallback", 3)] {
+        run.client.clone().as_agent(agent).request(
+            "POST",
+            &site.url("/graphql"),
+            format!("page={page}").as_bytes(),
+        );
+    }
+    let said = run.end();
+    assert!(said.contains("lost 1 page."), "{said}");
+}
+
+#[test]
+fn a_user_agent_cannot_put_records_among_those_of_a_proven_crawler() {
+    let (gate, site) =
+        (Gate::start("crawler = [{ name = 'office', from = ['127.0.0.9/32'] }]"), troubled_site());
+    gate.client().as_agent("office/1.0").get(&site.url("/a"));
+    assert_eq!(gate.home.records(1)[0]["crawler"], "(unproven) office");
 }

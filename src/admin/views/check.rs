@@ -1,11 +1,10 @@
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use askama::Template;
-use hyper::HeaderMap;
+use hyper::header::{HeaderMap, HeaderValue};
 use serde::{Deserialize, Serialize};
 
-use super::crawlers::{Seen, seen};
-use super::period::Period;
 use super::{Problem, menu_entry};
 use crate::admin::{Admin, guard};
 use crate::config::Purpose;
@@ -27,34 +26,27 @@ pub struct Check {
     #[serde(skip)]
     params: Params,
     #[serde(skip)]
-    crawlers: Vec<String>,
+    crawlers: BTreeSet<String>,
     #[serde(flatten)]
     checked: Option<CheckResult>,
 }
 menu_entry!(Check, "/check");
 
 impl Admin {
-    /// A crawler as its requests are judged. `last_agent` counts only if the settings give it no name.
+    /// A crawler as its next request would be judged, if it sends the User-Agent that it sent last.
     pub(super) fn caller(
         &self,
         crawler: &str,
-        last_agent: &str,
+        user_agents: &BTreeMap<String, String>,
         options: RunOptions,
     ) -> Result<Caller, Problem> {
         let policy = self.gate.policy();
         let entry = policy.settings.crawlers().find(|it| it.name == crawler);
-        let is_named = entry.is_some_and(|it| it.agent.is_some() || it.user_agent.is_some())
-            || policy.settings.identity.user_agent.is_some();
-        let agent = options
-            .agent
-            .or_else(|| (!is_named && !last_agent.is_empty()).then(|| last_agent.into()));
-        let options = RunOptions {
-            crawler: entry.map(|it| it.name.clone()),
-            agent,
-            is_internal: true,
-            ..options
-        };
-        policy.caller_for(&options).map_err(|it| Problem::bad(it.cause))
+        let options =
+            RunOptions { crawler: entry.map(|it| it.name.clone()), is_internal: true, ..options };
+        let sent = user_agents.get(crawler).filter(|it| !it.is_empty() && !crawler.is_empty());
+        let sent = sent.and_then(|it| HeaderValue::from_bytes(it.as_bytes()).ok());
+        policy.caller_sending(sent.as_ref(), &options).map_err(|it| Problem::bad(it.cause))
     }
 }
 
@@ -63,25 +55,24 @@ pub async fn check(
     headers: HeaderMap,
     mut params: Params,
 ) -> Result<Check, Problem> {
-    let seen = seen(&admin, Period { hours: 0 }).await?;
-    let crawlers: Vec<_> = seen.keys().filter(|it| !it.is_empty()).cloned().collect();
-    let agent = params.agent.trim().to_owned();
+    let (user_agents, policy) = (admin.gate.last_user_agents().await?, admin.gate.policy());
+    let configured = || policy.settings.crawlers().map(|it| &it.name);
+    let crawlers: BTreeSet<_> =
+        configured().chain(user_agents.keys()).filter(|it| !it.is_empty()).cloned().collect();
     // People put a crawler's name in either box.
-    if params.crawler.is_empty()
-        && admin.gate.policy().settings.crawlers().any(|it| it.name == agent)
+    if let Some(name) = configured()
+        .find(|it| params.crawler.is_empty() && it.eq_ignore_ascii_case(params.agent.trim()))
     {
-        (params.crawler, params.agent) = (agent, String::new());
+        (params.crawler, params.agent) = (name.clone(), String::new());
     }
     // A check may fetch a robots.txt, which another site's page must not be able to cause.
     if params.url.trim().is_empty() || guard::is_from_another_site(&headers) {
         return Ok(Check { params, crawlers, checked: None });
     }
     let unknown = |what, name: &str| Problem::bad(format!("No {what} is named {name}."));
-    let last_agent = match seen.get(&params.crawler) {
-        _ if params.crawler.is_empty() => "",
-        Some(Seen { agent, .. }) => agent,
-        None => return Err(unknown("crawler", &params.crawler)),
-    };
+    if !params.crawler.is_empty() && !crawlers.contains(&params.crawler) {
+        return Err(unknown("crawler", &params.crawler));
+    }
     let purposes: Vec<_> =
         Purpose::ALL.into_iter().filter(|it| it.name() == params.purpose).collect();
     if purposes.is_empty() && !params.purpose.is_empty() {
@@ -90,7 +81,7 @@ pub async fn check(
     let agent = Some(params.agent.trim().to_owned()).filter(|it| !it.is_empty());
     let caller = admin.caller(
         &params.crawler,
-        last_agent,
+        &user_agents,
         RunOptions { agent, purposes, ..RunOptions::default() },
     )?;
     let checked = admin.worker.check(params.url.clone(), &caller, |_| true).await;

@@ -31,17 +31,9 @@ menu_entry!(Crawlers, "/crawlers");
 struct Row {
     name: String,
     mode: Mode,
+    /// The one in the settings.
     user_agent: Option<String>,
-    #[serde(flatten)]
-    seen: Seen,
-}
-
-#[derive(Default, Serialize)]
-pub struct Seen {
-    /// The name that robots.txt was last asked about.
-    pub agent: String,
-    #[serde(skip)]
-    last_hour: i64,
+    last_user_agent: Option<String>,
     #[serde(flatten)]
     volume: Volume,
 }
@@ -49,48 +41,37 @@ pub struct Seen {
 impl Row {
     /// In the order of `COLUMNS`.
     fn cells(&self) -> Vec<String> {
-        let it = &self.seen.volume;
+        let it = &self.volume;
         let counts = [it.allowed, it.denied, it.would_deny, it.errors, it.sent].map(grouped);
         [&counts[..], &[size(it.bytes), super::seconds(&(it.longest_wait_ms as f64 / 1000.0))]]
             .concat()
     }
 }
 
-/// The crawlers in the journal and in the settings.
-pub(super) async fn seen(admin: &Admin, period: Period) -> Result<BTreeMap<String, Seen>, Problem> {
-    let (gate, settings) = (admin.gate.clone(), &admin.gate.policy().settings);
+pub async fn crawlers(admin: Arc<Admin>, period: Period) -> Result<Crawlers, Problem> {
+    let (journal, settings) = (admin.gate.state.journal(), &admin.gate.policy().settings);
     let mut all: BTreeMap<_, _> =
-        settings.crawlers().map(|it| (it.name.clone(), Seen::default())).collect();
-    blocking(move || {
-        read_rollups(&gate.state.journal(), None, period.since(), |rollup| {
-            let key = &rollup.key;
-            if rollup.is_own_fetch() {
-                return;
-            }
-            let has_room = all.len() < MAX_CRAWLERS || all.contains_key(&*key.crawler);
-            let seen = all.entry(if has_room { &key.crawler } else { OTHERS }.into()).or_default();
-            seen.volume.add(rollup);
-            if key.hour >= seen.last_hour && !key.agent.is_empty() {
-                seen.last_hour = key.hour;
-                (*key.agent).clone_into(&mut seen.agent);
+        settings.crawlers().map(|it| (it.name.clone(), Volume::default())).collect();
+    let count = move || {
+        read_rollups(&journal, None, period.since(), |rollup| {
+            let name = &*rollup.key.crawler;
+            let has_room = all.len() < MAX_CRAWLERS || all.contains_key(name);
+            if !rollup.is_own_fetch() {
+                all.entry(if has_room { name } else { OTHERS }.into()).or_default().add(rollup);
             }
         })?;
         Ok(all)
-    })
-    .await
-}
-
-pub async fn crawlers(admin: Arc<Admin>, period: Period) -> Result<Crawlers, Problem> {
-    let settings = &admin.gate.policy().settings;
-    let rows = seen(&admin, period).await?.into_iter().map(|(name, seen)| {
+    };
+    let mut user_agents = admin.gate.last_user_agents().await?;
+    let rows = blocking(count).await?.into_iter().map(|(name, volume)| {
         let crawler = settings.crawlers().find(|it| it.name == name);
         let own = crawler.and_then(|it| it.user_agent.as_ref());
-        let user_agent = own.or(settings.identity.user_agent.as_ref()).map(ToString::to_string);
         Row {
             mode: crawler.and_then(|it| it.mode).unwrap_or(settings.mode),
+            user_agent: own.or(settings.identity.user_agent.as_ref()).map(ToString::to_string),
+            last_user_agent: user_agents.remove(&name).filter(|it| !it.is_empty()),
             name,
-            user_agent,
-            seen,
+            volume,
         }
     });
     Ok(Crawlers { period, crawlers: rows.collect() })

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Problem, blocking, menu_entry, seconds};
 use crate::admin::Admin;
-use crate::gate::{Gate, OriginState, Wait};
+use crate::gate::{OriginState, Wait};
 use crate::pacing::HostState;
 use crate::target::{Host, Origin, SearchText, Target, site_name};
 
@@ -35,6 +35,7 @@ struct Row {
     host: String,
     shares_pace: bool,
     is_denied: bool,
+    closed: Option<String>,
     /// What its oldest held request is waiting for.
     waiting_for: Option<Wait>,
     #[serde(flatten)]
@@ -57,10 +58,11 @@ impl Hosts {
 }
 
 pub async fn hosts(admin: Arc<Admin>, params: Params) -> Result<Hosts, Problem> {
-    blocking(move || Ok(gather(&admin.gate, params.q))).await
+    blocking(move || Ok(gather(&admin, params.q))).await
 }
 
-fn gather(gate: &Gate, query: String) -> Hosts {
+fn gather(admin: &Admin, query: String) -> Hosts {
+    let gate = &admin.gate;
     let policy = gate.policy();
     let wanted = SearchText::for_hosts(&query);
     let held = gate.held();
@@ -70,16 +72,17 @@ fn gather(gate: &Gate, query: String) -> Hosts {
     let paced = gate.pacer.hosts();
     let mut by_host = HashMap::<&str, bool>::default();
     by_host.reserve(origins.len().max(paced.len()));
-    let failing = origins
-        .iter()
-        .map(|(origin, is_failing)| (origin.host().as_str(), origin.authority(), *is_failing));
+    let failing = origins.iter().map(|(origin, is_failing)| {
+        (origin.host().as_str(), wanted.is_in_authority_of(origin.as_str()), *is_failing)
+    });
     // The pacer knows a site by its name without `www.`, which may never have been asked for.
     let known: HashSet<_> =
         origins.iter().map(|(origin, _)| site_name(origin.host().as_str())).collect();
     let paced = paced.iter().filter(|name| !known.contains(&name[..])).map(|name| &**name);
-    let others = paced.chain(waiting.keys().copied()).map(|host| (host, host, false));
-    for (host, authority, is_failing) in others.chain(failing) {
-        if wanted.is_in(authority) {
+    let others =
+        paced.chain(waiting.keys().copied()).map(|host| (host, wanted.is_in_host(host), false));
+    for (host, is_wanted, is_failing) in others.chain(failing) {
+        if is_wanted {
             *by_host.entry(host).or_default() |= is_failing;
         }
     }
@@ -110,6 +113,7 @@ fn gather(gate: &Gate, query: String) -> Hosts {
         shares_pace: policy.settings.shared_site(host).is_some(),
         is_denied: policy.network.denials.find(host).is_some()
             || policy.settings.site(host).is_some_and(|it| it.deny.is_some()),
+        closed: admin.closure(host),
         waiting_for: waiting.get(host).map(|it| it.1),
         pace: pace_of(host),
         robots: origins_of[host].iter().filter_map(robots_of).collect(),

@@ -5,9 +5,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::period::Period;
+use super::period::{PERIODS, Period};
 use super::{NoParams, Problem, ROWS_SHOWN, blocking, menu_entry};
 use crate::admin::Admin;
+use crate::config::HostName;
 use crate::journal::{Filter, Reader, Record, latest_refusals};
 use crate::review::{Journals, RecordDetail, Refused, Report, Section};
 use crate::store::History;
@@ -68,6 +69,10 @@ pub struct Refusals {
 menu_entry!(Refusals, "/refusals");
 
 impl Refusals {
+    fn has_usual_period(&self) -> bool {
+        PERIODS.iter().any(|it| it.0 == self.params.hours)
+    }
+
     fn link(&self, until: Option<Timestamp>) -> String {
         let query = serde_urlencoded::to_string(Params { until, ..self.params.clone() });
         format!("/refusals?{}", query.expect("plain data"))
@@ -77,8 +82,12 @@ impl Refusals {
 pub async fn refusals(admin: Arc<Admin>, params: Params) -> Result<Refusals, Problem> {
     let [host, url, crawler, reason] = [&params.host, &params.url, &params.crawler, &params.reason]
         .map(|text| Some(text.trim()).filter(|it| !it.is_empty()));
+    // As with `log --host`, this is one whole domain.
+    let domain = host.and_then(|it| it.strip_prefix("*.")?.parse::<HostName>().ok());
     let filter = Filter {
-        host_search: host.map(SearchText::for_hosts),
+        is_domain: true,
+        host: domain.as_ref().map(|it| it.0.clone()),
+        host_search: host.filter(|_| domain.is_none()).map(SearchText::for_hosts),
         url_search: url.map(SearchText::for_urls),
         crawler: crawler.map(Into::into),
         reason: reason.map(str::parse).transpose().map_err(Problem::bad)?,

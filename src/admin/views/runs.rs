@@ -44,8 +44,9 @@ struct Row {
     started_at: Timestamp,
     /// In seconds.
     took: f64,
-    /// `running`, `ended`, or `silent` if its gate or its machine has gone without ending it.
+    /// `running`, `ended`, or `cut_off` if its gate or its machine went first.
     state: &'static str,
+    exit_code: Option<u8>,
     allowed: u64,
     refused: u64,
     failed: u64,
@@ -59,8 +60,9 @@ impl From<StoredRun> for Row {
         } = run;
         let [allowed, denied, would_deny, failed] = Decision::ALL.map(|it| summary.total(it));
         let state = match has_ended {
-            true => "ended",
-            false if last_seen + MAX_SILENCE < Timestamp::now() => "silent",
+            true if run.exit_code.is_some() => "ended",
+            true => "cut_off",
+            false if last_seen + MAX_SILENCE < Timestamp::now() => "cut_off",
             false => "running",
         };
         let took = started_at.duration_until(last_seen).unsigned_abs().as_secs_f64();
@@ -71,6 +73,7 @@ impl From<StoredRun> for Row {
             started_at,
             took,
             state,
+            exit_code: run.exit_code,
             allowed,
             refused: denied + would_deny,
             failed,
@@ -82,15 +85,20 @@ impl From<StoredRun> for Row {
 impl Row {
     /// The class of its tag, and its words.
     fn outcome(&self) -> (&str, String) {
-        match (self.lost, self.state) {
-            (_, "running") => ("", "running".into()),
-            (_, "silent") => ("paused", "cut off, or suspended".into()),
-            (None, _) => ("paused", "losses not counted".into()),
-            (Some(LostPages { count: count @ 1.., .. }), _) => {
-                ("deny", format!("lost {}", counted(count, "page")))
-            }
-            _ if self.allowed + self.refused + self.failed == 0 => ("paused", "no requests".into()),
-            _ => ("allow", "lost no page".into()),
+        let count = self.lost.map(|it| it.count);
+        let lost = count.filter(|&it| it > 0).map(|it| format!("lost {}", counted(it, "page")));
+        let trouble = match (self.state, self.exit_code) {
+            ("running", _) => return ("", "running".into()),
+            ("cut_off", _) => Some("cut off".into()),
+            (_, Some(code @ 1..)) => Some(format!("exited with {code}")),
+            _ if count.is_none() => Some("losses not counted".into()),
+            _ => (self.allowed + self.refused + self.failed == 0).then(|| "no requests".into()),
+        };
+        match (trouble, lost) {
+            (None, None) => ("allow", "lost no page".into()),
+            (Some(trouble), None) => ("paused", trouble),
+            (None, Some(lost)) => ("deny", lost),
+            (Some(trouble), Some(lost)) => ("deny", format!("{trouble}, {lost}")),
         }
     }
 }

@@ -37,7 +37,9 @@ impl FailOn {
         let mut totals = status.summary.0.iter();
         match self {
             Self::Denied => totals.any(|it| matches!(it.0, Decision::Deny | Decision::WouldDeny)),
-            Self::Lost => status.lost.is_some_and(|it| it.count > 0),
+            Self::Lost => {
+                status.lost.is_some_and(|it| it.count > 0) || status.has_lost_handshakes()
+            }
             Self::Reason(reason) => totals.any(|it| it.1 == Some(reason)),
         }
     }

@@ -91,10 +91,12 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
         never = watcher.watch(&session, channel.as_mut()) => match never {},
     };
     let was_interrupted = ended.as_ref().is_ok_and(|it| it.signal() == Some(Signal::INT.as_raw()));
+    let has_started = ended.is_ok();
+    let code = child::exit_code(&args.command[0], ended);
     let findings = capture.map(Capture::finish);
     let status = match watcher.has_gate_stopped {
         true => Err(anyhow!("the gate stopped before the command ended")),
-        false => session.close(channel).await,
+        false => session.close(channel, code).await,
     };
     let is_remote = args.gate.is_some();
     // The URL may hold a password, so it is not printed.
@@ -104,7 +106,7 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
         None => &global.flags(),
     };
     let accounted = status.and_then(|status| {
-        if ended.is_ok() {
+        if has_started {
             // Its clients have hung up because of that, and not for a timeout.
             if !was_interrupted {
                 watcher.print_hints(&status.hints);
@@ -120,7 +122,6 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
         let failure = args.fail_on.iter().find(|it| it.has_happened(&status));
         status.journal_problem.map_or(Ok(failure), |it| Err(session.journal_error(&it)))
     });
-    let code = child::exit_code(&args.command[0], ended);
     if let Err(error) = &accounted {
         warn(format!("{error:#}"));
     }

@@ -107,12 +107,16 @@ impl Session {
         }
     }
 
-    pub async fn close(&self, channel: Option<Channel>) -> Result<RunStatus> {
+    pub async fn close(&self, channel: Option<Channel>, exit_code: u8) -> Result<RunStatus> {
         let mut status = None;
         if let Some(mut channel) = channel {
-            status = Some(channel.call(&Request::ClosePort).await.context("no summary")?);
+            status =
+                Some(channel.call(&Request::ClosePort { exit_code }).await.context("no summary")?);
         } else if let Gate::Remote(remote, options) = &self.gate {
-            let ask = Ask { question: Question::EndRun { token: options.token }, own_run: None };
+            let ask = Ask {
+                question: Question::EndRun { token: options.token, exit_code },
+                own_run: None,
+            };
             let keep = |line: Line| {
                 if let Line::Reply(Reply::Ended(last)) = line {
                     status = Some(*last);

@@ -73,6 +73,9 @@ pub fn lines(status: &RunStatus, run: &Circumstances) -> Vec<String> {
     lines.extend(status.lost.map(|LostPages { count, masked }| {
         let lost = format!("run {id} lost {}", counted(count, "page"));
         match masked {
+            _ if count == 0 && status.has_lost_handshakes() => {
+                format!("run {id} lost only what those handshakes were for")
+            }
             _ if count == 0 => format!("run {id} lost no page"),
             0 => format!("{lost}. To list the URLs: {}", log(" --lost --urls")),
             _ => format!(

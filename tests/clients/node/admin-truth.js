@@ -40,10 +40,11 @@ assert.equal(await download("Download the URLs to retry"), `${url("/broken")}\n`
 
 const partner = { "User-Agent": "PartnerBot/1.0" };
 await crawl(url("/a"), "partner", partner);
-await page.goto(`${admin}/crawlers`);
-await see("PartnerBot");
 assert.equal(await checkThenCrawl("partner", url("/cart/1"), partner), 200);
 assert.equal(await checkThenCrawl("prices", url("/cart/1")), "robots_disallow");
+const both = { "User-Agent": "Scrapy/2.11 AcmeBot/1.0" };
+await crawl(url("/a"), "partner", both);
+assert.equal(await checkThenCrawl("partner", url("/b"), both), "robots_disallow");
 assert.equal(await checkThenCrawl("trial", url("/cart/1")), 200);
 assert.equal(await checkThenCrawl("narrow", url("/a")), "out_of_scope");
 assert.equal(await checkThenCrawl("trainer", url("/a")), "usage_reserved");
