@@ -33,6 +33,8 @@ pub mod review;
 #[doc(hidden)]
 pub mod signals;
 #[doc(hidden)]
+pub mod signing;
+#[doc(hidden)]
 pub mod store;
 mod survey;
 #[doc(hidden)]

@@ -19,6 +19,8 @@ pub enum Extra {
     Upstream,
     ManySites,
     NoCache,
+    Signing,
+    Purposes,
     /// It may use the core of the load too, and so has two workers.
     TwoCores,
     /// Three of its pages are asked for in every round.
@@ -95,6 +97,8 @@ pub const ROWS: &[Row] = &[
         ..HTTP
     },
     Row { name: "cache-off", proxies: &[Crawlgate, Plain], extra: Extra::NoCache, ..HTTP },
+    Row { name: "signing", proxies: &[Crawlgate, Plain], extra: Extra::Signing, ..HTTPS },
+    Row { name: "purposes", proxies: &[Crawlgate, Plain], extra: Extra::Purposes, ..HTTP },
     Row { name: "two-cores", proxies: &[Crawlgate, Plain], extra: Extra::TwoCores, ..HTTP },
     Row {
         name: "admin-open",

@@ -182,6 +182,12 @@ impl Bench {
         let cores = if extra == Extra::TwoCores { "0,1" } else { "0" };
         let extra = match extra {
             Extra::Nothing | Extra::TwoCores => String::new(),
+            Extra::Signing => {
+                home.run(&["key", "new", "bot.pem"]).success();
+                "identity = { signing_key = 'bot.pem', signature_agent = 'https://acme.test' }"
+                    .into()
+            }
+            Extra::Purposes => "identity.purposes = ['search']".into(),
             Extra::NoCache => "cache.enabled = false".into(),
             Extra::AdminOpen => format!("admin.listen = '127.0.0.1:{}'", self.admin_port),
             Extra::Password => "crawler = [{ name = 'bench', password = 'secret' }]".into(),

@@ -6,6 +6,7 @@ use hyper::{HeaderMap, StatusCode};
 
 use crate::config;
 use crate::http::headers::{self, basic_credentials};
+use crate::signing::DIRECTORY_PATH;
 use crate::target::Host;
 
 /// These need no token: health probes cannot always send one, and they reveal nothing.
@@ -15,6 +16,10 @@ pub fn check(
     settings: &config::Admin,
     request: &Request,
 ) -> Result<(), (StatusCode, &'static str)> {
+    // It is public, and a reverse proxy asks for it under its own name.
+    if request.uri().path() == DIRECTORY_PATH {
+        return Ok(());
+    }
     let headers = request.headers();
     // Against DNS rebinding: another site's name that resolves here would be same-origin with the page.
     let authority = headers::text(headers, HOST).unwrap_or_default();

@@ -1,6 +1,7 @@
 //! Each view is served twice: as a page, and under `/api` as JSON.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use askama::Template;
 use axum::Router;
@@ -10,12 +11,16 @@ use axum::http::{StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
+use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::views::{self, Download, Problem};
 use super::{Admin, guard, metrics};
+use crate::http::headers;
 use crate::review::STYLE;
+use crate::signing::{DIRECTORY_PATH, Directory};
+use crate::target::{Origin, Scheme};
 use crate::tls::ClientFiles;
 
 const POLICY: &str =
@@ -128,6 +133,7 @@ pub fn router(admin: Arc<Admin>) -> Router {
             "/hosts/{host}/{action}",
             get(view!(views::confirm, Path(path) => path: Path<(String, String)>)),
         )
+        .route(DIRECTORY_PATH, get(key_directory))
         .route("/ca.pem", get(ca))
         .route("/metrics", get(metrics))
         .route("/healthz", get("ok\n"))
@@ -151,11 +157,32 @@ async fn guarded(State(admin): Shared, request: Request, next: Next) -> Response
         |name, value| response.headers_mut().insert(name, HeaderValue::from_static(value));
     set(header::CONTENT_SECURITY_POLICY, POLICY);
     set(header::X_CONTENT_TYPE_OPTIONS, "nosniff");
-    set(header::CACHE_CONTROL, "no-store");
     if needs_token {
         set(header::WWW_AUTHENTICATE, "Basic realm=\"crawlgate admin\"");
     }
     response
+        .headers_mut()
+        .entry(header::CACHE_CONTROL)
+        .or_insert(HeaderValue::from_static("no-store"));
+    response
+}
+
+/// It is always signed for a `signature_agent`, so that no other name can pass the keys off as its own.
+async fn key_directory(State(admin): Shared, fields: HeaderMap) -> Response {
+    const VALID_FOR: Duration = Duration::from_hours(24);
+    let settings = &admin.gate.policy().settings;
+    let asked = ["x-forwarded-host", "host"]
+        .map(|it| Origin::parse(Scheme::Https, headers::text(&fields, it)?).ok());
+    let named = asked
+        .iter()
+        .flatten()
+        .find_map(|origin| settings.signers().find(|it| it.agent == origin.as_str()));
+    let Some(signer) = named.or(settings.signers().next()) else {
+        return (StatusCode::NOT_FOUND, "The gate has no signing key.\n").into_response();
+    };
+    let Directory { headers, body } =
+        Directory::new(&signer.agent, settings.signers(), Timestamp::now(), VALID_FOR);
+    (headers, body).into_response()
 }
 
 async fn ca(State(admin): Shared) -> impl IntoResponse {

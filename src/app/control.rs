@@ -19,8 +19,8 @@ use super::protocol::{Attached, CacheStatus, Request, Status, VERSION};
 use super::running::DRAIN_TIMEOUT;
 use super::{App, Channel, Role};
 use crate::cache::{Purge, Usage};
-use crate::config::{ProxyUrl, Source};
-use crate::gate::{BriefVerdict, Gate, SiteSummary};
+use crate::config::{ProxyUrl, Purposes, Source};
+use crate::gate::{BriefVerdict, Finding, Gate, Recheck, SiteSummary};
 use crate::journal::Record;
 use crate::policy::{Caller, CheckResult, Policy, RunOptions};
 use crate::proxy::{Listener, RunStatus};
@@ -42,6 +42,7 @@ struct Session {
     /// Built once, so that every check shares one route and its pooled connections.
     check_options: Option<RunOptions>,
     files_noted: Mutex<HashSet<String>>,
+    recheck: Recheck,
 }
 
 pub async fn serve(app: Arc<App>, stream: UnixStream) {
@@ -54,6 +55,7 @@ pub async fn serve(app: Arc<App>, stream: UnixStream) {
         unrecorded_before: app.gate.journal.health.unrecorded.load(Relaxed),
         check_options: None,
         files_noted: Mutex::default(),
+        recheck: Recheck::default(),
     };
     while let Some(Ok(request)) = app.stop.run_until_cancelled(channel.receive()).await {
         // Biased, so that the answer to a request that stops the gate is still sent.
@@ -91,6 +93,7 @@ impl Session {
             Request::CheckBrief { options, urls } => {
                 channel.reply(self.check_brief(options, urls)).await
             }
+            Request::Recheck { options, urls } => channel.reply(self.recheck(options, urls)).await,
             Request::SiteSummary { options, origin, is_audit } => {
                 channel.reply(self.summary(options, &origin, is_audit)).await
             }
@@ -198,6 +201,28 @@ impl Session {
             self.app.gate.note(Record { crawler: (*caller.crawler).into(), ..record });
         }
         summary.map_err(|refusal| anyhow!("{}. {}", refusal.cause, refusal.advice))
+    }
+
+    async fn recheck(
+        &mut self,
+        options: RunOptions,
+        urls: Vec<String>,
+    ) -> Result<Vec<Option<Finding>>> {
+        let (policy, purposes) =
+            (self.app.gate.policy(), Purposes::declared(options.purposes.iter().copied()));
+        // The first batch's proxies are kept, so that all share one route.
+        let proxies = match &self.check_options {
+            Some(first) => first.proxies.clone(),
+            None => self
+                .check_options
+                .insert(run_options(&self.app, &policy, options.clone())?)
+                .proxies
+                .clone(),
+        };
+        let caller = policy
+            .caller_for(&RunOptions { proxies, ..options })
+            .map_err(|it| anyhow!(it.cause))?;
+        Ok(self.recheck.judge(self.app.workers.first(), &caller.for_recheck(purposes), &urls).await)
     }
 
     async fn check_brief(

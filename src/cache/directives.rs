@@ -7,6 +7,7 @@ use hyper::header::{self, HeaderMap, HeaderName};
 use super::freshness::{Freshness, delta_seconds, directives};
 use crate::config::FieldName;
 use crate::http::headers;
+use crate::signing::{has_bot_signature, is_signature_field};
 
 const CREDENTIAL_WORDS: &[&str] = &[
     "cookie",
@@ -72,6 +73,7 @@ impl RequestDirectives {
                 header::CONNECTION => {
                     directives.is_for_site_alone |= !headers::nominated(fields).is_empty()
                 }
+                _ if is_signature_field(name) && has_bot_signature(fields) => {}
                 _ if ignored.iter().any(|it| it.0 == name) => {}
                 _ => directives.has_credentials |= is_credential(name),
             }

@@ -62,6 +62,9 @@ pub struct Provenance {
     pub requested: SystemTime,
     pub received: SystemTime,
     pub address: Option<IpAddr>,
+    /// It may be meant for one session, so the site is asked before each use.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_personal: bool,
 }
 
 #[derive(Debug)]
@@ -95,12 +98,15 @@ impl Head {
         let date = httpdate::fmt_http_date(provenance.received).try_into().ok()?;
         fields.entry(header::DATE).or_insert(date);
         let status = StatusCode::from_u16(provenance.status).ok()?;
+        let mut freshness =
+            Freshness::new(status, &fields, provenance.requested, provenance.received);
+        freshness.always_revalidate |= provenance.is_personal;
         Some(Self {
             url,
             status,
             phrase: provenance.phrase.clone().and_then(|phrase| phrase.try_into().ok()),
             vary: key::vary(&fields),
-            freshness: Freshness::new(status, &fields, provenance.requested, provenance.received),
+            freshness,
             provenance,
             fields,
         })

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use hyper::StatusCode;
-use hyper::header::{self, HeaderMap};
+use hyper::header::{self, HeaderMap, HeaderName};
 
 use crate::http::headers;
 
@@ -46,25 +46,38 @@ fn heuristic_freshness(status: StatusCode, fields: &HeaderMap) -> bool {
     CACHEABLE_BY_DEFAULT.contains(&status.as_u16()) || has(fields, &["public"])
 }
 
+pub const SET_COOKIES: [HeaderName; 2] =
+    [header::SET_COOKIE, HeaderName::from_static("set-cookie2")];
+
 pub fn sets_cookies(fields: &HeaderMap) -> bool {
-    fields.contains_key(header::SET_COOKIE) || fields.contains_key("set-cookie2")
+    SET_COOKIES.iter().any(|name| fields.contains_key(name))
 }
 
 pub fn has_validator(fields: &HeaderMap) -> bool {
     fields.contains_key(header::ETAG) || fields.contains_key(header::LAST_MODIFIED)
 }
 
-/// Whether the answer to a GET may be kept for everyone, and could ever be used again.
-pub fn may_share(status: StatusCode, fields: &HeaderMap) -> bool {
-    // A directive that names fields is taken for the whole response, which is always allowed.
-    !has(fields, &["no-store", "private"])
-        && !sets_cookies(fields)
+fn may_keep(status: StatusCode, fields: &HeaderMap) -> bool {
+    !has(fields, &["no-store"])
         && !NEVER_STORED.contains(&status.as_u16())
         && (200..500).contains(&status.as_u16())
         && !headers::list_has(fields, header::VARY, "*")
         && (status.canonical_reason().is_some() || !has(fields, &["must-understand"]))
+}
+
+/// Whether the answer to a GET may be kept for everyone, and could ever be used again.
+pub fn may_share(status: StatusCode, fields: &HeaderMap) -> bool {
+    // A directive that names fields is taken for the whole response, which is always allowed.
+    may_keep(status, fields)
+        && !has(fields, &["private"])
+        && !sets_cookies(fields)
         && (has_explicit_lifetime(fields)
             || heuristic_freshness(status, fields) && has_validator(fields))
+}
+
+/// Whether one crawler may keep it, to ask the site each time whether it has changed.
+pub fn may_keep_privately(status: StatusCode, fields: &HeaderMap) -> bool {
+    status == StatusCode::OK && has_validator(fields) && may_keep(status, fields)
 }
 
 /// Whether a crawler that replays keeps it: pages, and the redirects that lead to them.

@@ -8,6 +8,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::config::FieldName;
 use crate::http::headers;
+use crate::signing::{has_bot_signature, is_signature_field};
 
 /// Raise this when the meaning of a key changes, so that older entries never match.
 const VERSION: u64 = 2;
@@ -26,6 +27,7 @@ fn cannot_change_a_page(name: &HeaderName, request: &HeaderMap) -> bool {
         "baggage" => headers::list(request, name).all(|it| it.starts_with("sentry-")),
         "traceparent" | "tracestate" | "b3" | "sentry-trace" | "uber-trace-id" | "newrelic" => true,
         "x-amzn-trace-id" | "x-cloud-trace-context" => true,
+        "signature" | "signature-input" | "signature-agent" => has_bot_signature(request),
         // Request ids.
         "request-id" | "x-request-id" | "x-correlation-id" => true,
         other => other.starts_with("x-b3-") || other.starts_with("x-datadog-"),
@@ -33,19 +35,23 @@ fn cannot_change_a_page(name: &HeaderName, request: &HeaderMap) -> bool {
 }
 
 /// A digest of a request's headers, in any order. It holds none of their text.
-pub fn of_request(request: &HeaderMap, ignored: &[FieldName]) -> u64 {
-    let is_ignored =
-        |name| cannot_change_a_page(name, request) || ignored.iter().any(|it| it.0 == name);
+pub fn of_request(request: &HeaderMap, ignored: &[FieldName], with_cookies: bool) -> u64 {
+    let is_ignored = |name| {
+        !with_cookies && name == header::COOKIE
+            || cannot_change_a_page(name, request)
+            || ignored.iter().any(|it| it.0 == name)
+    };
     // A page that was stored while a header was ignored may be wrong once it no longer is.
     let rules = ignored.iter().map(|it| xxh3_64_with_seed(it.0.as_ref(), VERSION));
     let fields = request.keys().filter(|&name| !is_ignored(name)).map(|name| digest(name, request));
     rules.chain(fields).fold(VERSION, u64::wrapping_add)
 }
 
-/// The headers that a response's `Vary` names, and that are not in the scope already.
+/// The headers that a response's `Vary` names, but for the User-Agent, which is in the scope, and signatures.
 pub fn vary(response: &HeaderMap) -> Vec<HeaderName> {
     let named = headers::list(response, header::VARY).filter_map(|name| name.parse().ok());
-    let mut names: Vec<HeaderName> = named.filter(|name| name != header::USER_AGENT).collect();
+    let mut names: Vec<HeaderName> =
+        named.filter(|name| name != header::USER_AGENT && !is_signature_field(name)).collect();
     names.sort_by(|a, b| a.as_str().cmp(b.as_str()));
     names.dedup();
     names
@@ -55,6 +61,15 @@ pub fn vary(response: &HeaderMap) -> Vec<HeaderName> {
 pub fn with_vary(key: u64, vary: &[HeaderName], request: &HeaderMap) -> u64 {
     let present = vary.iter().filter(|&name| request.contains_key(name));
     present.fold(key, |key, name| xxh3_64_with_seed(&digest(name, request).to_le_bytes(), key))
+}
+
+/// What a response in a private cache varies by. An ETag tells one session's page from another's,
+/// so with one, the cookies need not match. A date does not.
+pub fn private_vary(response: &HeaderMap) -> Vec<HeaderName> {
+    let mut names = vary(response);
+    names.retain(|name| name != header::COOKIE);
+    names.extend((!response.contains_key(header::ETAG)).then_some(header::COOKIE));
+    names
 }
 
 fn digest(name: &HeaderName, request: &HeaderMap) -> u64 {

@@ -117,7 +117,7 @@ fn which_requests_get_the_same_variant() {
         ("", "cookie: a", "cookie: b", false),
     ] {
         let keys = [one, other].map(fields).map(|request| {
-            let key = key::of_request(&request, &["Ignored".parse().unwrap()]);
+            let key = key::of_request(&request, &["Ignored".parse().unwrap()], true);
             key::with_vary(key, &key::vary(&fields(response)), &request)
         });
         assert_eq!(keys[0] == keys[1], expected, "{response} {one}");
@@ -179,12 +179,13 @@ fn put_page(cache: &Cache, url: &str) -> Target {
     let target = Target::parse(url).unwrap();
     let provenance = Provenance {
         scope: 0,
-        variant: key::of_request(&HeaderMap::new(), &[]),
+        variant: key::of_request(&HeaderMap::new(), &[], true),
         status: 200,
         phrase: None,
         requested: SystemTime::now(),
         received: SystemTime::now(),
         address: None,
+        is_personal: false,
     };
     let head = Head::new(Url::of(&target), provenance, &fields("cache-control: max-age=9999"));
     cache.put(Entry::new(head.unwrap(), Content::Memory("page".into())), cache.epoch());
@@ -230,6 +231,7 @@ async fn a_hit_in_memory_puts_off_eviction_from_disk_with_one_write() {
         replay: None,
         ignored_headers: &[],
         heuristic_freshness: false,
+        is_private: false,
         reads_pages: false,
     };
     let (request, ()) = hyper::Request::new(()).into_parts();

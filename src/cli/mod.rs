@@ -9,10 +9,13 @@ mod config;
 mod deny;
 mod env;
 mod identity_args;
+mod key;
 mod local;
 mod log;
+mod manifest;
 mod output;
 mod own_runs;
+mod recheck;
 mod remote;
 mod report;
 mod resume;
@@ -67,6 +70,10 @@ enum Command {
     Log(log::Args),
     /// Sum the journal up, or with --host, gather the evidence for one domain
     Report(report::Args),
+    /// List the pages that were taken, with their digests and the rules in force, to keep with a dataset
+    Manifest(manifest::Args),
+    /// Judge a manifest by today's rules, and list the pages that must now be dropped
+    Recheck(recheck::Args),
     /// End a host's pause, and fetch its robots.txt afresh. A 404 then ends its rules at once
     Resume(resume::Args),
     /// Stop all traffic to a domain at once, end that, or list the domains that are stopped
@@ -75,6 +82,9 @@ enum Command {
     Cache(cache::Args),
     /// Show or export the CA that clients must trust for https
     Ca(ca::Args),
+    /// Make a key that signs requests, or print the directory that publishes it
+    #[command(subcommand)]
+    Key(key::Command),
     /// Check the settings, and print those in force
     Config(config::Args),
     /// Say whether a gate runs. The exit code is 1 if none does
@@ -166,6 +176,9 @@ impl Command {
             Self::Sitemap(args) => {
                 return unless_gate_hangs(global, sitemap::execute(args, global)).await;
             }
+            Self::Recheck(args) => {
+                return unless_gate_hangs(global, recheck::execute(args, global)).await;
+            }
             Self::Status => return status::execute(global).await,
             Self::Serve(args) => serve::execute(args, global).await,
             Self::CaptureStandby { rules } => {
@@ -175,6 +188,8 @@ impl Command {
             Self::Env(args) => env::execute(args, global).await,
             Self::Log(args) => log::execute(args, global).await,
             Self::Report(args) => report::execute(args, global).await,
+            Self::Manifest(args) => manifest::execute(args, global).await,
+            Self::Key(command) => key::execute(command, global),
             Self::Resume(args) => resume::execute(args, global).await,
             Self::Deny(args) => deny::execute(args, global).await,
             Self::Cache(args) => cache::execute(args, global).await,

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::{GlobalArgs, local, output};
 use crate::app::connect;
 use crate::app::protocol::{Request, Status};
-use crate::journal::spilled;
+use crate::journal::{spilled, standing_notice};
 use crate::store::StateDir;
 
 /// A gate that hangs must not keep its journal from being read.
@@ -26,6 +26,7 @@ pub async fn execute(global: &GlobalArgs) -> Result<ExitCode> {
             format!("The gate in {path} is process {process}, and {role}.")
         }
     })?;
+    standing_notice(&state.journal()).into_iter().for_each(output::eprint);
     // The exit code stays 0: a restart by a health check would not bring the records back.
     warn_of_missing_records(&state, status.as_ref());
     Ok(u8::from(status.is_none()).into())

@@ -22,6 +22,7 @@ macro_rules! settable {
 #[rustfmt::skip]
 const SETTABLE: &[(&str, Setter)] = settable![
     listen, state_dir, mode, require_review, identity.user_agent, identity.purposes, clients.allow,
+    identity.signing_key, identity.signature_agent,
     robots.ttl, robots.timeout, robots.retry, robots.hold, robots.when_unreachable,
     pacing.default_delay, pacing.max_in_flight, pacing.max_wait, pacing.backoff,
     pacing.domain_delay, pacing.latency_factor,

@@ -8,7 +8,7 @@ use etcetera::BaseStrategy;
 use serde::{Deserialize, Serialize};
 
 use super::validate::{self, Location, Problem};
-use super::{Cluster, Crawler, Listen, Purposes, Run, Settings, environment};
+use super::{Cluster, Crawler, Listen, Purposes, Run, Settings, environment, signing};
 use crate::util::text::{nearest, printable, shell_word};
 
 /// Where a setting is wrong, and the likely fix. It never quotes the line, which may hold a secret.
@@ -84,6 +84,7 @@ impl Source {
         let mut settings = self.layered(text)?;
         let locate = |problem| self.locate(text, problem);
         read_secrets(&mut settings).map_err(locate)?;
+        signing::read_keys(&mut settings).map_err(locate)?;
         validate::check_and_index(&mut settings).map_err(locate)?;
         Ok(settings)
     }
@@ -164,7 +165,9 @@ impl Display for Source {
             None => f.write_str("the default settings")?,
         }
         self.policy_variables().try_for_each(|(name, value)| {
-            let is_secret = name.ends_with("_URL") || name.ends_with("_PASSWORD");
+            let is_secret = name.ends_with("_URL")
+                || name.ends_with("_PASSWORD")
+                || value.contains("PRIVATE KEY");
             write!(f, " with {name}={}", if is_secret { "***" } else { value })
         })
     }
@@ -176,7 +179,7 @@ fn platform() -> Result<impl BaseStrategy, ConfigError> {
     })
 }
 
-fn read_text(path: &Path) -> Result<String, String> {
+pub(super) fn read_text(path: &Path) -> Result<String, String> {
     let bytes = std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
@@ -193,14 +196,20 @@ fn anchor_paths(settings: &mut Settings, folder: &Path) -> Vec<PathBuf> {
     if !settings.state_dir.as_os_str().is_empty() {
         settings.state_dir = absolute(&settings.state_dir, folder);
     }
-    let Settings { tls, cluster, admin, .. } = settings;
+    let Settings { tls, cluster, admin, identity, .. } = settings;
+    let of_crawlers = settings.crawlers.iter_mut().map(|it| it.get_mut()).flat_map(
+        |Crawler { password_file, signing_key, .. }| {
+            signing_key.iter_mut().flat_map(|it| it.paths()).chain(password_file)
+        },
+    );
     let files = (tls.extra_roots.iter_mut().chain(&mut tls.ca_cert).chain(&mut tls.ca_key))
         .chain(&mut admin.token_file)
         .chain(&mut cluster.url_file)
         .chain(&mut cluster.sentinel_password_file)
         .chain(&mut cluster.trust)
         .chain(settings.sites.iter_mut().flat_map(|site| &mut site.get_mut().trust))
-        .chain(settings.crawlers.iter_mut().flat_map(|it| &mut it.get_mut().password_file))
+        .chain(identity.signing_key.iter_mut().flat_map(|it| it.paths()))
+        .chain(of_crawlers)
         .chain(settings.upstreams.iter_mut().flat_map(|it| &mut it.get_mut().urls_file));
     let anchor = |path: &mut PathBuf| {
         *path = absolute(path, folder);

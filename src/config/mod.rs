@@ -8,6 +8,7 @@ mod load;
 mod proxy_url;
 mod purposes;
 mod schema;
+mod signing;
 mod sites;
 mod validate;
 mod values;

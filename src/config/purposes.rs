@@ -23,7 +23,9 @@ impl Purpose {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize,
+)]
 #[serde(from = "Vec<Purpose>", into = "Vec<Purpose>")]
 pub struct Purposes(u8);
 

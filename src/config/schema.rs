@@ -3,16 +3,19 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use super::host_index::HostIndex;
+use super::signing::{KeyFiles, SignatureAgent};
 use super::sites::Site;
 use super::values::{Address, AgentName, ConfigDuration, FieldName, Range, Secret, Size};
 use super::values::{HostName, HostPattern, Listen, UserAgent};
 use super::{ClusterUrl, ProxyUrl, Purpose};
+use crate::signing::Signer;
 
 /// Declares a table of settings, each with its default.
 macro_rules! table {
@@ -73,6 +76,10 @@ table!(Settings {
 table!(Identity {
     user_agent: Option<UserAgent> = None,
     purposes: Vec<Purpose> = Vec::new(),
+    signing_key: Option<KeyFiles> = None,
+    signature_agent: Option<SignatureAgent> = None,
+    #[serde(skip)]
+    signer: Option<Arc<Signer>> = None,
 });
 
 table!(Run {
@@ -93,7 +100,7 @@ table!(Robots {
 });
 
 table!(Signals {
-    training_crawlers: Vec<AgentName> = names("GPTBot ClaudeBot Google-Extended Applebot-Extended CCBot Bytespider meta-externalagent"),
+    training_crawlers: Vec<AgentName> = names("GPTBot ClaudeBot Google-Extended Applebot-Extended CCBot Bytespider meta-externalagent anthropic-ai Amazonbot AI2Bot cohere-training-data-crawler"),
     input_crawlers: Vec<AgentName> = names("OAI-SearchBot PerplexityBot Claude-SearchBot ChatGPT-User Claude-User Perplexity-User"),
 });
 
@@ -211,6 +218,14 @@ pub enum Subresources {
     Burst,
 }
 
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CacheMode {
+    #[default]
+    Shared,
+    Private,
+}
+
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "a [[crawler]] entry")]
 pub struct Crawler {
@@ -225,7 +240,13 @@ pub struct Crawler {
     pub user_agent: Option<UserAgent>,
     pub agent: Option<AgentName>,
     pub purposes: Option<Vec<Purpose>>,
+    pub signing_key: Option<KeyFiles>,
+    pub signature_agent: Option<SignatureAgent>,
+    #[serde(skip)]
+    pub signer: Option<Arc<Signer>>,
     pub mode: Option<Mode>,
+    #[serde(default)]
+    pub cache: CacheMode,
     pub max_wait: Option<ConfigDuration>,
     pub cache_min_ttl: Option<ConfigDuration>,
     pub upstream: Option<String>,

@@ -27,6 +27,7 @@ pub struct Site {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub pass_through: bool,
     pub upstream: Option<String>,
+    pub signature: Option<crate::signing::Form>,
     pub trust: Option<PathBuf>,
     pub review: Option<Review>,
     pub permission: Option<Permission>,

@@ -160,6 +160,7 @@ fn check_site(site: &Site) -> Result<(), String> {
         ("daily_limit", site.daily_limit.is_some()),
         ("bandwidth", site.bandwidth.is_some()),
         ("permission", site.permission.is_some()),
+        ("signature", site.signature.is_some()),
     ];
     match rules.iter().find(|(_, set)| *set && site.pass_through) {
         Some((key, _)) => Err(format!("`{key}` has no effect with `pass_through`: keep one")),

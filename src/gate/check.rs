@@ -81,7 +81,14 @@ impl Worker {
         };
         let held =
             verdict.pace.filter(|_| verdict.objection.is_none() || report_mode).and_then(hold);
-        CheckResult { held, report_mode, ..CheckResult::by_verdict(url, verdict, agent, is_new) }
+        let page_not_seen =
+            verdict.objection.is_none() && verdict.pace.is_some() && !caller.purposes.is_empty();
+        CheckResult {
+            held,
+            report_mode,
+            page_not_seen,
+            ..CheckResult::by_verdict(url, verdict, agent, is_new)
+        }
     }
 
     /// Checks several at once, so that one slow site does not hold up the rest.

@@ -4,6 +4,7 @@ use std::borrow::{Borrow, Cow};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aws_lc_rs::digest;
 use hyper::{HeaderMap, Method, StatusCode, Version};
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
@@ -20,7 +21,7 @@ use crate::policy::{Caller, PolicyRequest, Verdict};
 use crate::target::Target;
 use crate::upstream::Peer;
 use crate::util::secret_hash::SecretHash;
-use crate::util::text::printable;
+use crate::util::text::{hex, printable};
 
 const MAX_SIGNALS: usize = 20;
 
@@ -114,6 +115,10 @@ pub struct RequestContext<C: Client> {
     pub(super) blocked: Option<String>,
     pub(super) unread_page: Option<Box<UnreadPage>>,
     pub bytes: u64,
+    /// Of the body so far, if the caller has purposes.
+    pub digest: Option<Box<digest::Context>>,
+    pub(super) is_signed: bool,
+    pub(super) validator_hash: Option<u32>,
     pub cache: Option<Outcome>,
     /// How it ended. `None` means that the client left.
     pub outcome: Option<Result<(), Refusal>>,
@@ -158,6 +163,9 @@ impl<C: Client> RequestContext<C> {
             blocked: None,
             unread_page: None,
             bytes: 0,
+            digest: None,
+            is_signed: false,
+            validator_hash: None,
             cache: None,
             outcome: None,
             is_recorded: false,
@@ -295,6 +303,8 @@ impl<C: Client> RequestContext<C> {
         let exceptions = verdict.exceptions.iter().map(|it| Cow::from(it.name()));
         let file = verdict.copy.as_ref().filter(|it| it.has_file());
         let signals = verdict.signals.iter().take(MAX_SIGNALS);
+        let whole_body = self.digest.as_deref().filter(|_| matches!(self.outcome, Some(Ok(()))));
+        let signer = caller.and_then(|it| it.signer.as_deref()).filter(|_| self.is_signed);
         let mut record = Record {
             run: self.client.run().unwrap_or_default().into(),
             crawler: caller.map_or("", |it| &it.crawler).into(),
@@ -322,6 +332,13 @@ impl<C: Client> RequestContext<C> {
             crawl_delay_ms: verdict.site_delay.filter(|_| was_queued).map(millis),
             duration_ms: Some(millis(now() - self.began)),
             bytes: (was_sent || self.bytes > 0 || self.cache.is_some()).then_some(self.bytes),
+            sha256: whole_body
+                .map(|it| hex(it.clone().finish().as_ref()).into())
+                .unwrap_or_default(),
+            purposes: caller.map(|it| it.purposes).unwrap_or_default(),
+            metadata_only: caller.is_some_and(|it| it.metadata_only && !it.is_gate),
+            signed: signer.map_or("", |it| it.key_id()).into(),
+            validator_hash: self.validator_hash,
             cache: self.cache.map_or("", Outcome::name).into(),
             signals: signals.map(|it| Cow::from(&it.text)).collect(),
             exception: exceptions.reduce(|all, next| all + "," + next).unwrap_or_default(),

@@ -5,6 +5,7 @@ use std::borrow::Borrow;
 use hyper::Response;
 use hyper::body::Body as _;
 use hyper::http::request::Parts;
+use jiff::Timestamp;
 
 use super::driver::{Admitted, Driver};
 use super::{Client, RequestContext, headers};
@@ -61,6 +62,14 @@ impl<C: Client> RequestContext<C> {
             let mut request =
                 headers::upstream_request(head, target, caller, std::mem::take(&mut upload));
             cache.on_request(request.headers_mut(), connection.peer.address);
+            self.is_signed = caller.signing(target).is_some_and(|(signer, form)| {
+                signer.sign(
+                    request.headers_mut(),
+                    target.origin.authority(),
+                    form,
+                    Timestamp::now(),
+                )
+            });
             self.peer = connection.peer.clone();
 
             let is_timed = self.permit.as_ref().is_some_and(Permit::keeps_a_gap);
@@ -77,7 +86,10 @@ impl<C: Client> RequestContext<C> {
             let response = headers::downstream_response(response, head, caller)?;
             cache.invalidate(response.status(), response.headers()).await;
             match cache.on_response(response) {
-                ResponseAction::Pass(response) => return Ok(response.map(Body::Site)),
+                ResponseAction::Pass(response) => {
+                    self.validator_hash = cache.private_validator(&response);
+                    return Ok(response.map(Body::Site));
+                }
                 ResponseAction::Fill(response) => return Ok(response.map(Body::Filling)),
                 ResponseAction::Revalidated(response) => {
                     self.cache = Some(Outcome::Revalidated);

@@ -11,6 +11,7 @@ use crate::http::refusal::{Reason, Refusal};
 use crate::policy::{Caller, Lookup, PolicyRequest, explain, is_anonymous};
 use crate::robots::{Citation, Note, RobotsTxt};
 use crate::signals::{Signal, TdmRep, all_in_robots_txt};
+use crate::signing::Form;
 use crate::target::Target;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -57,6 +58,16 @@ pub struct Identity {
     pub agent: Option<String>,
     pub names_us: bool,
     pub gives_contact: bool,
+    /// `None` if requests to this site are not signed.
+    pub signature: Option<Signature>,
+    pub has_signing_key: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Signature {
+    pub agent: String,
+    pub key_id: String,
+    pub form: Form,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -107,6 +118,12 @@ impl SiteSummary {
                 gives_contact: user_agent.contains("://") || user_agent.contains('@'),
                 agent: agent.map(Into::into),
                 user_agent,
+                signature: caller.signing(root).map(|(signer, form)| Signature {
+                    agent: signer.agent.clone(),
+                    key_id: signer.key_id().into(),
+                    form,
+                }),
+                has_signing_key: caller.signer.is_some(),
             },
             pace: PaceSummary {
                 delay: verdict.pace.map_or(0.0, |pace| pace.longest().as_secs_f64()),

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use jiff::fmt::temporal::DateTimePrinter;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::config::Purposes;
 use crate::http::refusal::Reason;
 
 /// The `client` of the gate's own fetches, which no address can be mistaken for.
@@ -89,6 +90,20 @@ pub struct Record<'a> {
     pub duration_ms: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bytes: Option<u64>,
+    /// Of the whole body as it was delivered, if the crawler has purposes.
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub sha256: Cow<'a, str>,
+    #[serde(default, skip_serializing_if = "has_none")]
+    pub purposes: Purposes,
+    /// A command such as `audit` fetched it, only to see what the site says.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub metadata_only: bool,
+    /// The id of the key.
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub signed: Cow<'a, str>,
+    /// Stands for the ETag of a page that only a private cache could have kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub validator_hash: Option<u32>,
     #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
     pub cache: Cow<'a, str>,
     #[serde(borrow, default, skip_serializing_if = "Vec::is_empty")]
@@ -103,6 +118,10 @@ pub struct Record<'a> {
     /// In a fleet.
     #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
     pub gate: Cow<'a, str>,
+}
+
+fn has_none(purposes: &Purposes) -> bool {
+    purposes.is_empty()
 }
 
 impl<'a> Record<'a> {

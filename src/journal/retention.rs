@@ -10,6 +10,8 @@ use jiff::Timestamp;
 use super::files::{Segment, Stream};
 use crate::config;
 
+const MAX_AGE: &str = "journal.max_age";
+const MAX_NOTICE: Duration = Duration::from_hours(7 * 24);
 const MAX_FILE_SIZE: u64 = 64 << 20;
 /// zstd's quickest ordinary level, since this shares the CPU with requests.
 const COMPRESSION_LEVEL: i32 = 1;
@@ -55,7 +57,7 @@ impl Retention {
             !it.is_busy && last.checked_add(self.max_age).is_ok_and(|end| end < now)
         };
         let (old, young): (Vec<_>, Vec<_>) = files.iter().partition(is_old);
-        let mut expired: Vec<_> = old.into_iter().map(|it| (it, "journal.max_age")).collect();
+        let mut expired: Vec<_> = old.into_iter().map(|it| (it, MAX_AGE)).collect();
         let mut size = 0;
         // Refusals claim their room first, so no amount of allowed traffic can take it.
         for is_refused in [true, false] {
@@ -104,9 +106,23 @@ impl Retention {
             });
         }
         files.sort_by(|a, b| a.segment.cmp(&b.segment));
-        for (file, limit) in self.past_limits(&files, Timestamp::now()) {
-            _ = fs::remove_file(file.segment.index_path());
+        let (now, notice) = (Timestamp::now(), (self.max_age / 10).min(MAX_NOTICE));
+        let near = Self { max_age: self.max_age - notice, max_size: self.max_size / 10 * 9 };
+        let mut under_notice = Vec::new();
+        for (file, _) in near.past_limits(&files, now).into_iter().take_while(|_| !is_stopping()) {
+            // On a full disk the notice cannot be stored, and files must still be deleted.
+            let given = file.segment.give_notice().unwrap_or_default();
+            under_notice.extend(given.filter(|&ago| ago < notice).map(|_| &file.segment));
+        }
+        // A gate that has been off for months has given no notice yet, so those files stay a little longer.
+        let may_go = |(file, limit): &(&Kept, &str)| {
+            *limit != MAX_AGE || !under_notice.contains(&&file.segment)
+        };
+        for (file, limit) in
+            self.past_limits(&files, now).into_iter().filter(may_go).take_while(|_| !is_stopping())
+        {
             fs::remove_file(&file.segment.path)?;
+            _ = [file.segment.index_path(), file.segment.notice_path()].map(fs::remove_file);
             tracing::warn!("deleted {}, which was past {limit}", file.segment.path.display());
         }
         Ok(())

@@ -11,11 +11,14 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{CheckResult, Policy, agent_name, agent_names};
-use crate::config::{Crawler, HostPattern, Mode, ProxyUrl, Purpose, Purposes, Range, Subresources};
+use crate::config::{
+    CacheMode, Crawler, HostPattern, Mode, ProxyUrl, Purpose, Purposes, Range, Subresources,
+};
 use crate::http::headers::basic_credentials;
 use crate::http::refusal::{Reason, Refusal};
 use crate::pacing::Flow;
-use crate::target::Scheme;
+use crate::signing::{Form, Signer};
+use crate::target::{Scheme, Target};
 use crate::upstream::{self, Proxies, split_session};
 use crate::util::text::nearest;
 
@@ -54,6 +57,8 @@ pub struct RunOptions {
     /// It only reads what a site says of itself, so no purposes apply and nothing is replayed.
     pub metadata_only: bool,
     pub is_reviewing: bool,
+    /// `crawler` comes from an old record, and need not be in the settings any more.
+    pub is_recorded_name: bool,
     /// A name or a whole User-Agent to use in place of the settings'.
     pub agent: Option<String>,
     /// The proxies that the run's environment named, for http and for https.
@@ -79,6 +84,7 @@ pub struct Caller {
     pub(super) aliases: Vec<Arc<str>>,
     /// The User-Agent that the site will see.
     pub user_agent: Option<HeaderValue>,
+    pub signer: Option<Arc<Signer>>,
     pub mode: Mode,
     pub purposes: Purposes,
     pub max_wait: Duration,
@@ -89,6 +95,9 @@ pub struct Caller {
     pub min_ttl: Option<Duration>,
     /// It is one of the gate's commands, such as `audit`.
     pub is_internal: bool,
+    /// It reads only what a site says of itself, so what it fetches is not a page taken.
+    pub metadata_only: bool,
+    pub(super) has_private_cache: bool,
     /// It is the gate itself, fetching a site's rules on behalf of `crawler`.
     pub is_gate: bool,
     /// It is the gate, and has been redirected, so `robots.timeout` is running.
@@ -125,6 +134,19 @@ impl Caller {
             proxies: proxies.map(|it| [it.clone(), it]),
             ..self.clone()
         }
+    }
+
+    /// For pages that were taken long ago: only what their site says counts, with the purposes of that time.
+    pub fn for_recheck(self, purposes: Purposes) -> Self {
+        Self { entry: None, is_reviewing: true, purposes, ..self }
+    }
+
+    /// Who signs its request for `target`, and how, if anyone does.
+    pub fn signing(&self, target: &Target) -> Option<(&Signer, Form)> {
+        let signer = self.signer.as_deref().filter(|_| target.origin.scheme() == Scheme::Https)?;
+        let site = self.policy.settings.site(target.origin.host().as_str());
+        Some((signer, site.and_then(|it| it.signature).unwrap_or_default()))
+            .filter(|it| it.1 != Form::Off)
     }
 
     pub fn entry(&self) -> Option<&Crawler> {
@@ -180,6 +202,7 @@ impl Policy {
             named.and_then(|it| split_session(&it.user)).map(|(_, session)| session.into());
         let run_name = options.and_then(|options| options.crawler.as_deref());
         let crawler = match run_name {
+            Some(name) if options.is_some_and(|it| it.is_recorded_name) => self.named(name),
             Some(name) => self.for_run(name)?,
             None if options.is_some_and(|options| options.is_internal) => None,
             None => self.admit(client.address, credentials.as_ref(), options.is_some())?,
@@ -268,7 +291,14 @@ impl Policy {
             .and_then(|it| it.replay)
             .or_else(|| Some(crawler?.cache_min_ttl?.0))
             .filter(|it| !it.is_zero() && !metadata_only);
-        let owner = min_ttl.map_or(0, |_| xxh3_64(name.as_bytes()));
+        let has_private_cache =
+            min_ttl.is_none() && crawler.is_some_and(|it| it.cache == CacheMode::Private);
+        let owner = match min_ttl {
+            Some(_) => xxh3_64(name.as_bytes()),
+            // Apart from what it has replayed, which may hold cookies.
+            None if has_private_cache => xxh3_64_with_seed(name.as_bytes(), 1),
+            None => 0,
+        };
         let user_agent_bytes = user_agent.as_ref().map_or(&b""[..], HeaderValue::as_bytes);
         let subresources =
             options.and_then(|it| it.subresources).or(crawler.map(|it| it.subresources));
@@ -279,6 +309,9 @@ impl Policy {
             run: None,
             min_ttl,
             is_internal,
+            metadata_only,
+            has_private_cache,
+            signer: crawler.map_or(&settings.identity.signer, |it| &it.signer).clone(),
             is_gate: false,
             is_redirected: false,
             session: None,

@@ -37,6 +37,9 @@ pub struct CheckResult {
     /// Set if it is not allowed, but would be sent because the crawler is in report mode.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub report_mode: bool,
+    /// Set if it is allowed for some purposes, which the page's own headers and meta tags could still reserve.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub page_not_seen: bool,
     /// Given once for each file.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<Note>,
@@ -84,7 +87,10 @@ impl CheckResult {
         let held = self.held.as_ref().map(|it| format!("it would not be sent now: {it}"));
         let mode =
             self.report_mode.then(|| "in report mode this is recorded, and not enforced".into());
-        let lines = [rule, detail, flag, mode, held, delay]
+        let unseen = self
+            .page_not_seen
+            .then(|| "its headers and meta tags were not seen, and may still reserve it".into());
+        let lines = [rule, detail, flag, mode, held, delay, unseen]
             .into_iter()
             .flatten()
             .chain(signals)
@@ -141,6 +147,7 @@ impl CheckResult {
         };
         let mut checked =
             Self { url, allowed: reason.is_none(), reason, signals, ..Self::default() };
+        checked.page_not_seen = checked.allowed && !purposes.is_empty();
         checked.sitemaps = file.sitemaps().collect();
         checked.agent = agent.map(Into::into);
         checked.citing(citation, judgement.group(), judgement.crawl_delay().delay)

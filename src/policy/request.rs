@@ -89,6 +89,7 @@ impl<'a> PolicyRequest<'a> {
             identity: caller.cache_digest,
             route: &self.route,
             replay: caller.min_ttl.map(replay),
+            is_private: caller.has_private_cache,
             ignored_headers: &cache.ignore_headers,
             heuristic_freshness: cache.heuristic,
             reads_pages: !caller.purposes.is_empty(),

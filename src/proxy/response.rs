@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use aws_lc_rs::digest;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use http_body_util::combinators::UnsyncBoxBody;
@@ -58,6 +59,9 @@ impl ClientRequest {
         self.status = Some(response.status());
         let has_no_body =
             self.method == Some(Method::HEAD) || response.status() == StatusCode::NOT_MODIFIED;
+        if !has_no_body && self.caller().is_some_and(|it| !it.purposes.is_empty()) {
+            self.digest = Some(digest::Context::new(&digest::SHA256).into());
+        }
         if has_no_body || response.body().is_end_stream() {
             self.outcome = Some(Ok(()));
         } else {
@@ -205,7 +209,9 @@ impl Body for ResponseBody {
             }
             context.outcome = match &next {
                 Some(Ok(frame)) => {
-                    context.bytes += frame.data_ref().map_or(0, |data| data.len() as u64);
+                    let data = frame.data_ref().map_or(&[][..], |it| it);
+                    context.bytes += data.len() as u64;
+                    context.digest.iter_mut().for_each(|it| it.update(data));
                     (is_last || frame.is_trailers()).then_some(Ok(()))
                 }
                 Some(Err(failure)) => {

@@ -41,6 +41,7 @@ struct Activity {
     stored_at: Option<Instant>,
     /// Whether any page may have been lost.
     has_failure: bool,
+    has_purposes: bool,
     /// By any number that is unique while the request lasts.
     requests: HashMap<usize, OpenRequest>,
     /// The most that have been open at once, which is the scraper's concurrency.
@@ -77,6 +78,8 @@ pub struct RunStatus {
     pub summary: Summary,
     /// Known once it has ended.
     pub lost: Option<LostPages>,
+    /// Whether it has taken a page for a declared purpose.
+    pub has_purposes: bool,
     pub waiting: u64,
     /// Assets that a browser left while they were queued. They are not in `summary`.
     pub dropped_assets: u64,
@@ -145,6 +148,7 @@ impl Run {
             false => self.counts.add(record.decision, record.reason),
         }
         activity.has_failure = activity.has_failure || Outcome::of(record) == Outcome::Failed;
+        activity.has_purposes |= !record.sha256.is_empty();
         let stored = &mut activity.stored;
         if stored.crawler.is_empty() {
             stored.crawler = record.crawler.to_string();
@@ -200,6 +204,7 @@ impl Run {
             id: self.id.as_deref().map(Into::into),
             summary: self.counts.summary(),
             lost: activity.stored.lost,
+            has_purposes: activity.has_purposes,
             waiting: activity.waiting().count() as u64,
             dropped_assets: activity.dropped_assets,
             failed_handshakes: activity.failed_handshakes.clone().into_iter().collect(),

@@ -1,4 +1,4 @@
-//! `log`, `report`, `check` and the end of a run, for a teammate with `--gate`.
+//! `log`, `report`, `manifest`, `check` and the end of a run, for a teammate with `--gate`.
 //!
 //! The question is JSON. The answer is JSON lines, each a record or a `Reply`. Blank lines show that the gate is alive.
 
@@ -15,7 +15,7 @@ use hyper::Response;
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
@@ -25,7 +25,7 @@ use super::response::ResponseBody;
 use crate::config::{Mode, Purposes};
 use crate::journal::Id;
 use crate::policy::{Caller, CheckResult};
-use crate::review::{Access, Format, Journals, Query, StoredRun, render};
+use crate::review::{Access, Format, Journals, ManifestFormat, Query, StoredRun, render};
 use crate::store::History;
 use crate::tls::sha256_hex;
 
@@ -54,6 +54,7 @@ pub enum Question {
     Log { query: Query, follow: bool },
     Record { id: Id, as_json: bool },
     Report { query: Query, format: Format },
+    Manifest { query: Query, format: ManifestFormat },
     Check { urls: Vec<String>, purposes: Purposes },
     EndRun { token: u128, exit_code: u8 },
 }
@@ -73,12 +74,22 @@ pub(super) fn token_sha256(token: u128) -> String {
     sha256_hex(&token.to_le_bytes())
 }
 
+impl Reply {
+    fn line(&self) -> Bytes {
+        (serde_json::to_string(self).expect("plain data") + "\n").into()
+    }
+}
+
+fn log_permit() -> Result<SemaphorePermit<'static>> {
+    LOGS.try_acquire().ok().context("too many logs are being read at this gate: try again later")
+}
+
 #[derive(Clone)]
 struct Replies(mpsc::Sender<Bytes>);
 
 impl Replies {
     async fn send(&self, reply: Reply) {
-        _ = self.0.send((serde_json::to_string(&reply).expect("plain data") + "\n").into()).await;
+        _ = self.0.send(reply.line()).await;
     }
 
     async fn warn(&self, warning: Option<String>) {
@@ -173,6 +184,13 @@ async fn reply(
             replies.warn(warning).await;
             replies.send(Reply::Text(text)).await;
         }
+        Question::Manifest { query, format } => {
+            let (journals, _permit, mut out) = (journals.await?, log_permit()?, replies.clone());
+            let send = move |text: &str| out.write_all(&Reply::Text(text.into()).line());
+            for warning in spawn_blocking(move || journals.manifest(query, format, send)).await?? {
+                replies.send(Reply::Warning(warning)).await;
+            }
+        }
         Question::Log { query, follow } => log(journals.await?, query, follow, replies).await?,
     }
     Ok(())
@@ -185,10 +203,7 @@ async fn read<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'stat
 
 async fn log(journals: Journals, query: Query, follow: bool, replies: &Replies) -> Result<()> {
     ensure!(!(follow && query.lost), "lost pages cannot be followed");
-    let _permit = LOGS
-        .try_acquire()
-        .ok()
-        .context("too many logs are being read at this gate: try again later")?;
+    let _permit = log_permit()?;
     let mut log = read(move || journals.log(query)).await?;
     loop {
         let mut out = BufWriter::with_capacity(64 << 10, replies.clone());

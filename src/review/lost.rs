@@ -35,6 +35,7 @@ impl Outcome {
             || !record.url.starts_with("http")
             || record.path_and_query() == "/robots.txt"
             || record.dropped_asset
+            || record.metadata_only
             || record.exception.contains(Exception::PassThrough.name())
         {
             return Self::Unrelated;

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::evidence::Evidence;
+use super::spreadsheet::escape_formulas;
 use super::tables::{Cell, Table};
 use super::{Chart, Report, Section};
 use crate::util::text::{counted, grouped, printable};
@@ -177,20 +178,6 @@ fn csv(tables: &[Table], out: &mut impl Write) -> io::Result<()> {
         }
     }
     out.write_all(&sheet.into_inner().map_err(|error| error.into_error())?)
-}
-
-/// Quotes text that a spreadsheet would run as a formula, even one that splits cells at `;`.
-fn escape_formulas(text: String) -> String {
-    let mut safe = String::with_capacity(text.len());
-    let mut may_start_cell = true;
-    for c in text.chars() {
-        if may_start_cell && matches!(c, '=' | '+' | '-' | '@') {
-            safe.push('\'');
-        }
-        safe.push(c);
-        may_start_cell = c == ';' || may_start_cell && (c.is_whitespace() || c == '"');
-    }
-    safe
 }
 
 #[derive(Template)]

@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::evidence::{Evidence, EvidenceBuilder};
 use super::groups::{Groups, Tally};
 use super::lost::{Losses, cause_of_loss};
+use super::refetches::{Refetched, Refetches};
 use super::traffic::{Traffic, TrafficBuilder};
 use super::traps::{Trap, Traps};
 use crate::http::refusal::Reason;
@@ -32,6 +33,7 @@ pub struct Report {
     pub blocks: Vec<Blocked>,
     pub lost: Vec<Lost>,
     pub endless: Vec<Trap>,
+    pub refetched: Vec<Refetched>,
     /// Permissions, and every other exception that was used.
     pub exceptions: Vec<Excepted>,
     /// For a report on one domain.
@@ -90,6 +92,7 @@ pub(super) struct ReportBuilder {
     blocks: Groups<Blocked>,
     losses: Losses,
     traps: Traps,
+    refetches: Refetches,
     exceptions: Groups<Excepted>,
 }
 
@@ -123,6 +126,7 @@ impl ReportBuilder {
             blocks: Groups::default(),
             losses: Losses::new(filter.run.is_some()),
             traps: Traps::default(),
+            refetches: Refetches::default(),
             exceptions: Groups::default(),
         }
     }
@@ -162,6 +166,7 @@ impl ReportBuilder {
             row.tally.add_sample(record);
         }
         self.traps.add(record, host);
+        self.refetches.add(record);
         if let Some(reason) = record.reason.filter(|_| record.decision != Decision::Allow) {
             let has_rule = matches!(reason, Reason::RobotsDisallow | Reason::UsageReserved);
             let rule = if has_rule { &*record.rule } else { "" };
@@ -205,6 +210,7 @@ impl ReportBuilder {
             blocks: self.blocks.largest_first(|it| it.tally.count),
             lost: lost.largest_first(|it| it.pages),
             endless: self.traps.finish(),
+            refetched: self.refetches.finish(),
             exceptions: self.exceptions.largest_first(|it| it.tally.count),
             evidence: self.evidence.map(|it| it.finish(filter, history)).transpose()?,
         })

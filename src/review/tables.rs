@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::evidence::{Evidence, Hour, Pushback, RobotsChange, Visitor};
 use super::gaps::{Gaps, Spacing};
 use super::groups::Tally;
+use super::refetches::Refetched;
 use super::report::{Blocked, Excepted, Lost, Refused, Report};
 use super::traffic::{CrawlerAtHost, Named, Status, Volume};
 use super::traps::Trap;
@@ -103,6 +104,12 @@ impl Report {
             Table::new("blocks", "Refusals by sites", &self.blocks, blocked),
             self.statuses(),
             Table::new("endless", "URLs that look endless", &self.endless, endless),
+            Table::new(
+                "refetched",
+                "Unchanged pages sent again, whose bytes cache = \"private\" would have spared",
+                &self.refetched,
+                refetched,
+            ),
             Table::new("exceptions", "Permissions and other exceptions used", exceptions, excepted)
                 .when_empty("None was used."),
             Table::new("crawlers", "Crawlers", &traffic.crawlers, |it| named("crawler", it)),
@@ -214,6 +221,13 @@ fn crawler_at_host(CrawlerAtHost { host, crawler, volume }: &CrawlerAtHost) -> R
 fn status(it: &Status) -> Row<'_> {
     let status = it.status.map_or(Text("none"), |it| count(it.into()));
     vec![("host", Text(&it.host)), ("status", status), ("count", count(it.count))]
+}
+
+fn refetched(it: &Refetched) -> Row<'_> {
+    with_tally(
+        vec![("host", Text(&it.host)), ("crawler", Text(&it.crawler)), ("bytes", Bytes(it.bytes))],
+        &it.tally,
+    )
 }
 
 fn endless(it: &Trap) -> Row<'_> {

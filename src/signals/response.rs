@@ -56,7 +56,7 @@ pub(super) fn robots_tag(list: &str, agent: Option<&str>) -> Vec<Purpose> {
         }
         let directives = member.split_whitespace().filter(|_| is_for_us && !member.contains(':'));
         reserves.extend(directives.filter_map(|directive| match directive {
-            "noai" | "noimageai" => Some(Purpose::AiTrain),
+            "noai" | "noimageai" | "noarchive" => Some(Purpose::AiTrain),
             "noindex" | "none" => Some(Purpose::Search),
             _ => None,
         }));

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::Audit;
 use crate::http::refusal::Reason;
+use crate::signing::Form;
 use crate::util::text::{counted, format_duration, grouped, printable};
 
 const MAX_LISTED: usize = 30;
@@ -124,6 +125,14 @@ impl Audit {
             "It gives a contact."
         } else {
             "It gives no contact. Add a URL or an address, like (+https://acme.example/bot)."
+        });
+        out.line(match &identity.signature {
+            Some(it) => {
+                let form = if it.form == Form::Ietf { "ietf" } else { "cloudflare" };
+                format!("We sign our requests as {}, in the {form} form, with the key {}.", it.agent, it.key_id)
+            }
+            None if identity.has_signing_key => "We do not sign requests to this site: it is plain http, or has signature = \"off\".".into(),
+            None => "We do not sign our requests, so anyone can claim this name. See identity.signing_key.".into(),
         });
     }
 

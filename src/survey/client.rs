@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Empty};
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
-use hyper::header::{ACCEPT, ACCEPT_ENCODING, HOST, LOCATION};
+use hyper::header::{ACCEPT, ACCEPT_ENCODING, CACHE_CONTROL, HOST, HeaderValue, LOCATION};
 use hyper::{HeaderMap, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
@@ -73,9 +73,19 @@ impl GateClient {
     }
 
     /// Follows redirects, and reads up to `limit` bytes.
-    pub async fn get(&self, mut url: Target, limit: usize) -> Result<Page> {
+    pub async fn get(&self, url: Target, limit: usize) -> Result<Page> {
+        self.get_with(url, limit, HeaderMap::new()).await
+    }
+
+    /// The same, but the site is asked even if the cache has a fresh copy.
+    pub async fn get_afresh(&self, url: Target, limit: usize) -> Result<Page> {
+        let no_cache = (CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+        self.get_with(url, limit, HeaderMap::from_iter([no_cache])).await
+    }
+
+    async fn get_with(&self, mut url: Target, limit: usize, fields: HeaderMap) -> Result<Page> {
         for _ in 0..=MAX_REDIRECTS {
-            let (head, mut incoming) = self.send(&url).await?.into_parts();
+            let (head, mut incoming) = self.send(&url, &fields).await?.into_parts();
             if head.status.is_redirection()
                 && let Some(location) = head.headers.get(LOCATION)
             {
@@ -102,15 +112,16 @@ impl GateClient {
         bail!("it redirects more than {MAX_REDIRECTS} times")
     }
 
-    async fn send(&self, url: &Target) -> Result<Response<Incoming>> {
+    async fn send(&self, url: &Target, fields: &HeaderMap) -> Result<Response<Incoming>> {
         let stream = TcpStream::connect(self.port).await.context("the gate has stopped")?;
         let (mut sender, connection) =
             http1::Builder::new().max_headers(1100).handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        let request = hyper::Request::get(url.to_string())
+        let mut request = hyper::Request::get(url.to_string())
             .header(HOST, url.origin.authority())
             .header(ACCEPT, "*/*")
             .header(ACCEPT_ENCODING, "gzip");
+        request.headers_mut().into_iter().for_each(|it| it.extend(fields.clone()));
         Ok(sender.send_request(request.body(Empty::<Bytes>::new())?).await?)
     }
 

@@ -1,10 +1,11 @@
-//! Looking a site over before a crawl. Every fetch here is an ordinary request to the gate,
+//! Looking a site over, before a crawl or long after it. Every fetch here is an ordinary request to the gate,
 //! so it is judged, paced, guarded and journalled like a crawler's.
 
 mod audit;
 mod checklist;
 mod client;
 mod links;
+pub mod recheck;
 mod sitemap;
 mod walk;
 

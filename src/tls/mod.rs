@@ -17,5 +17,5 @@ pub use roots::read_certificates;
 
 pub fn sha256_hex(bytes: &[u8]) -> String {
     let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes);
-    digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+    crate::util::text::hex(digest.as_ref())
 }

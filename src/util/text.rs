@@ -50,6 +50,11 @@ pub fn grouped(number: u64) -> String {
     }
 }
 
+pub fn hex(bytes: &[u8]) -> String {
+    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
+    digits.map(|it| char::from(b"0123456789abcdef"[usize::from(it)])).collect()
+}
+
 pub fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).to_string()
 }

@@ -10,6 +10,7 @@ mod clock;
 mod http2;
 mod recipes;
 mod scrapy;
+mod signing;
 mod system;
 mod tools;
 mod upstreams;

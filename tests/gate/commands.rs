@@ -179,7 +179,7 @@ fn bash_completes_commands_and_flags() {
     };
     assert_eq!(
         ["re", "log --de", "log --st", "on"].map(offered),
-        ["report resume\n", "--denied\n", "--state-dir\n", "\n"]
+        ["report recheck resume\n", "--denied\n", "--state-dir\n", "\n"]
     );
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
-use hyper::header::{self, HeaderValue};
+use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode};
 use tokio::sync::watch;
@@ -30,10 +30,11 @@ const MAX_STALL: Duration = Duration::from_secs(2);
 
 /// Who is asking, and the settings that apply to them.
 pub struct CacheScope<'a> {
-    /// A digest of the User-Agent sent, and of the crawler's name if it replays.
+    /// A digest of the User-Agent sent, and of the crawler's name if it replays or has a private cache.
     pub identity: u64,
     pub route: &'a Route,
     pub replay: Option<Replay>,
+    pub is_private: bool,
     pub ignored_headers: &'a [FieldName],
     pub heuristic_freshness: bool,
     /// Whether a page's meta tags will be looked at, which a range of it could leave out.
@@ -52,6 +53,7 @@ pub struct CacheTransaction<'a> {
     /// A digest of the request's headers.
     key: u64,
     replay: Option<Replay>,
+    is_private: bool,
     reads_pages: bool,
     /// A stale match, with its body open if it will be revalidated.
     candidate: Option<Box<(Arc<Entry>, Option<Stored>)>>,
@@ -74,6 +76,7 @@ impl<'a> CacheTransaction<'a> {
             scope: 0,
             key: 0,
             replay: None,
+            is_private: false,
             reads_pages: false,
             candidate: None,
             write_permit: None,
@@ -93,13 +96,16 @@ impl<'a> CacheTransaction<'a> {
         let Parts { method, headers, .. } = self.request;
         self.directives = RequestDirectives::of(headers, scope.ignored_headers);
         self.hash = Url::hash_of(self.target);
-        self.key = key::of_request(headers, scope.ignored_headers);
+        self.key = key::of_request(headers, scope.ignored_headers, !scope.is_private);
+        self.is_private = scope.is_private;
         self.scope = scope.identity ^ scope.route.exit();
         self.replay = scope.replay.clone();
         self.reads_pages = scope.reads_pages;
         self.candidate = None;
         let replays = self.replay.is_some();
-        let is_personal = (self.directives.has_credentials || self.directives.no_store) && !replays;
+        let has_credentials = self.directives.has_credentials;
+        let is_personal =
+            (has_credentials && !self.is_private || self.directives.no_store) && !replays;
         let bypasses = has_body || is_personal || self.directives.is_for_site_alone;
         self.forward = Some(match *method {
             Method::GET | Method::HEAD if bypasses => Forward::Bypass,
@@ -124,6 +130,7 @@ impl<'a> CacheTransaction<'a> {
         let fit = match self.directives.fit(freshness, scope.heuristic_freshness, now) {
             _ if is_replayed => Fit::Usable,
             Fit::Usable if replays && !freshness::may_share(*status, fields) => Fit::Stale,
+            Fit::Usable if self.is_private && has_credentials => Fit::Stale,
             fit => fit,
         };
         self.forward = Some(if fit == Fit::Unwanted { Forward::Request } else { Forward::Stale });
@@ -154,6 +161,14 @@ impl<'a> CacheTransaction<'a> {
         !matches!(self.forward, None | Some(Forward::Bypass | Forward::Method))
     }
 
+    /// This request's key, for a response with these fields.
+    fn variant(&self, vary: &[HeaderName], fields: &HeaderMap) -> u64 {
+        match self.is_private {
+            true => key::with_vary(self.key, &key::private_vary(fields), &self.request.headers),
+            false => key::with_vary(self.key, vary, &self.request.headers),
+        }
+    }
+
     fn pick(&mut self, variants: &[Arc<Entry>], scope: &CacheScope) -> Option<Arc<Entry>> {
         let for_url = variants.iter().filter(|entry| entry.head.url.is(self.target));
         if for_url.clone().next().is_some() {
@@ -161,9 +176,9 @@ impl<'a> CacheTransaction<'a> {
         }
         let request = &self.request.headers;
         let mut fitting = for_url.filter(|entry| {
-            let Head { provenance, vary, .. } = &entry.head;
+            let Head { provenance, vary, fields, .. } = &entry.head;
             provenance.scope == self.scope
-                && provenance.variant == key::with_vary(self.key, vary, request)
+                && provenance.variant == self.variant(vary, fields)
                 && provenance.address.is_none_or(|address| scope.route.may_reach(address))
         });
         match &self.replay {

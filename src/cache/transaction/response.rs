@@ -1,5 +1,6 @@
 //! What the site's answer does to the cache: stores, freshens, replaces or invalidates.
 
+use std::borrow::Cow;
 use std::net::IpAddr;
 use std::time::SystemTime;
 
@@ -8,16 +9,18 @@ use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::CacheTransaction;
 use crate::cache::answer::{self, CACHE_STATUS};
 use crate::cache::entry::{Entry, Head, Provenance, Url};
 use crate::cache::fill::Filling;
-use crate::cache::freshness::sets_cookies;
+use crate::cache::freshness::{SET_COOKIES, sets_cookies};
 use crate::cache::lock::{self, LockStatus};
 use crate::cache::outcome::{Forward, Outcome};
 use crate::cache::tiers::{Epoch, Purge};
 use crate::cache::{Stored, freshness, key};
+use crate::http::headers;
 use crate::upstream::{Download, challenger};
 
 pub enum ResponseAction {
@@ -39,6 +42,10 @@ impl CacheTransaction<'_> {
         }
         if let Some(candidate) = self.candidate.as_ref().filter(|it| it.1.is_some()) {
             answer::make_conditional(fields, &candidate.0.head.fields);
+            // Some sites would go by the date, which is the same for every session's page.
+            if self.is_private && fields.contains_key(header::IF_NONE_MATCH) {
+                fields.remove(header::IF_MODIFIED_SINCE);
+            }
         }
     }
 
@@ -91,7 +98,7 @@ impl CacheTransaction<'_> {
             && method == Method::GET
             && self.may_store(status, response.headers())
             && self.can_hold(&response);
-        let head = is_storable.then(|| self.head(status, phrase(), response.headers()));
+        let head = is_storable.then(|| self.head(status, phrase(), response.headers(), false));
         let permit = self.write_permit.take();
         let Some((head, epoch)) = head.flatten() else {
             lock::release(permit, LockStatus::NotStorable);
@@ -108,8 +115,32 @@ impl CacheTransaction<'_> {
 
     fn may_store(&self, status: StatusCode, fields: &HeaderMap) -> bool {
         let is_replayed = self.replay.is_some() && freshness::may_replay(status);
-        (is_replayed || freshness::may_share(status, fields))
-            && challenger(status, fields, b"").is_none()
+        let is_allowed = match self.is_personal(status, fields) {
+            true => freshness::may_keep_privately(status, fields),
+            false => is_replayed || freshness::may_share(status, fields),
+        };
+        is_allowed && challenger(status, fields, b"").is_none()
+    }
+
+    /// Whether it is a response that only a private cache keeps.
+    fn is_personal(&self, status: StatusCode, fields: &HeaderMap) -> bool {
+        self.is_private
+            && (self.directives.has_credentials || !freshness::may_share(status, fields))
+    }
+
+    /// For a response that was not stored: a hash of its validator, if a private cache would have stored it.
+    pub fn private_validator(&self, response: &Response<Download>) -> Option<u32> {
+        let (fields, request) = (response.headers(), &self.request.headers);
+        let is_plain_get = self.request.method == Method::GET && !self.directives.no_store;
+        let validator = match fields.get(header::ETAG) {
+            None if !request.contains_key(header::COOKIE) => fields.get(header::LAST_MODIFIED),
+            etag => etag,
+        };
+        let validator =
+            validator.filter(|_| is_plain_get && self.forward.is_some() && !self.is_private)?;
+        let would_keep =
+            freshness::may_keep_privately(response.status(), fields) && self.can_hold(response);
+        would_keep.then(|| xxh3_64(validator.as_bytes()) as u32)
     }
 
     fn can_hold(&self, response: &Response<Download>) -> bool {
@@ -125,18 +156,25 @@ impl CacheTransaction<'_> {
         status: StatusCode,
         phrase: Option<Vec<u8>>,
         fields: &HeaderMap,
+        was_personal: bool,
     ) -> Option<(Head, Epoch)> {
         let (requested, epoch, address) = self.sent?;
+        let is_personal = was_personal || self.is_personal(status, fields);
+        let mut fields = Cow::Borrowed(fields);
+        if is_personal {
+            headers::retain(fields.to_mut(), |name| !SET_COOKIES.contains(name));
+        }
         let provenance = Provenance {
             scope: self.scope,
-            variant: key::with_vary(self.key, &key::vary(fields), &self.request.headers),
+            variant: self.variant(&key::vary(&fields), &fields),
+            is_personal,
             status: status.as_u16(),
             phrase,
             requested,
             received: SystemTime::now(),
             address,
         };
-        Some((Head::new(Url::of(self.target), provenance, fields)?, epoch))
+        Some((Head::new(Url::of(self.target), provenance, &fields)?, epoch))
     }
 
     fn freshen(
@@ -148,15 +186,21 @@ impl CacheTransaction<'_> {
     ) -> ResponseAction {
         let fields = answer::freshened(&old.head.fields, update);
         let phrase = old.head.provenance.phrase.clone();
-        let Some((head, epoch)) = fields.and_then(|it| self.head(old.head.status, phrase, &it))
-        else {
+        let Some((head, epoch)) = fields.and_then(|it| {
+            self.head(old.head.status, phrase, &it, old.head.provenance.is_personal)
+        }) else {
             self.cache.discard(old);
             self.may_revalidate = false;
             return ResponseAction::Retry;
         };
         let entry = Entry::new(head, old.content.clone());
         let cache_status = forward.status_with("fwd-status=304");
-        let response = self.answer(&entry, body, SystemTime::now(), cache_status);
+        let mut response = self.answer(&entry, body, SystemTime::now(), cache_status);
+        if entry.head.provenance.is_personal {
+            let cookies = update.iter().filter(|(name, _)| SET_COOKIES.contains(name));
+            cookies
+                .for_each(|(name, value)| _ = response.headers_mut().append(name, value.clone()));
+        }
         let is_storable = self.may_store(entry.head.status, &entry.head.fields);
         let status = if is_storable && entry.head.slot() == old.head.slot() {
             self.cache.put(entry, epoch);

@@ -27,6 +27,7 @@ use super::{FAILED, GlobalArgs, output, variables};
 use crate::app::Channel;
 use crate::capture::{Capture, Rules};
 use crate::config::{self, ConfigDuration, HostPattern, Subresources};
+use crate::journal::standing_notice;
 use crate::upstream::objection;
 use crate::util::text::printable;
 
@@ -84,6 +85,9 @@ pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
         session.variables_for_inner_runs(),
     ];
     warn_of_cleared_no_proxy(direct_localhost);
+    if let session::Gate::Local(state) = &session.gate {
+        standing_notice(&state.journal()).into_iter().for_each(warn);
+    }
 
     let mut watcher = Watcher::default();
     let ended = tokio::select! {

@@ -70,6 +70,9 @@ pub fn lines(status: &RunStatus, run: &Circumstances) -> Vec<String> {
     }
     let id = status.id.as_deref().unwrap_or_default();
     let log = |flags| format!("crawlgate log --run {id}{flags}{}", run.log_suffix);
+    lines.extend(status.has_purposes.then(|| {
+        format!("the journal does not keep records for ever. To keep a list of the pages taken: crawlgate manifest --run {id}{}", run.log_suffix)
+    }));
     lines.extend(status.lost.map(|LostPages { count, masked }| {
         let lost = format!("run {id} lost {}", counted(count, "page"));
         match masked {

@@ -129,15 +129,7 @@ impl RobotsCache {
                 if freshness != Freshness::Fresh && schedule.may_fetch(route, now) {
                     obstacle = context.worker.gate.obstacle(origin.host());
                     if obstacle.is_none() {
-                        schedule.is_fetching = true;
-                        // In a task of its own, so that it carries on when its waiters hang up.
-                        let refresh = self.clone().refresh(
-                            origin.clone(),
-                            entry.clone(),
-                            context.clone(),
-                            copy.clone(),
-                        );
-                        context.worker.runtime.spawn(refresh.in_current_span());
+                        self.start_refresh(origin, &entry, &mut schedule, &context, copy.clone());
                     }
                 }
                 match (copy, obstacle, schedule.outage(route, now)) {
@@ -167,6 +159,63 @@ impl RobotsCache {
                 Some(at) => drop(timeout_at(at.into(), fetch_ended).await),
                 None => fetch_ended.await,
             }
+        }
+    }
+
+    /// In a task of its own, so that it carries on when its waiters hang up.
+    fn start_refresh(
+        self: &Arc<Self>,
+        origin: &Origin,
+        entry: &Arc<Entry>,
+        schedule: &mut Schedule,
+        context: &Arc<FetchContext>,
+        known: Option<Arc<CachedRobots>>,
+    ) {
+        schedule.is_fetching = true;
+        let refresh = self.clone().refresh(origin.clone(), entry.clone(), context.clone(), known);
+        context.worker.runtime.spawn(refresh.in_current_span());
+    }
+
+    /// Makes sure that the copy is not from before `context.not_before`, or says why it cannot.
+    /// After a failure the old copy stays, so crawls go on as before.
+    pub async fn refetch(
+        self: &Arc<Self>,
+        origin: &Origin,
+        context: Arc<FetchContext>,
+    ) -> Result<(), String> {
+        let (entry, route, file) =
+            (self.entry(origin).await, context.route.key(), self.document.at(origin));
+        let mut has_tried = false;
+        loop {
+            let fetch_ended = entry.fetch_ended.notified();
+            {
+                let (mut schedule, now) = (entry.schedule.lock(), Instant::now());
+                let copy = schedule
+                    .copy_for(context.requester(), context.settings().ttl.0, Timestamp::now())
+                    .map(|it| it.0.clone());
+                if let Some(copy) =
+                    copy.as_ref().filter(|it| Some(it.answer.fetched_at) >= context.not_before)
+                {
+                    let in_its_place =
+                        copy.answer.stale.as_ref().filter(|it| it.removed_at.is_none());
+                    return in_its_place
+                        .map_or(Ok(()), |it| Err(format!("{file} now answers {}", it.answer)));
+                }
+                if !schedule.is_fetching {
+                    let obstacle = context.worker.gate.obstacle(origin.host());
+                    if has_tried || obstacle.is_some() || !schedule.may_fetch(route, now) {
+                        let failure =
+                            schedule.outage(route, now).map(|it| it.cause.failure.to_string());
+                        let why = failure
+                            .or(obstacle.map(|it| it.cause))
+                            .unwrap_or_else(|| "it did not come in time".into());
+                        return Err(format!("cannot fetch {file}: {why}"));
+                    }
+                    has_tried = true;
+                    self.start_refresh(origin, &entry, &mut schedule, &context, copy);
+                }
+            }
+            fetch_ended.await;
         }
     }
 
@@ -293,7 +342,13 @@ impl RobotsCache {
                     Document::TdmRep => context.caller.policy.settings.pacing.max_wait.0,
                 };
             let known_at = known.as_ref().map(|own| own.answer.fetched_at);
-            match fleet.claim_copy(url, &agent, refresh_after(robots.ttl.0), time_to_fetch).await {
+            let allowed = context
+                .not_before
+                .map_or(Duration::MAX, |it| it.duration_until(Timestamp::now()).unsigned_abs());
+            match fleet
+                .claim_copy(url, &agent, refresh_after(robots.ttl.0).min(allowed), time_to_fetch)
+                .await
+            {
                 Claimed::Copy(copy) => return Ok(in_force(*copy, known).await),
                 Claimed::Ours(Some(expired))
                     if known_at.is_none_or(|at| at < expired.fetched_at) =>

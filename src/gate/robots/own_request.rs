@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::OptionFuture;
 use hyper::{HeaderMap, Method, Request, Response, Version};
+use jiff::Timestamp;
 use tokio::sync::watch;
 use tokio::time::timeout_at;
 use tokio_util::sync::CancellationToken;
@@ -38,6 +39,8 @@ pub struct FetchContext {
     pub(super) route: Route,
     /// The origin of the file, and before it those whose redirects are waiting for it.
     pub(super) origins: Vec<Origin>,
+    /// Set if a copy from before this will not do.
+    pub not_before: Option<Timestamp>,
 }
 
 /// One request in a chain of redirects.
@@ -152,6 +155,7 @@ impl FetchContext {
             caller: request.caller.as_gate(request.route.proxies.clone()),
             route: request.route.clone(),
             origins: vec![request.target.origin.clone()],
+            not_before: None,
         }
     }
 
