@@ -177,8 +177,14 @@ async fn key_directory(State(admin): Shared, fields: HeaderMap) -> Response {
         .iter()
         .flatten()
         .find_map(|origin| settings.signers().find(|it| it.agent == origin.as_str()));
-    let Some(signer) = named.or(settings.signers().next()) else {
-        return (StatusCode::NOT_FOUND, "The gate has no signing key.\n").into_response();
+    let first = settings.signers().next();
+    let only = first.filter(|first| settings.signers().all(|it| it.agent == first.agent));
+    let Some(signer) = named.or(only) else {
+        return (
+            StatusCode::NOT_FOUND,
+            "Neither Host nor X-Forwarded-Host names a signature_agent of this gate.\n",
+        )
+            .into_response();
     };
     let Directory { headers, body } =
         Directory::new(&signer.agent, settings.signers(), Timestamp::now(), VALID_FOR);

@@ -93,7 +93,9 @@ impl Session {
             Request::CheckBrief { options, urls } => {
                 channel.reply(self.check_brief(options, urls)).await
             }
-            Request::Recheck { options, urls } => channel.reply(self.recheck(options, urls)).await,
+            Request::Recheck { options, urls, had_rules } => {
+                channel.reply(self.recheck(options, urls, had_rules)).await
+            }
             Request::SiteSummary { options, origin, is_audit } => {
                 channel.reply(self.summary(options, &origin, is_audit)).await
             }
@@ -207,6 +209,7 @@ impl Session {
         &mut self,
         options: RunOptions,
         urls: Vec<String>,
+        had_rules: bool,
     ) -> Result<Vec<Option<Finding>>> {
         let (policy, purposes) =
             (self.app.gate.policy(), Purposes::declared(options.purposes.iter().copied()));
@@ -222,7 +225,10 @@ impl Session {
         let caller = policy
             .caller_for(&RunOptions { proxies, ..options })
             .map_err(|it| anyhow!(it.cause))?;
-        Ok(self.recheck.judge(self.app.workers.first(), &caller.for_recheck(purposes), &urls).await)
+        Ok(self
+            .recheck
+            .judge(self.app.workers.first(), &caller.for_recheck(purposes), &urls, had_rules)
+            .await)
     }
 
     async fn check_brief(

@@ -36,7 +36,7 @@ pub enum Request {
     /// Answered with a `BriefVerdict` for each URL.
     CheckBrief { options: RunOptions, urls: Vec<String> },
     /// Answered with an optional `Finding` for each URL. The purposes are those of the options alone.
-    Recheck { options: RunOptions, urls: Vec<String> },
+    Recheck { options: RunOptions, urls: Vec<String>, had_rules: bool },
     /// Answered with what `SiteSummary::gather` returns. An audit is journalled.
     SiteSummary { options: RunOptions, origin: String, is_audit: bool },
     /// Answered with how much of a pause was left, if any, and whether the gate knew the host.

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use hyper::StatusCode;
-use hyper::header::{self, HeaderMap, HeaderName};
+use hyper::header::{self, HeaderMap};
 
 use crate::http::headers;
 
@@ -46,11 +46,8 @@ fn heuristic_freshness(status: StatusCode, fields: &HeaderMap) -> bool {
     CACHEABLE_BY_DEFAULT.contains(&status.as_u16()) || has(fields, &["public"])
 }
 
-pub const SET_COOKIES: [HeaderName; 2] =
-    [header::SET_COOKIE, HeaderName::from_static("set-cookie2")];
-
 pub fn sets_cookies(fields: &HeaderMap) -> bool {
-    SET_COOKIES.iter().any(|name| fields.contains_key(name))
+    fields.contains_key(header::SET_COOKIE) || fields.contains_key("set-cookie2")
 }
 
 pub fn has_validator(fields: &HeaderMap) -> bool {

@@ -63,12 +63,15 @@ pub fn with_vary(key: u64, vary: &[HeaderName], request: &HeaderMap) -> u64 {
     present.fold(key, |key, name| xxh3_64_with_seed(&digest(name, request).to_le_bytes(), key))
 }
 
-/// What a response in a private cache varies by. An ETag tells one session's page from another's,
-/// so with one, the cookies need not match. A date does not.
+/// What a response in a private cache varies by. The site tells one session's page from another's by
+/// its ETag, so the cookies need not match. A date cannot do that, and a weak ETag may not.
 pub fn private_vary(response: &HeaderMap) -> Vec<HeaderName> {
     let mut names = vary(response);
-    names.retain(|name| name != header::COOKIE);
-    names.extend((!response.contains_key(header::ETAG)).then_some(header::COOKIE));
+    match response.get(header::ETAG).map(|it| it.as_bytes()) {
+        Some([b'W', b'/', ..]) => {}
+        Some(_) => names.retain(|name| name != header::COOKIE),
+        None => names.push(header::COOKIE),
+    }
     names
 }
 

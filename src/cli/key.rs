@@ -1,8 +1,8 @@
 //! `crawlgate key`.
 
-use std::fs::OpenOptions;
+use std::fs::{DirBuilder, OpenOptions};
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
@@ -73,6 +73,9 @@ pub fn execute(command: Command, global: &GlobalArgs) -> Result<()> {
 
 fn new(path: &Path) -> Result<()> {
     let pem = Key::generate_pem().map_err(|_| anyhow!("the system has no randomness"))?;
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    made.with_context(|| format!("cannot make {}", folder.display()))?;
     let created = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
     let mut file = created.with_context(|| format!("cannot make {}", path.display()))?;
     let written = file.write_all(pem.as_bytes()).and_then(|()| file.sync_all());

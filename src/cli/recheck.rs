@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufWriter, Stdout, Write};
+use std::io::{self, BufWriter, Read, Stdout, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -65,11 +65,11 @@ struct Results<'a> {
 
 pub async fn execute(args: Args, global: &GlobalArgs) -> Result<ExitCode> {
     let name = || format!("cannot read {}", args.manifest.display());
-    let pages = match args.manifest.to_str() {
-        Some("-") => read_manifest(io::stdin()),
-        _ => read_manifest(File::open(&args.manifest).with_context(name)?),
+    let file: Box<dyn Read> = match args.manifest.to_str() {
+        Some("-") => Box::new(io::stdin()),
+        _ => Box::new(File::open(&args.manifest).with_context(name)?),
     };
-    let pages = pages.with_context(name)?.map(|it| it.with_context(name));
+    let pages = read_manifest(file).with_context(name)?.map(|it| it.with_context(name));
     let crawling = Crawling {
         crawler: None,
         purpose: args.purpose.clone(),

@@ -165,9 +165,8 @@ impl Display for Source {
             None => f.write_str("the default settings")?,
         }
         self.policy_variables().try_for_each(|(name, value)| {
-            let is_secret = name.ends_with("_URL")
-                || name.ends_with("_PASSWORD")
-                || value.contains("PRIVATE KEY");
+            let is_secret =
+                name.ends_with("_URL") || name.ends_with("_PASSWORD") || signing::is_key(value);
             write!(f, " with {name}={}", if is_secret { "***" } else { value })
         })
     }

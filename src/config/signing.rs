@@ -58,6 +58,13 @@ impl KeyFiles {
     }
 }
 
+/// Whether text is a private key: as PEM, as its base64 alone, as PEM in base64, or as a JWK.
+pub(super) fn is_key(text: &str) -> bool {
+    ["PRIVATE KEY", "MC4CAQAw", "MFECAQEw", "LS0tLS1CRUdJ", "\"d\""]
+        .iter()
+        .any(|it| text.contains(it))
+}
+
 fn signer(
     files: Option<KeyFiles>,
     agent: Option<&SignatureAgent>,
@@ -79,7 +86,7 @@ fn signer(
     };
     let read = |path: &PathBuf| {
         // The message for a missing file would quote it.
-        if path.to_string_lossy().contains("PRIVATE KEY") {
+        if is_key(&path.to_string_lossy()) {
             return Err("signing_key takes a file's name, and not the key itself".into());
         }
         let text = read_text(path).map_err(|error| format!("signing_key: {error}"))?;

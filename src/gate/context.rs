@@ -303,7 +303,8 @@ impl<C: Client> RequestContext<C> {
         let exceptions = verdict.exceptions.iter().map(|it| Cow::from(it.name()));
         let file = verdict.copy.as_ref().filter(|it| it.has_file());
         let signals = verdict.signals.iter().take(MAX_SIGNALS);
-        let whole_body = self.digest.as_deref().filter(|_| matches!(self.outcome, Some(Ok(()))));
+        let is_whole = matches!(self.outcome, Some(Ok(())));
+        let whole_body = self.digest.as_deref().filter(|_| is_whole);
         let signer = caller.and_then(|it| it.signer.as_deref()).filter(|_| self.is_signed);
         let mut record = Record {
             run: self.client.run().unwrap_or_default().into(),
@@ -335,6 +336,7 @@ impl<C: Client> RequestContext<C> {
             sha256: whole_body
                 .map(|it| hex(it.clone().finish().as_ref()).into())
                 .unwrap_or_default(),
+            cut: decision == Decision::WouldDeny && !is_whole,
             purposes: caller.map(|it| it.purposes).unwrap_or_default(),
             metadata_only: caller.is_some_and(|it| it.metadata_only && !it.is_gate),
             signed: signer.map_or("", |it| it.key_id()).into(),

@@ -13,8 +13,9 @@ use super::robots::FetchContext;
 use super::{Waits, Worker};
 use crate::config::Purpose;
 use crate::http::refusal::{Reason, Refusal};
-use crate::policy::{Caller, PolicyRequest};
-use crate::target::{Origin, Target};
+use crate::policy::{Caller, PolicyRequest, Verdict};
+use crate::robots::RobotsTxt;
+use crate::target::{Origin, Target, is_masked};
 
 const MAX_SITES_AT_ONCE: usize = 64;
 
@@ -27,40 +28,59 @@ pub enum Finding {
 /// One command's progress.
 pub struct Recheck {
     began: Timestamp,
-    /// Sites that have failed, by agent too, so that each is tried once.
-    failures: HashMap<(Origin, Option<Arc<str>>), String>,
+    /// By agent too, so that each site is tried once.
+    troubles: HashMap<(Origin, Option<Arc<str>>), Trouble>,
+}
+
+enum Trouble {
+    Unreachable(String),
+    /// Its robots.txt is a 403 or a web page. Many sites have never had another.
+    NoFile(String),
 }
 
 impl Default for Recheck {
     fn default() -> Self {
-        Self { began: Timestamp::now(), failures: HashMap::default() }
+        Self { began: Timestamp::now(), troubles: HashMap::default() }
     }
 }
 
 impl Recheck {
-    /// `None` for each page that may be kept.
+    /// `None` for each page that may be kept. `had_rules` says whether they were taken under a real robots.txt.
     pub async fn judge(
         &mut self,
         worker: &Arc<Worker>,
         caller: &Caller,
         urls: &[String],
+        had_rules: bool,
     ) -> Vec<Option<Finding>> {
         let targets: Vec<_> = urls.iter().map(|it| Target::parse(it)).collect();
         let key = |target: &Target| (target.origin.clone(), caller.agent.clone());
         let mut sites: HashMap<_, _> =
             targets.iter().flatten().map(|it| (it.origin.clone(), it.clone())).collect();
-        sites.retain(|_, it| !self.failures.contains_key(&key(it)));
+        sites.retain(|_, it| !self.troubles.contains_key(&key(it)));
         let began = self.began;
-        let fetches = futures_util::stream::iter(sites.into_values()).map(|it| async move {
-            Some((key(&it), refetch(worker, caller, &it, began).await.err()?))
-        });
-        let failures: Vec<_> = fetches.buffer_unordered(MAX_SITES_AT_ONCE).collect().await;
-        self.failures.extend(failures.into_iter().flatten());
+        let fetch = |it: Target| async move {
+            let fetched = refetch(worker, caller, &it, began).await;
+            Some((
+                key(&it),
+                fetched.map_or_else(
+                    |why| Some(Trouble::Unreachable(why)),
+                    |it| it.map(Trouble::NoFile),
+                )?,
+            ))
+        };
+        let fetches = futures_util::stream::iter(sites.into_values()).map(fetch);
+        let troubles: Vec<_> = fetches.buffer_unordered(MAX_SITES_AT_ONCE).collect().await;
+        self.troubles.extend(troubles.into_iter().flatten());
+        let failure = |target| match self.troubles.get(&key(target))? {
+            Trouble::Unreachable(why) => Some(why),
+            Trouble::NoFile(why) => had_rules.then_some(why),
+        };
 
         let mut findings = Vec::with_capacity(urls.len());
         for target in &targets {
             findings.push(match target {
-                Ok(target) => judge(worker, caller, target, self.failures.get(&key(target))).await,
+                Ok(target) => judge(worker, caller, target, failure(target)).await,
                 Err(fault) => Some(Finding::Unknown(fault.to_string())),
             });
             // Yield, so that heartbeats are sent and crawls go on.
@@ -80,21 +100,21 @@ async fn refetch(
     caller: &Caller,
     target: &Target,
     began: Timestamp,
-) -> Result<(), String> {
+) -> Result<Option<String>, String> {
     let (request, gate) = (PolicyRequest::new(caller, target, false), &worker.gate);
     if denial(&request).is_some() || request.passes_through() {
-        return Ok(());
+        return Ok(None);
     }
     let mut context = FetchContext::new(worker, &request);
     context.not_before = Some(began);
     let context = Arc::new(context);
     let fetch = async {
-        gate.robots.refetch(&target.origin, context.clone()).await?;
+        let no_file = gate.robots.refetch(&target.origin, context.clone()).await?;
         if caller.purposes.has(Purpose::Tdm) {
             gate.closure(&request).map_or(Ok(()), |it| Err(it.cause))?;
             gate.tdm_reps.refetch(&target.origin, context).await?;
         }
-        Ok(())
+        Ok(no_file)
     };
     let settings = &caller.policy.settings;
     let patience = caller.max_wait + settings.robots.timeout.0 * 2;
@@ -114,6 +134,13 @@ async fn judge(
         (Some(denial), _) => (denial, None),
         (None, Some(why)) => return Some(Finding::Unknown(why.clone())),
         (None, None) => match worker.judge(&request, Waits::without_retries(caller)).await {
+            Ok(Verdict { objection: None, copy: Some(copy), .. })
+                if turns_on_a_secret(&copy.file, target) =>
+            {
+                return Some(Finding::Unknown(
+                    "a rule may match the part of its URL that is masked".into(),
+                ));
+            }
             Ok(verdict) => (verdict.objection?, verdict.citation),
             Err(refusal) => (refusal, None),
         },
@@ -127,4 +154,14 @@ async fn judge(
         _ => return Some(Finding::Unknown(refusal.cause)),
     };
     Some(Finding::Drop { reason: refusal.reason, why })
+}
+
+/// Whether any line goes on into the value of a key that is masked.
+fn turns_on_a_secret(file: &RobotsTxt, target: &Target) -> bool {
+    let url = target.path_and_query().as_str();
+    let mut keys = url.split(['?', '&', ';']).filter_map(|it| it.strip_suffix("***"));
+    let goes_on = |line: &str, key| {
+        line.split(key).skip(1).any(|rest| !rest.trim().trim_matches('*').is_empty())
+    };
+    is_masked(url) && keys.any(|key| file.lines().any(|line| goes_on(&line, key)))
 }

@@ -14,13 +14,15 @@ use crate::store::StoreError;
 /// Clients can make up names. One in the settings is always kept.
 const MAX_CRAWLERS: usize = 1000;
 
-/// Each with whether it has been stored.
+/// A User-Agent, and whether it has been stored.
+type Last = (Option<HeaderValue>, bool);
+
 #[derive(Default)]
-pub struct UserAgents(RwLock<HashMap<Arc<str>, (Option<HeaderValue>, bool)>>);
+pub struct UserAgents(RwLock<HashMap<Arc<str>, Last>>);
 
 impl UserAgents {
     pub fn note(&self, caller: &Caller) {
-        let is_news = |all: &HashMap<_, (Option<HeaderValue>, _)>| match all.get(&caller.crawler) {
+        let is_news = |all: &HashMap<_, Last>| match all.get(&caller.crawler) {
             Some((last, _)) => *last != caller.user_agent,
             None => all.len() < MAX_CRAWLERS || caller.entry().is_some(),
         };

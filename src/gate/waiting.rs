@@ -76,12 +76,15 @@ impl Wait {
     }
 }
 
+/// With when it arrived.
+type Waiter = (Origin, Wait, Instant);
+
 /// By any number that is unique while the request lasts.
 #[derive(Default)]
-pub struct Waiting([Mutex<HashMap<usize, (Origin, Wait, Instant)>>; SHARDS]);
+pub struct Waiting([Mutex<HashMap<usize, Waiter>>; SHARDS]);
 
 impl Waiting {
-    pub(super) fn set(&self, key: usize, entry: Option<(Origin, Wait, Instant)>) {
+    pub(super) fn set(&self, key: usize, entry: Option<Waiter>) {
         // Keys are addresses, whose low bits are all alike.
         let shard = &mut *self.0[(key >> 12) % SHARDS].lock();
         match entry {

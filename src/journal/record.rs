@@ -90,6 +90,9 @@ pub struct Record<'a> {
     pub duration_ms: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bytes: Option<u64>,
+    /// Its body did not reach its end. Only report mode needs this, since `reason` is then taken.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub cut: bool,
     /// Of the whole body as it was delivered, if the crawler has purposes.
     #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
     pub sha256: Cow<'a, str>,

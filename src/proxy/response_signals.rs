@@ -4,6 +4,7 @@ use hyper::{Response, StatusCode};
 
 use super::client::ClientRequest;
 use super::response::ResponseBody;
+use crate::config::Mode;
 use crate::http::headers::is_html;
 use crate::http::refusal::Refusal;
 use crate::signals::{HTML_BYTES, in_fields, in_html};
@@ -31,7 +32,9 @@ pub async fn check(
         return Ok(());
     }
     verdict.apply_signals(signals, caller, target);
-    if verdict.objection.is_none() && is_html(response.headers()) {
+    // Report mode delivers the page whatever stands against it, and its record must have every signal.
+    let is_delivered = verdict.objection.is_none() || caller.mode == Mode::Report;
+    if is_delivered && is_html(response.headers()) {
         let start = response.body_mut().peek(HTML_BYTES).await?;
         let html = decode_start(response.headers(), &start, HTML_BYTES);
         verdict.apply_signals(in_html(&html, agent), caller, target);

@@ -57,7 +57,7 @@ impl Outcome {
             }
             (None | Some(Abandoned), Some(300..400)) if record.blocked.is_empty() => Self::Answered,
             (Some(_), _) | (_, None | Some(403 | 408 | 429 | 500..)) => Self::Failed,
-            _ if !record.blocked.is_empty() => Self::Failed,
+            _ if !record.blocked.is_empty() || record.cut => Self::Failed,
             (_, Some(..300)) => Self::Obtained,
             _ => Self::Answered,
         }

@@ -106,7 +106,7 @@ impl Report {
             Table::new("endless", "URLs that look endless", &self.endless, endless),
             Table::new(
                 "refetched",
-                "Unchanged pages sent again, whose bytes cache = \"private\" would have spared",
+                "Unchanged pages sent again, whose bytes cache = \"private\" could have spared",
                 &self.refetched,
                 refetched,
             ),

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Empty};
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
-use hyper::header::{ACCEPT, ACCEPT_ENCODING, CACHE_CONTROL, HOST, HeaderValue, LOCATION};
+use hyper::header::{ACCEPT, ACCEPT_ENCODING, HOST, HeaderValue, LOCATION};
 use hyper::{HeaderMap, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
@@ -31,10 +31,17 @@ pub struct GateClient {
 pub struct Page {
     /// Where the redirects ended.
     pub url: Target,
+    pub status: StatusCode,
     pub headers: HeaderMap,
     /// Still compressed, if it was sent so.
     pub body: Vec<u8>,
     pub is_truncated: bool,
+}
+
+impl Page {
+    pub fn redirect(&self) -> Option<&HeaderValue> {
+        self.headers.get(LOCATION).filter(|_| self.status.is_redirection())
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -73,46 +80,47 @@ impl GateClient {
     }
 
     /// Follows redirects, and reads up to `limit` bytes.
-    pub async fn get(&self, url: Target, limit: usize) -> Result<Page> {
-        self.get_with(url, limit, HeaderMap::new()).await
-    }
-
-    /// The same, but the site is asked even if the cache has a fresh copy.
-    pub async fn get_afresh(&self, url: Target, limit: usize) -> Result<Page> {
-        let no_cache = (CACHE_CONTROL, HeaderValue::from_static("no-cache"));
-        self.get_with(url, limit, HeaderMap::from_iter([no_cache])).await
-    }
-
-    async fn get_with(&self, mut url: Target, limit: usize, fields: HeaderMap) -> Result<Page> {
+    pub async fn get(&self, mut url: Target, limit: usize) -> Result<Page> {
         for _ in 0..=MAX_REDIRECTS {
-            let (head, mut incoming) = self.send(&url, &fields).await?.into_parts();
-            if head.status.is_redirection()
-                && let Some(location) = head.headers.get(LOCATION)
-            {
-                url = url
-                    .join_header(location)
-                    .context("it redirects to a URL that cannot be used")?;
-                continue;
-            }
-            let mut body = Vec::new();
-            while body.len() <= limit
-                && let Some(frame) = incoming.frame().await
-            {
-                let frame = frame.context("it broke off")?;
-                body.extend_from_slice(&frame.into_data().unwrap_or_default());
-            }
-            if let Some(reason) = headers::text(&head.headers, "crawlgate-refusal") {
-                let text = String::from_utf8_lossy(&body);
-                let cause = text.split("\n\n").nth(1).unwrap_or_default();
-                bail!("{reason}: {}", cause.split_whitespace().collect::<Vec<_>>().join(" "));
-            }
-            ensure!(head.status.is_success(), Unsuccessful(head.status));
-            return Ok(Page { url, headers: head.headers, is_truncated: body.len() > limit, body });
+            let page = self.get_once(url, limit, HeaderMap::new()).await?;
+            let Some(location) = page.redirect() else {
+                ensure!(page.status.is_success(), Unsuccessful(page.status));
+                return Ok(page);
+            };
+            url = page
+                .url
+                .join_header(location)
+                .context("it redirects to a URL that cannot be used")?;
         }
         bail!("it redirects more than {MAX_REDIRECTS} times")
     }
 
-    async fn send(&self, url: &Target, fields: &HeaderMap) -> Result<Response<Incoming>> {
+    /// Whatever the site answers to a request with these further headers. The gate's refusal is an error.
+    pub async fn get_once(&self, url: Target, limit: usize, fields: HeaderMap) -> Result<Page> {
+        let (head, mut incoming) = self.send(&url, fields).await?.into_parts();
+        let mut body = Vec::new();
+        while body.len() <= limit
+            && !head.status.is_redirection()
+            && let Some(frame) = incoming.frame().await
+        {
+            let frame = frame.context("it broke off")?;
+            body.extend_from_slice(&frame.into_data().unwrap_or_default());
+        }
+        if let Some(reason) = headers::text(&head.headers, "crawlgate-refusal") {
+            let text = String::from_utf8_lossy(&body);
+            let cause = text.split("\n\n").nth(1).unwrap_or_default();
+            bail!("{reason}: {}", cause.split_whitespace().collect::<Vec<_>>().join(" "));
+        }
+        Ok(Page {
+            url,
+            status: head.status,
+            headers: head.headers,
+            is_truncated: body.len() > limit,
+            body,
+        })
+    }
+
+    async fn send(&self, url: &Target, fields: HeaderMap) -> Result<Response<Incoming>> {
         let stream = TcpStream::connect(self.port).await.context("the gate has stopped")?;
         let (mut sender, connection) =
             http1::Builder::new().max_headers(1100).handshake(TokioIo::new(stream)).await?;
@@ -121,7 +129,9 @@ impl GateClient {
             .header(HOST, url.origin.authority())
             .header(ACCEPT, "*/*")
             .header(ACCEPT_ENCODING, "gzip");
-        request.headers_mut().into_iter().for_each(|it| it.extend(fields.clone()));
+        if let Some(all) = request.headers_mut() {
+            all.extend(fields);
+        }
         Ok(sender.send_request(request.body(Empty::<Bytes>::new())?).await?)
     }
 

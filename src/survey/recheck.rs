@@ -1,11 +1,13 @@
 //! Goes through a manifest: first by each site's files, and then, if asked, by each page itself.
 
 use std::collections::BTreeMap;
+use std::io::Read;
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 use foldhash::HashSet;
 use futures_util::{StreamExt, stream};
 use hyper::StatusCode;
+use hyper::header::{CACHE_CONTROL, HeaderMap, HeaderValue};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::GateClient;
@@ -20,7 +22,7 @@ use crate::policy::RunOptions;
 use crate::review::TakenPage;
 use crate::signals::{HTML_BYTES, Signal, in_fields, in_html};
 use crate::target::{Target, is_masked};
-use crate::upstream::decode_start;
+use crate::upstream::{challenger, decoder};
 
 /// Large, so that a batch has many sites to fetch at once.
 const BATCH: usize = 16_384;
@@ -67,31 +69,41 @@ impl Taker {
         let mut looks = stream::iter(sites).flatten_unordered(MAX_SITES_AT_ONCE);
         while let Some((url, seen)) = looks.next().await {
             match seen {
-                Ok(finding) => each(url, finding, false)?,
-                Err(error)
-                    if matches!(
-                        error.downcast_ref(),
-                        Some(Unsuccessful(StatusCode::NOT_FOUND | StatusCode::GONE))
-                    ) =>
-                {
-                    each(url, None, true)?
-                }
+                Ok((finding, is_gone)) => each(url, finding, is_gone)?,
                 Err(error) => each(url, Some(Finding::Unknown(format!("{error:#}"))), false)?,
             }
         }
         Ok(())
     }
 
-    async fn look_at(&self, client: &GateClient, url: &str) -> Result<Option<Finding>> {
-        let page = client.get_afresh(Target::parse(url)?, HTML_BYTES).await?;
-        let agent = Some(&*self.agent).filter(|it| !it.is_empty());
-        let mut signals = in_fields(&page.headers, agent);
-        if is_html(&page.headers) {
-            signals.extend(in_html(&decode_start(&page.headers, &page.body, HTML_BYTES), agent));
+    /// An error unless it has seen the page itself, an opt-out in its place, or that it is gone.
+    async fn look_at(&self, client: &GateClient, url: &str) -> Result<(Option<Finding>, bool)> {
+        let afresh = HeaderMap::from_iter([(CACHE_CONTROL, HeaderValue::from_static("no-cache"))]);
+        let page = client.get_once(Target::parse(url)?, HTML_BYTES, afresh).await?;
+        if matches!(page.status, StatusCode::NOT_FOUND | StatusCode::GONE) {
+            return Ok((None, true));
         }
+        if let Some(location) = page.redirect() {
+            bail!("it now redirects to {}", page.url.join_header(location)?.masked());
+        }
+        let mut html = Vec::new();
+        if is_html(&page.headers) && !page.body.is_empty() {
+            let decoded = decoder(&page.headers, &page.body, 2 * HTML_BYTES)
+                .and_then(|it| it.take(HTML_BYTES as u64).read_to_end(&mut html));
+            ensure!(
+                decoded.is_ok() || page.is_truncated && !html.is_empty(),
+                "its body cannot be decompressed"
+            );
+        }
+        if let Some(vendor) = challenger(page.status, &page.headers, &html) {
+            bail!("the site answered with a bot challenge from {vendor}");
+        }
+        ensure!(page.status == StatusCode::OK, Unsuccessful(page.status));
+        let agent = Some(&*self.agent).filter(|it| !it.is_empty());
+        let signals = [in_fields(&page.headers, agent), in_html(&html, agent)].concat();
         let why = Signal::first_against(&signals, self.purposes)
             .map(|it| format!("{}: {}", it.whereabouts(), it.text));
-        Ok(why.map(|why| Finding::Drop { reason: Reason::UsageReserved, why }))
+        Ok((why.map(|why| Finding::Drop { reason: Reason::UsageReserved, why }), false))
     }
 }
 
@@ -105,10 +117,10 @@ pub async fn by_rules(
 ) -> Result<()> {
     let (mut seen, mut takers) = (HashSet::default(), BTreeMap::<Taker, u64>::new());
     loop {
-        let mut batch = BTreeMap::<Taker, (Vec<String>, Vec<bool>)>::new();
+        let mut batch = BTreeMap::<(Taker, bool), (Vec<String>, Vec<bool>)>::new();
         let mut rows = 0;
         for page in pages.by_ref().take(BATCH) {
-            let TakenPage { url, method, crawler, agent, purposes } = page?;
+            let TakenPage { url, method, crawler, agent, purposes, had_rules } = page?;
             rows += 1;
             let taker = Taker {
                 crawler,
@@ -118,8 +130,11 @@ pub async fn by_rules(
             if !takers.contains_key(&taker) {
                 takers.insert(taker.clone(), takers.len() as u64);
             }
-            if seen.insert(xxh3_64_with_seed(url.as_bytes(), takers[&taker])) {
-                let (urls, can_fetch) = batch.entry(taker).or_default();
+            if seen.insert(xxh3_64_with_seed(
+                url.as_bytes(),
+                takers[&taker] * 2 + u64::from(method == "POST"),
+            )) {
+                let (urls, can_fetch) = batch.entry((taker, had_rules)).or_default();
                 can_fetch.push(matches!(&*method, "" | "GET") && !is_masked(&url));
                 urls.push(url);
             }
@@ -127,8 +142,9 @@ pub async fn by_rules(
         if rows == 0 {
             return Ok(());
         }
-        for (taker, (urls, can_fetch)) in batch {
-            let request = Request::Recheck { options: taker.options(base), urls: urls.clone() };
+        for ((taker, had_rules), (urls, can_fetch)) in batch {
+            let request =
+                Request::Recheck { options: taker.options(base), urls: urls.clone(), had_rules };
             let findings: Vec<Option<Finding>> = gate.call(&request).await?;
             for ((url, finding), can_fetch) in urls.into_iter().zip(findings).zip(can_fetch) {
                 each(&taker, url, finding, can_fetch)?;

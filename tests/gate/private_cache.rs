@@ -18,17 +18,23 @@ fn site() -> Site {
             .header("cookie")
             .and_then(|it| it.strip_prefix("user="))
             .unwrap_or("nobody");
-        let etag =
-            if seen.path() == "/dated" { String::new() } else { format!("\r\nETag: \"{user}\"") };
+        let etag = match seen.path() {
+            "/dated" => String::new(),
+            "/template" => "\r\nETag: W/\"1\"\r\nVary: Cookie".into(),
+            _ => format!("\r\nETag: \"{user}\""),
+        };
         let cookie = if seen.path() == "/quiet" {
             String::new()
         } else {
-            format!("\r\nSet-Cookie: visit=secret{}", count.fetch_add(1, Relaxed))
+            format!(
+                "\r\nX-CSRF-Token: visit=secret\r\nSet-Cookie: visit=secret{}",
+                count.fetch_add(1, Relaxed)
+            )
         };
         let fields = format!("\r\nCache-Control: max-age=600\r\n{DATE}{etag}{cookie}");
         // Like some real sites, it goes by the date if it is given one.
         match seen.request.header("if-modified-since").is_some()
-            || seen.request.header("if-none-match") == Some(&format!("\"{user}\""))
+            || seen.request.header("if-none-match").is_some_and(|it| etag.contains(it))
         {
             true => format!("HTTP/1.1 304 Not Modified{fields}\r\n\r\n").into(),
             false => respond(&format!("200 OK{fields}"), user),
@@ -59,7 +65,7 @@ fn the_second_night_revalidates_with_its_own_cookies_and_gets_the_304s() {
     let page = get(&gate, "a", "visit=tuesday", &site.url("/"));
     assert_eq!((page.status(), page.text()), (200, "nobody".into()));
     assert_eq!(
-        page.head.iter().filter(|it| it.contains("visit=")).collect::<Vec<_>>(),
+        page.head.iter().filter(|it| it.contains("Cookie")).collect::<Vec<_>>(),
         ["Set-Cookie: visit=secret1"]
     );
     assert_eq!(site.pages()[1].request.header("cookie"), Some("visit=tuesday"));
@@ -76,7 +82,7 @@ fn the_second_night_revalidates_with_its_own_cookies_and_gets_the_304s() {
 #[test]
 fn one_users_page_never_goes_to_another() {
     let (gate, site) = (Gate::start(CRAWLERS), site());
-    for path in ["/", "/dated", "/quiet"] {
+    for path in ["/", "/dated", "/quiet", "/template"] {
         for user in ["nobody", "ann", "bob", "bob", "nobody"] {
             let cookie = if user == "nobody" { String::new() } else { format!("user={user}") };
             assert_eq!(get(&gate, "a", &cookie, &site.url(path)).text(), user, "{path}");

@@ -151,21 +151,23 @@ fn recheck_goes_by_todays_files_and_with_fetch_by_the_pages_too() {
 
 #[test]
 fn a_site_that_cannot_be_reached_is_unknown_although_the_gate_has_a_fresh_copy() {
-    for failure in ["503 Down", "403 No"] {
+    for failure in ["503 Down", "403 No", "200 OK"] {
         let is_down = AtomicBool::new(false);
         let site = Site::answering("http", move |seen| match seen.path() {
-            "/robots.txt" if is_down.swap(true, Relaxed) => respond(failure, ""),
+            "/robots.txt" if is_down.swap(true, Relaxed) => respond(failure, "<html>Wait"),
             _ => ok(ROBOTS),
         });
         let gate = Gate::start("pacing.backoff = '0s'");
         crawl(&gate, &site, &["/a"]);
         gate.home.records(1);
         gate.home.write("manifest", gate.home.run(&["manifest"]).out);
-        let ran = gate.home.run(&["recheck", "manifest"]);
-        assert!(
-            ran.code == Some(2) && ran.out.is_empty() && ran.err.contains("unknown: 1 page"),
-            "{ran:?}"
-        );
+        for home in [&gate.home, &Home::new("")] {
+            let ran = home.run(&["recheck", gate.home.path("manifest").to_str().unwrap()]);
+            assert!(
+                ran.code == Some(2) && ran.out.is_empty() && ran.err.contains(&failure[..3]),
+                "{ran:?}"
+            );
+        }
         assert_eq!(gate.get(&site.url("/b")).status(), 200, "crawls go on by the old copy");
     }
 }
@@ -175,6 +177,7 @@ fn a_file_that_is_no_manifest_is_an_error() {
     let home = Home::new("");
     for (text, cause) in [
         ("Summary of the pages", "`url` column"),
+        ("url,agent\n", "no rows"),
         ("\n{\"url\": \"x\"}\n{\"url\": \"ht", "line 3 is not"),
     ] {
         home.write("file", text);
@@ -214,4 +217,30 @@ fn old_records_with_purposes_outlast_the_first_start_that_finds_them_and_it_says
     std::fs::File::open(notice.unwrap().path()).unwrap().set_modified(week_ago).unwrap();
     home.serve().wait_for_log("which was past journal.max_age");
     home.records(0);
+}
+
+#[test]
+fn recheck_keeps_no_page_that_it_has_not_seen() {
+    let site = Site::answering("http", |seen| match seen.path() {
+        "/robots.txt" => ok("User-agent: *\nDisallow: /*token=abc"),
+        "/moved" => respond("302 Found\r\nLocation: /login", ""),
+        "/garbled" => html("\r\nContent-Encoding: br", "not brotli"),
+        "/challenge" => respond("202 Accepted\r\nx-amzn-waf-action: challenge", ""),
+        _ => html("", PAGE),
+    });
+    let home = Home::new("pacing.backoff = '0s'");
+    for (path, flag) in [
+        ("/?token=***", "--json"),
+        ("/moved", "--fetch"),
+        ("/garbled", "--fetch"),
+        ("/challenge", "--fetch"),
+    ] {
+        home.write(
+            "file",
+            [b"url;purposes;note\r\n", site.url(path).as_bytes(), b";search;gepr\xfcft\r\n"]
+                .concat(),
+        );
+        let ran = home.run(&["recheck", "--unknown", flag, "file"]);
+        assert!(ran.code == Some(2) && ran.out.contains("unknown"), "{path}: {ran:?}");
+    }
 }

@@ -101,12 +101,9 @@ fn a_request_that_waited_is_signed_as_it_leaves_with_the_key_of_that_time() {
 fn the_directory_needs_no_token_and_is_signed_by_each_key_for_its_agent_alone() {
     let more = "admin.token = 'secret'\ncrawler = [{ name = 'a', signing_key = 'a.pem' }, { name = 'b', signing_key = 'b.pem', signature_agent = 'https://b.test' }]";
     let (gate, [team, a, b]) = start(&[SIGNS, more].concat(), ["bot.pem", "a.pem", "b.pem"]);
-    for (asked, authority, ids) in [
-        ("acme.test", "acme.test", vec![&team, &a]),
-        ("evil.test", "acme.test", vec![&team, &a]),
-        ("b.test", "b.test", vec![&b]),
-    ] {
-        let directory = gate.admin(DIRECTORY, &format!("Host: {asked}\r\n"));
+    assert_eq!(gate.admin(DIRECTORY, "Host: evil.test\r\n").status(), 404);
+    for (authority, ids) in [("acme.test", vec![&team, &a]), ("b.test", vec![&b])] {
+        let directory = gate.admin(DIRECTORY, &format!("Host: {authority}\r\n"));
         assert_eq!(
             directory.header("content-type"),
             Some("application/http-message-signatures-directory+json")
@@ -170,7 +167,9 @@ fn a_key_is_private_is_never_replaced_and_is_never_shown() {
         let error = home.run(&["config"]).err;
         assert!(error.contains(cause) && !error.contains(secret), "{error}");
     }
-    home.configure(&SIGNS.replace("'bot.pem'", &format!("'''{pem}'''")));
-    let error = home.run(&["config"]).err;
-    assert!(error.contains("not the key itself") && !error.contains(secret), "{error}");
+    for pasted in [&pem, secret] {
+        home.configure(&SIGNS.replace("'bot.pem'", &format!("{pasted:?}")));
+        let error = home.run(&["config"]).err;
+        assert!(error.contains("not the key itself") && !error.contains(secret), "{error}");
+    }
 }

@@ -249,7 +249,9 @@ impl<'a> CacheTransaction<'a> {
         if !has_slot {
             self.write_permit = None;
         }
-        if !self.takes_part() || self.write_permit.is_some() {
+        // Such a request must ask the site itself, whatever another one brings.
+        let is_personal = self.is_private && self.directives.has_credentials;
+        if !self.takes_part() || self.write_permit.is_some() || is_personal {
             return None;
         }
         let Parts { method, headers, .. } = self.request;

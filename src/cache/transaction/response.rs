@@ -6,16 +6,17 @@ use std::time::SystemTime;
 
 use hyper::body::Body;
 use hyper::ext::ReasonPhrase;
-use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::CacheTransaction;
 use crate::cache::answer::{self, CACHE_STATUS};
+use crate::cache::directives::is_credential;
 use crate::cache::entry::{Entry, Head, Provenance, Url};
 use crate::cache::fill::Filling;
-use crate::cache::freshness::{SET_COOKIES, sets_cookies};
+use crate::cache::freshness::sets_cookies;
 use crate::cache::lock::{self, LockStatus};
 use crate::cache::outcome::{Forward, Outcome};
 use crate::cache::tiers::{Epoch, Purge};
@@ -128,19 +129,22 @@ impl CacheTransaction<'_> {
             && (self.directives.has_credentials || !freshness::may_share(status, fields))
     }
 
-    /// For a response that was not stored: a hash of its validator, if a private cache would have stored it.
+    /// For a response that was not stored: a hash of its validator and its key, if a private cache would have stored it.
     pub fn private_validator(&self, response: &Response<Download>) -> Option<u32> {
         let (fields, request) = (response.headers(), &self.request.headers);
+        let validator = fields.get(header::ETAG).or_else(|| fields.get(header::LAST_MODIFIED))?;
         let is_plain_get = self.request.method == Method::GET && !self.directives.no_store;
-        let validator = match fields.get(header::ETAG) {
-            None if !request.contains_key(header::COOKIE) => fields.get(header::LAST_MODIFIED),
-            etag => etag,
-        };
-        let validator =
-            validator.filter(|_| is_plain_get && self.forward.is_some() && !self.is_private)?;
-        let would_keep =
-            freshness::may_keep_privately(response.status(), fields) && self.can_hold(response);
-        would_keep.then(|| xxh3_64(validator.as_bytes()) as u32)
+        let would_keep = is_plain_get
+            && self.forward.is_some()
+            && !self.is_private
+            && freshness::may_keep_privately(response.status(), fields)
+            && self.can_hold(response);
+        let vary = would_keep.then(|| key::private_vary(fields))?;
+        // The journal must not hold a hash of a secret.
+        let is_in_key = |name: &&HeaderName| *name != header::COOKIE || vary.contains(name);
+        let key = key::with_vary(key::of_request(request, &[], false), &vary, request);
+        (!request.keys().filter(is_in_key).any(is_credential))
+            .then(|| xxh3_64_with_seed(validator.as_bytes(), key) as u32)
     }
 
     fn can_hold(&self, response: &Response<Download>) -> bool {
@@ -160,9 +164,10 @@ impl CacheTransaction<'_> {
     ) -> Option<(Head, Epoch)> {
         let (requested, epoch, address) = self.sent?;
         let is_personal = was_personal || self.is_personal(status, fields);
+        // Cookies and tokens belong to one session, so only those of the 304 are served.
         let mut fields = Cow::Borrowed(fields);
         if is_personal {
-            headers::retain(fields.to_mut(), |name| !SET_COOKIES.contains(name));
+            headers::retain(fields.to_mut(), |name| !is_credential(name));
         }
         let provenance = Provenance {
             scope: self.scope,
@@ -197,7 +202,7 @@ impl CacheTransaction<'_> {
         let cache_status = forward.status_with("fwd-status=304");
         let mut response = self.answer(&entry, body, SystemTime::now(), cache_status);
         if entry.head.provenance.is_personal {
-            let cookies = update.iter().filter(|(name, _)| SET_COOKIES.contains(name));
+            let cookies = update.iter().filter(|(name, _)| is_credential(name));
             cookies
                 .for_each(|(name, value)| _ = response.headers_mut().append(name, value.clone()));
         }

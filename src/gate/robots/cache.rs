@@ -15,7 +15,7 @@ use tokio::time::{timeout, timeout_at};
 use tracing::{Instrument, debug};
 
 use super::fetch::fetch;
-use super::replace::kept;
+use super::replace::{in_place_of_file, kept};
 use super::schedule::{Requester, Schedule};
 use super::{Document, FetchContext};
 use crate::fleet::{Claimed, Fleet};
@@ -177,12 +177,13 @@ impl RobotsCache {
     }
 
     /// Makes sure that the copy is not from before `context.not_before`, or says why it cannot.
+    /// If the site has sent something else in the file's place, and no earlier file is known, that is returned.
     /// After a failure the old copy stays, so crawls go on as before.
     pub async fn refetch(
         self: &Arc<Self>,
         origin: &Origin,
         context: Arc<FetchContext>,
-    ) -> Result<(), String> {
+    ) -> Result<Option<String>, String> {
         let (entry, route, file) =
             (self.entry(origin).await, context.route.key(), self.document.at(origin));
         let mut has_tried = false;
@@ -193,13 +194,17 @@ impl RobotsCache {
                 let copy = schedule
                     .copy_for(context.requester(), context.settings().ttl.0, Timestamp::now())
                     .map(|it| it.0.clone());
-                if let Some(copy) =
-                    copy.as_ref().filter(|it| Some(it.answer.fetched_at) >= context.not_before)
+                let latest = schedule.latest_for(context.requester());
+                if let Some(latest) =
+                    latest.filter(|it| Some(it.answer.fetched_at) >= context.not_before)
                 {
-                    let in_its_place =
-                        copy.answer.stale.as_ref().filter(|it| it.removed_at.is_none());
-                    return in_its_place
-                        .map_or(Ok(()), |it| Err(format!("{file} now answers {}", it.answer)));
+                    let other = in_place_of_file(self.document, latest)
+                        .map(|it| format!("{file} now answers {it}"));
+                    return if latest.answer.stale.is_some() {
+                        other.map_or(Ok(None), Err)
+                    } else {
+                        Ok(other)
+                    };
                 }
                 if !schedule.is_fetching {
                     let obstacle = context.worker.gate.obstacle(origin.host());

@@ -39,6 +39,15 @@ fn kind(document: Document, copy: &CachedRobots) -> Kind {
     }
 }
 
+/// What the site answers, if that says neither what its rules are nor that it has none.
+pub fn in_place_of_file(document: Document, copy: &CachedRobots) -> Option<String> {
+    match &copy.answer.stale {
+        Some(stale) => stale.removed_at.is_none().then(|| stale.answer.clone()),
+        None => (kind(document, copy) == Kind::Other || copy.file.is_html_page())
+            .then(|| in_words(copy)),
+    }
+}
+
 /// The known file, marked as stale, if it is to stay in force in place of the new answer.
 pub fn kept(document: Document, known: &CachedRobots, new: &CachedRobots) -> Option<StoredCopy> {
     let new_kind = match kind(document, new) {

@@ -97,6 +97,12 @@ impl Schedule {
         }
     }
 
+    /// The newest answer that counts for a requester, even if older rules stay in force in its place.
+    pub fn latest_for(&self, requester: Requester) -> Option<&Arc<CachedRobots>> {
+        let own = self.refusals.iter().filter(|it| it.answer.only_for == Some(requester.key()));
+        own.chain(&self.copy).max_by_key(|it| it.answer.fetched_at)
+    }
+
     /// The last failure on a route, unless it is too old to say anything.
     pub fn outage(&self, route: RouteKey, now: Instant) -> Option<&Outage> {
         let outage = self.outages.iter().find(|(key, _)| *key == route).map(|(_, outage)| outage);

@@ -69,8 +69,7 @@ const CSV_HEADING: &str = "time,url,method,status,bytes,sha256,crawler,agent,pur
 fn is_taken(record: &Record) -> bool {
     let is_whole = match record.decision {
         Decision::Allow => record.reason.is_none(),
-        // Its reason is the one that was not enforced, so only a digest shows that the body ended.
-        Decision::WouldDeny => record.purposes.is_empty() || !record.sha256.is_empty(),
+        Decision::WouldDeny => !record.cut,
         Decision::Deny | Decision::Error => false,
     };
     is_whole
@@ -78,7 +77,10 @@ fn is_taken(record: &Record) -> bool {
         && !matches!(&*record.method, "HEAD" | "CONNECT" | "OPTIONS")
         && record.blocked.is_empty()
         && !record.metadata_only
-        && record.path_and_query() != "/robots.txt"
+        && !matches!(
+            record.path_and_query().split('?').next(),
+            Some("/robots.txt" | "/.well-known/tdmrep.json")
+        )
         && !record.exception.contains(Exception::PassThrough.name())
 }
 
