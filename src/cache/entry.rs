@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::atomic::AtomicI64;
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -13,6 +14,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::answer::CACHE_STATUS;
 use super::body::Content;
+use super::facts::BodyFacts;
 use super::freshness::{Freshness, sets_cookies};
 use super::key;
 use crate::target::{Origin, Target};
@@ -82,6 +84,8 @@ pub struct Head {
 pub struct Entry {
     pub head: Head,
     pub content: Content,
+    /// Made when a crawler with purposes first takes the body.
+    pub facts: OnceLock<Arc<BodyFacts>>,
     /// When its row on disk was last marked as used, in seconds since the epoch.
     pub touched_at: AtomicI64,
 }
@@ -156,7 +160,8 @@ impl Head {
 
 impl Entry {
     pub fn new(head: Head, content: Content) -> Self {
-        Self { head, content, touched_at: jiff::Timestamp::now().as_second().into() }
+        let touched_at = jiff::Timestamp::now().as_second().into();
+        Self { head, content, facts: OnceLock::new(), touched_at }
     }
 
     /// Roughly the memory held.

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -15,16 +15,18 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::body::{BodyFile, Content};
 use super::entry::{Entry, Head};
+use super::facts::BodyFacts;
 use super::lock::{self, LockStatus, WritePermit};
 use super::tiers::{Cache, Epoch};
 use crate::http::headers::is_html;
-use crate::upstream::{Download, PolledFrame, UpstreamError, challenger, decode_start};
+use crate::upstream::{Codings, Download, PolledFrame, UpstreamError, challenger};
 
 /// A larger body goes to a file of its own, in pieces of this size.
 const MAX_SIZE_IN_MEMORY: usize = 512 << 10;
 
 /// A challenge is a small page, so a larger one is not decompressed to look for it.
 const MAX_ENCODED_CHALLENGE: usize = 16 << 10;
+const MAX_CHALLENGE: usize = 64 << 10;
 
 pub struct Filling {
     body: Download,
@@ -34,6 +36,7 @@ pub struct Filling {
 struct Fill {
     cache: Arc<Cache>,
     head: Head,
+    facts: OnceLock<Arc<BodyFacts>>,
     epoch: Epoch,
     write_permit: Option<WritePermit>,
     buffer: Vec<u8>,
@@ -87,7 +90,7 @@ impl Fill {
     }
 
     fn commit(self, content: Content) {
-        self.cache.put(Entry::new(self.head, content), self.epoch);
+        self.cache.put(Entry { facts: self.facts, ..Entry::new(self.head, content) }, self.epoch);
         lock::release(self.write_permit, LockStatus::Stored);
     }
 
@@ -98,7 +101,7 @@ impl Fill {
         match fields.contains_key(CONTENT_ENCODING) {
             _ if !is_html(fields) => false,
             true if self.buffer.len() > MAX_ENCODED_CHALLENGE => false,
-            true => shows(&decode_start(fields, &self.buffer, MAX_SIZE_IN_MEMORY)),
+            true => shows(&Codings::of(fields).decode_start(&self.buffer, MAX_CHALLENGE)),
             false => shows(&self.buffer),
         }
     }
@@ -125,12 +128,14 @@ impl Filling {
         body: Download,
         cache: Arc<Cache>,
         head: Head,
+        facts: OnceLock<Arc<BodyFacts>>,
         epoch: Epoch,
         write_permit: Option<WritePermit>,
     ) -> Self {
         write_permit.iter().for_each(WritePermit::progress);
         let buffer = Vec::new();
-        let fill = Fill { cache, head, epoch, write_permit, buffer, writing: None, spill: None };
+        let fill =
+            Fill { cache, head, facts, epoch, write_permit, buffer, writing: None, spill: None };
         // An empty body is never polled.
         if body.is_end_stream() {
             fill.finish();

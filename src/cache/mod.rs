@@ -9,6 +9,7 @@ mod body;
 mod directives;
 mod disk;
 mod entry;
+mod facts;
 mod fill;
 mod freshness;
 mod key;
@@ -20,6 +21,7 @@ mod transaction;
 
 pub use body::Stored;
 pub use disk::Usage;
+pub use facts::BodyFacts;
 pub use fill::Filling;
 pub use lock::LockStatus;
 pub use outcome::Outcome;

@@ -12,6 +12,7 @@ mod identity_args;
 mod key;
 mod local;
 mod log;
+mod man_pages;
 mod manifest;
 mod output;
 mod own_runs;
@@ -91,6 +92,9 @@ enum Command {
     Status,
     /// Print a script that completes these commands in a shell
     Completions(completions::Args),
+    /// What the release build runs, to write a man page for each command.
+    #[command(hide = true)]
+    ManPages { folder: PathBuf },
     /// What other commands start when no gate runs. It reads its settings' source from stdin.
     #[command(hide = true)]
     OnDemand,
@@ -195,6 +199,7 @@ impl Command {
             Self::Cache(args) => cache::execute(args, global).await,
             Self::Ca(args) => ca::execute(args, global).await,
             Self::Completions(args) => completions::execute(args),
+            Self::ManPages { folder } => man_pages::execute(&folder),
             Self::Config(args) => config::execute(args, global),
         }
         .map(|()| ExitCode::SUCCESS)

@@ -4,7 +4,6 @@ use std::borrow::{Borrow, Cow};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use aws_lc_rs::digest;
 use hyper::{HeaderMap, Method, StatusCode, Version};
 use jiff::Timestamp;
 use tokio_util::sync::CancellationToken;
@@ -116,7 +115,7 @@ pub struct RequestContext<C: Client> {
     pub(super) unread_page: Option<Box<UnreadPage>>,
     pub bytes: u64,
     /// Of the body so far, if the caller has purposes.
-    pub digest: Option<Box<digest::Context>>,
+    pub digest: Option<Box<super::BodyDigest>>,
     pub(super) is_signed: bool,
     pub(super) validator_hash: Option<u32>,
     pub cache: Option<Outcome>,
@@ -333,9 +332,7 @@ impl<C: Client> RequestContext<C> {
             crawl_delay_ms: verdict.site_delay.filter(|_| was_queued).map(millis),
             duration_ms: Some(millis(now() - self.began)),
             bytes: (was_sent || self.bytes > 0 || self.cache.is_some()).then_some(self.bytes),
-            sha256: whole_body
-                .map(|it| hex(it.clone().finish().as_ref()).into())
-                .unwrap_or_default(),
+            sha256: whole_body.map(|it| hex(it.finish().as_ref()).into()).unwrap_or_default(),
             cut: decision == Decision::WouldDeny && !is_whole,
             purposes: caller.map(|it| it.purposes).unwrap_or_default(),
             metadata_only: caller.is_some_and(|it| it.metadata_only && !it.is_gate),

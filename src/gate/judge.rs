@@ -16,6 +16,7 @@ use crate::policy::{CachedRobots, Caller, Lookup, PolicyRequest, Verdict};
 use crate::signals::TdmRep;
 use crate::target::Host;
 use crate::upstream::UpstreamError;
+use crate::util::blocking;
 
 /// Even a request that will not wait gives a file this long to arrive.
 const MIN_WAIT: Duration = Duration::from_secs(1);
@@ -205,11 +206,8 @@ pub(super) async fn judge_without_blocking(
     {
         return request.judge(robots_txt, Timestamp::now());
     }
-    let permit = ONE_AT_A_TIME.acquire().await;
     let (caller, target) = (request.caller.clone(), request.target.clone());
-    let judged = tokio::task::spawn_blocking(move || {
-        let _permit = permit;
-        PolicyRequest::new(&caller, &target, false).judge(robots_txt, Timestamp::now())
-    });
-    judged.await.expect("judging does not panic")
+    let judge =
+        move || PolicyRequest::new(&caller, &target, false).judge(robots_txt, Timestamp::now());
+    blocking::compute(&ONE_AT_A_TIME, judge).await
 }

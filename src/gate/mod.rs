@@ -4,6 +4,7 @@
 //! what a request does next, and `driver` does it.
 
 mod admission;
+mod body_digest;
 mod burst;
 mod check;
 mod context;
@@ -32,6 +33,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+pub use body_digest::BodyDigest;
 pub use burst::is_asset;
 pub use check::{BriefVerdict, PaceInForce};
 pub use context::{Client, Forecast, RequestContext};

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use aws_lc_rs::digest;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use http_body_util::combinators::UnsyncBoxBody;
@@ -60,7 +59,7 @@ impl ClientRequest {
         let has_no_body =
             self.method == Some(Method::HEAD) || response.status() == StatusCode::NOT_MODIFIED;
         if !has_no_body && self.caller().is_some_and(|it| !it.purposes.is_empty()) {
-            self.digest = Some(digest::Context::new(&digest::SHA256).into());
+            self.digest = Some(gate::BodyDigest::new(response.extensions_mut().remove()).into());
         }
         if has_no_body || response.body().is_end_stream() {
             self.outcome = Some(Ok(()));
@@ -122,6 +121,7 @@ impl ResponseBody {
     pub async fn peek(&mut self, length: usize) -> Result<Bytes, UpstreamError> {
         let Some(mut rest) = self.rest.take() else { return Ok(self.text.clone()) };
         let mut start = Vec::from(std::mem::take(&mut self.text));
+        start.reserve(rest.size_hint().lower().min(length as u64) as usize);
         self.rest = loop {
             if start.len() >= length {
                 break Some(rest);

@@ -84,3 +84,33 @@ fn in_tdm_rep_the_first_match_wins() {
     assert_eq!(found, ["tdm", "", "tdm"]);
     assert_eq!(TdmRep::parse(b"<html>").signal_for("/"), None);
 }
+
+#[test]
+fn a_page_is_tokenized_only_as_far_as_its_last_signal() {
+    let head = "<meta charset=utf-8><meta name=robots content=noai>";
+    let body = "<p>text<meta itemprop=price content=3><meta name=theirs content=noai>".repeat(9);
+    assert_eq!(html::end_of_signals(&format!("{head}{body}"), Some("ours")), head.len());
+    assert_eq!(html::end_of_signals(&body, Some("ours")), 0);
+}
+
+#[rustfmt::skip]
+const PIECES_OF_HTML: &[&str] = &[
+    "<meta", "<META", "<mEta", "<metadata", "<meta name=robots content=noai>", "<meta name=x>",
+    "<meta name=robots content='", "<Meta content=noindex name='Ours'/>", " name=robots", " NAME",
+    " name='tdm-reservation'", " name=\"r&#111;bots\"", " content=1", " content=noai", "=", "ours",
+    ">", "/>", "/", "<", "'", "\"", " ", "\r\n", "\r", "\0", "&", "&gt", "é", "<p", "</p", "<!--", "-->",
+    "<script>", "</script>", "<title>", "</title>", "<style>", "</style", "<![CDATA[", "<?", "<!",
+    "<plaintext>", "<noscript>", "</noscript>",
+];
+
+proptest::proptest! {
+    #![proptest_config(proptest::test_runner::Config::with_cases(5_000))]
+
+    #[test]
+    fn a_page_has_the_signals_that_the_full_tokenizer_finds(
+        pieces in proptest::collection::vec(proptest::sample::select(PIECES_OF_HTML), 0..30),
+    ) {
+        let (page, agent) = (pieces.concat(), Some("ours"));
+        assert_eq!(in_html(page.as_bytes(), agent), html::in_every_tag(&page, agent), "{page:?}");
+    }
+}

@@ -12,7 +12,7 @@ use crate::gate::{PaceSummary, SiteSummary};
 use crate::http::headers;
 use crate::signals::{HTML_BYTES, in_fields, in_html, tokens};
 use crate::target::Target;
-use crate::upstream::decode_start;
+use crate::upstream::Codings;
 
 /// Large, because the links to find are usually in the footer.
 const HOME_PAGE_BYTES: usize = 8 << 20;
@@ -54,7 +54,7 @@ impl Audit {
         let mut home_page_problem = None;
         match client.get(root, HOME_PAGE_BYTES).await {
             Ok(page) => {
-                let html = decode_start(&page.headers, &page.body, HOME_PAGE_BYTES);
+                let html = Codings::of(&page.headers).decode_start(&page.body, HOME_PAGE_BYTES);
                 let agent = summary.identity.agent.as_deref();
                 summary.signals.extend(in_fields(&page.headers, agent));
                 summary.signals.extend(in_html(&html[..html.len().min(HTML_BYTES)], agent));

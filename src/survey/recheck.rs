@@ -22,7 +22,7 @@ use crate::policy::RunOptions;
 use crate::review::TakenPage;
 use crate::signals::{HTML_BYTES, Signal, in_fields, in_html};
 use crate::target::{Target, is_masked};
-use crate::upstream::{challenger, decoder};
+use crate::upstream::{Codings, challenger};
 
 /// Large, so that a batch has many sites to fetch at once.
 const BATCH: usize = 16_384;
@@ -88,7 +88,8 @@ impl Taker {
         }
         let mut html = Vec::new();
         if is_html(&page.headers) && !page.body.is_empty() {
-            let decoded = decoder(&page.headers, &page.body, 2 * HTML_BYTES)
+            let decoded = Codings::of(&page.headers)
+                .decoder(&page.body, 2 * HTML_BYTES)
                 .and_then(|it| it.take(HTML_BYTES as u64).read_to_end(&mut html));
             ensure!(
                 decoded.is_ok() || page.is_truncated && !html.is_empty(),

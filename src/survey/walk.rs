@@ -12,7 +12,7 @@ use super::client::{Page, Unsuccessful};
 use super::sitemap::{Listed, MAX_BYTES, Sitemap};
 use crate::gate::SiteSummary;
 use crate::target::{Origin, Target};
-use crate::upstream::decoder;
+use crate::upstream::Codings;
 
 const BATCH: usize = 4096;
 const MAX_NESTING: usize = 5;
@@ -124,7 +124,7 @@ impl Walk {
         depth: usize,
         on_progress: &mut impl FnMut(Progress) -> Result<()>,
     ) -> Result<File> {
-        let body = decoder(&page.headers, &page.body, 2 * MAX_BYTES);
+        let body = Codings::of(&page.headers).decoder(&page.body, 2 * MAX_BYTES);
         let mut sitemap = body.map_err(Into::into).and_then(Sitemap::open);
         let mut file = File::default();
         let mut batch = Vec::new();

@@ -1,10 +1,9 @@
 //! Recognises the challenge pages that bot protection serves in a site's place.
 
-use hyper::header::CONTENT_ENCODING;
 use hyper::{HeaderMap, StatusCode};
 use memchr::{memmem, memrchr2};
 
-use super::decode_start;
+use super::Codings;
 use crate::http::headers;
 
 /// A challenge is a small page, so a larger one is not searched for it.
@@ -51,8 +50,7 @@ pub fn challenger(status: StatusCode, fields: &HeaderMap, page: &[u8]) -> Option
 
 /// Looks at a page as it passes, for the challenges that show nowhere else.
 pub struct PageScan {
-    /// The page's `Content-Encoding`, if it has one.
-    codings: HeaderMap,
+    codings: Codings,
     page: Vec<u8>,
 }
 
@@ -62,10 +60,7 @@ impl PageScan {
         if length == Some(0) || !headers::is_html(fields) {
             return None;
         }
-        let mut scan = Self { codings: HeaderMap::new(), page: Vec::new() };
-        for coding in fields.get_all(CONTENT_ENCODING) {
-            scan.codings.append(CONTENT_ENCODING, coding.clone());
-        }
+        let scan = Self { codings: Codings::of(fields), page: Vec::new() };
         scan.has_room_for(length.unwrap_or_default()).then_some(scan)
     }
 
@@ -84,9 +79,7 @@ impl PageScan {
     }
 
     pub fn challenger(self) -> Option<&'static str> {
-        let Self { codings, page } = self;
-        let page =
-            if codings.is_empty() { page } else { decode_start(&codings, &page, MAX_PAGE_BYTES) };
-        challenger(StatusCode::OK, &codings, &page)
+        let page = self.codings.decode_start(&self.page, MAX_PAGE_BYTES);
+        challenger(StatusCode::OK, &HeaderMap::new(), &page)
     }
 }

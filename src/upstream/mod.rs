@@ -24,7 +24,7 @@ mod upload;
 
 pub use challenge::{PageScan, challenger};
 pub use connection::{Peer, UpstreamConnection};
-pub use decode::{decode_start, decoder, gunzipped, read_decoded};
+pub use decode::{Codings, gunzipped, read_decoded};
 pub use denials::{Denial, Denials};
 pub use download::{Download, PolledFrame};
 pub use error::{ErrorKind, UpstreamError};

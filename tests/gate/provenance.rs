@@ -244,3 +244,29 @@ fn recheck_keeps_no_page_that_it_has_not_seen() {
         assert!(ran.code == Some(2) && ran.out.contains("unknown"), "{path}: {ran:?}");
     }
 }
+
+#[test]
+fn a_stored_page_keeps_its_digest_and_has_each_agents_own_meta_tags() {
+    let page = format!("<p>{}<meta name=picky content=noai>", "filler ".repeat(9000));
+    let packed = crate::signals::gzip(&page);
+    let head = "200 OK\r\nContent-Type: text/html\r\nContent-Encoding: gzip\r\nCache-Control: max-age=9999";
+    let answer = respond(head, &packed);
+    let site = Site::with_pages("http", move |_| answer.clone());
+    let crawler = |name| {
+        format!("{{ name = '{name}', agent = '{name}', password = 'x', user_agent = 'Bot/1' }}")
+    };
+    let gate =
+        Gate::start(&format!("{TRAINS}crawler = [{}, {}]", crawler("easy"), crawler("picky")));
+    let ask = |name: &str, method| {
+        gate.client()
+            .as_crawler(&format!("{name}:x"))
+            .request(method, &site.url("/a"), b"")
+            .status()
+    };
+    let turns = [("easy", "GET"), ("easy", "HEAD"), ("picky", "GET"), ("easy", "GET")];
+    assert_eq!(turns.map(|(name, method)| ask(name, method)), [200, 200, 403, 200]);
+    assert_eq!(site.paths(), ["/a"]);
+    let digests: Vec<_> = gate.home.records(4).iter().map(|it| it["sha256"].clone()).collect();
+    let whole = json!(sha256_hex(&packed));
+    assert_eq!(digests, [whole.clone(), Value::Null, Value::Null, whole]);
+}

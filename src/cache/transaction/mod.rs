@@ -208,6 +208,7 @@ impl<'a> CacheTransaction<'a> {
         {
             selection = Selection::Whole;
         }
+        let has_facts = self.reads_pages && selection == Selection::Whole && method == Method::GET;
         let mut fields = head.served(now, cache_status);
         let mut describe_part = |range: &str, part_length: u64| {
             let range = format!("bytes {range}/{length}").try_into().ok();
@@ -235,6 +236,9 @@ impl<'a> CacheTransaction<'a> {
         *response.headers_mut() = fields;
         if let Some(phrase) = head.phrase.as_ref().filter(|_| status == head.status) {
             response.extensions_mut().insert(phrase.clone());
+        }
+        if has_facts {
+            response.extensions_mut().insert(entry.facts.get_or_init(Arc::default).clone());
         }
         response
     }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::net::IpAddr;
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use hyper::body::Body;
@@ -20,7 +21,7 @@ use crate::cache::freshness::sets_cookies;
 use crate::cache::lock::{self, LockStatus};
 use crate::cache::outcome::{Forward, Outcome};
 use crate::cache::tiers::{Epoch, Purge};
-use crate::cache::{Stored, freshness, key};
+use crate::cache::{BodyFacts, Stored, freshness, key};
 use crate::http::headers;
 use crate::upstream::{Download, challenger};
 
@@ -110,8 +111,12 @@ impl CacheTransaction<'_> {
         if let Some(replay) = self.replay.as_ref().filter(|_| sets_cookies(&head.fields)) {
             self.cache.sessions.hold(replay, &head);
         }
-        let cache = self.cache.clone();
-        ResponseAction::Fill(response.map(|body| Filling::new(body, cache, head, epoch, permit)))
+        let (cache, facts) = (self.cache.clone(), OnceLock::<Arc<BodyFacts>>::new());
+        if self.reads_pages {
+            response.extensions_mut().insert(facts.get_or_init(Arc::default).clone());
+        }
+        let fill = |body| Filling::new(body, cache, head, facts, epoch, permit);
+        ResponseAction::Fill(response.map(fill))
     }
 
     fn may_store(&self, status: StatusCode, fields: &HeaderMap) -> bool {
@@ -198,7 +203,7 @@ impl CacheTransaction<'_> {
             self.may_revalidate = false;
             return ResponseAction::Retry;
         };
-        let entry = Entry::new(head, old.content.clone());
+        let entry = Entry { facts: old.facts.clone(), ..Entry::new(head, old.content.clone()) };
         let cache_status = forward.status_with("fwd-status=304");
         let mut response = self.answer(&entry, body, SystemTime::now(), cache_status);
         if entry.head.provenance.is_personal {
