@@ -85,7 +85,7 @@ impl App {
         if let Some(file) = &self.source.file
             && file.metadata().is_ok_and(|it| it.len() == 0)
         {
-            bail!("{} is empty: if that is meant, put a comment in it", file.display());
+            bail!("{} is empty. To use the default settings, put a comment in it", file.display());
         }
         let mut settings = self.source.load()?;
         for key in settings.keep_fixed(&old.settings)? {

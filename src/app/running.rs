@@ -190,7 +190,7 @@ impl App {
         self.gate.refusal_log.end_second();
         // This waits for the cache's writes, whose failure has been logged.
         _ = self.gate.cache.usage().await;
-        let stored = self.gate.pacer.close().await.context("cannot store the hosts' clocks");
+        let stored = self.gate.pacer.close().await.context("cannot store the pacing state");
         self.gate.journal.close().and(stored)
     }
 
@@ -200,7 +200,7 @@ impl App {
         if self.role == Role::OnDemand && users.count == 0 && users.last_seen.elapsed() >= time {
             self.gate.journal.check().map_err(|problem| {
                 anyhow!(
-                    "{problem}. It stays until it can write to {}, or until `kill {}` makes it save them elsewhere",
+                    "{problem}. The gate keeps running until it can write to {}. `kill {}` stops it, and saves the records elsewhere",
                     self.state.journal().display(),
                     std::process::id()
                 )

@@ -1,7 +1,7 @@
 //! Sends a command's connections to the gate, whatever its libraries and its environment.
 //!
 //! A seccomp filter stops the command at each `connect`, and a supervisor in `run` decides. `rules`
-//! is that decision, and is pure. `seccomp` holds the crate's only `unsafe`. This is a guard against
+//! is that decision, and is pure. `seccomp` holds this module's `unsafe`. This is a guard against
 //! careless clients, and no sandbox: a program that wants to get around it can.
 
 mod rules;

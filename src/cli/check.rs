@@ -172,7 +172,7 @@ async fn ask(
     if let Some((wanted, used)) = agent.and_then(CheckResult::agent_in).zip(used) {
         ensure!(
             wanted == used,
-            "the team's gate judges this crawler as {used}, so --agent {wanted} has no say there"
+            "the team's gate judges this crawler as {used}, so --agent {wanted} is ignored"
         );
     }
     Ok(verdicts)

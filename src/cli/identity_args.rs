@@ -14,7 +14,7 @@ use crate::util::text::printable;
 
 #[derive(clap::Args)]
 pub struct IdentityArgs {
-    /// The name to be judged as, or a whole User-Agent. The site is sent it too [default: identity.user_agent]
+    /// The name to look for in robots.txt, or a whole User-Agent. It is also sent as the User-Agent [default: identity.user_agent]
     #[arg(long, value_name = "NAME")]
     pub agent: Option<String>,
     #[command(flatten)]
@@ -24,7 +24,7 @@ pub struct IdentityArgs {
 // `run` has these too.
 #[derive(clap::Args)]
 pub struct Crawling {
-    /// The [[crawler]] to act as, or with none in the settings, a name for the journal
+    /// The [[crawler]] to act as. If the settings have no crawlers, this is only a name in the journal
     #[arg(long, value_name = "NAME")]
     pub crawler: Option<String>,
     /// What the pages are for, beside any purposes in the settings. May be repeated

@@ -29,7 +29,7 @@ pub struct Args {
     /// Only refusals, and what report mode would have refused
     #[arg(long)]
     denied: bool,
-    /// Only pages that were wanted and never obtained, each by its last record
+    /// Only lost pages: those that a crawler wanted and never got. Shows the last record of each
     #[arg(long, conflicts_with_all = ["follow", "all"])]
     lost: bool,
     /// Only refusals and errors of this kind

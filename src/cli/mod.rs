@@ -69,15 +69,15 @@ enum Command {
     Sitemap(sitemap::Args),
     /// Read the journal, or list the pages that a crawl lost
     Log(log::Args),
-    /// Sum the journal up, or with --host, gather the evidence for one domain
+    /// Summarise the journal. With --host, report all traffic to one domain
     Report(report::Args),
     /// List the pages that were taken, with their digests and the rules in force, to keep with a dataset
     Manifest(manifest::Args),
     /// Judge a manifest by today's rules, and list the pages that must now be dropped
     Recheck(recheck::Args),
-    /// End a host's pause, and fetch its robots.txt afresh. A 404 then ends its rules at once
+    /// End a host's pause, and fetch its robots.txt again. If that gives 404, the old rules end immediately
     Resume(resume::Args),
-    /// Stop all traffic to a domain at once, end that, or list the domains that are stopped
+    /// Stop all traffic to a domain immediately, allow it again, or list the stopped domains
     Deny(deny::Args),
     /// Show the response cache's size and hit rate, or purge it
     Cache(cache::Args),
@@ -115,7 +115,7 @@ struct GlobalArgs {
         hide_env_values = true
     )]
     config: Option<PathBuf>,
-    /// Where the CA, the journal and the hosts' clocks are kept [default: ~/.local/state/crawlgate]
+    /// Where the CA, the journal and the pacing state are kept [default: ~/.local/state/crawlgate]
     #[arg(long, global = true, value_name = "DIR")]
     state_dir: Option<PathBuf>,
     /// Have this machine's gate log each step of each request, for as long as the command runs

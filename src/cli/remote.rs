@@ -156,7 +156,7 @@ impl Remote {
         Self::reject_flag("--verbose", global.verbose)?;
         ensure!(
             !crawling.allow_private,
-            "--allow-private has no say at another machine's gate: that is for its network.allow_private"
+            "--allow-private does not work at a team's gate. Set network.allow_private in that gate's settings"
         );
         Ok(self.local_purposes(global)?.iter().chain(crawling.purpose.iter().copied()).collect())
     }

@@ -18,7 +18,7 @@ pub struct Scope {
     /// Only this run: its id, or `last` for the one that started last
     #[arg(long, value_name = "ID", value_parser = run)]
     run: Option<String>,
-    /// Only requests to this host. `*.shop.example` takes the whole domain, as `report` always does
+    /// Only requests to this host. `*.shop.example` selects the whole domain. `report` always includes subdomains
     #[arg(long, value_parser = host, value_hint = clap::ValueHint::Hostname)]
     host: Option<(String, bool)>,
     /// Only requests from this crawler

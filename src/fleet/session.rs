@@ -311,7 +311,7 @@ impl ConnectionTask {
         self.has_leapt = false;
         if text(&reply, 1) == "1" {
             self.fleet.log.warn(
-                "the cluster's server has no clocks and has been evicting keys, so every host counts as just visited",
+                "the cluster's server has no pacing data and has been evicting keys, so every site waits one full delay",
             );
         }
         if token != self.token {
@@ -320,7 +320,7 @@ impl ConnectionTask {
                     format!(". If it is full, maxmemory-policy {policy} has evicted the clocks")
                 });
                 self.fleet.log.warn(&format!(
-                    "the cluster's server has changed or lost its data, so every host counts as just visited{}",
+                    "the cluster's server has changed or lost its data, so every site waits one full delay{}",
                     hint.unwrap_or_default()
                 ));
             }

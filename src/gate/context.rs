@@ -111,6 +111,8 @@ pub struct RequestContext<C: Client> {
     /// The gap that it was sent with, which the site's answers may have made longer than its pace.
     gap: Duration,
     pub status: Option<StatusCode>,
+    /// Where a redirect leads, masked.
+    pub location: Option<Box<str>>,
     pub(super) blocked: Option<String>,
     pub(super) unread_page: Option<Box<UnreadPage>>,
     pub bytes: u64,
@@ -120,7 +122,7 @@ pub struct RequestContext<C: Client> {
     pub(super) validator_hash: Option<u32>,
     pub cache: Option<Outcome>,
     /// How it ended. `None` means that the client left.
-    pub outcome: Option<Result<(), Refusal>>,
+    pub outcome: Option<Result<(), Box<Refusal>>>,
     /// Set to leave no record on drop.
     pub is_recorded: bool,
 }
@@ -162,6 +164,7 @@ impl<C: Client> RequestContext<C> {
             blocked: None,
             unread_page: None,
             bytes: 0,
+            location: None,
             digest: None,
             is_signed: false,
             validator_hash: None,
@@ -268,8 +271,8 @@ impl<C: Client> RequestContext<C> {
             {
                 (Decision::WouldDeny, objection)
             }
-            (Some(Err(refusal)), _) if refusal.reason.is_error() => (Decision::Error, refusal),
-            (Some(Err(refusal)), _) => (Decision::Deny, refusal),
+            (Some(Err(refusal)), _) if refusal.reason.is_error() => (Decision::Error, &**refusal),
+            (Some(Err(refusal)), _) => (Decision::Deny, &**refusal),
             (_, Some(objection)) if was_passed_on => (Decision::WouldDeny, objection),
             (Some(Ok(())), _) => {
                 let detail = self.verdict.permitted_by.as_deref().unwrap_or_default();
@@ -337,6 +340,7 @@ impl<C: Client> RequestContext<C> {
             purposes: caller.map(|it| it.purposes).unwrap_or_default(),
             metadata_only: caller.is_some_and(|it| it.metadata_only && !it.is_gate),
             signed: signer.map_or("", |it| it.key_id()).into(),
+            location: self.location.as_deref().unwrap_or_default().into(),
             validator_hash: self.validator_hash,
             cache: self.cache.map_or("", Outcome::name).into(),
             signals: signals.map(|it| Cow::from(&it.text)).collect(),

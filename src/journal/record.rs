@@ -104,6 +104,9 @@ pub struct Record<'a> {
     /// The id of the key.
     #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
     pub signed: Cow<'a, str>,
+    /// Where a redirect leads, masked.
+    #[serde(borrow, default, skip_serializing_if = "str::is_empty")]
+    pub location: Cow<'a, str>,
     /// Stands for the ETag of a page that only a private cache could have kept.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub validator_hash: Option<u32>,

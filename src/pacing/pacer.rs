@@ -40,7 +40,7 @@ pub struct Pacer {
     store: Store,
     /// The settings of the last `regroup`. They give each host its key.
     settings: Arc<ArcSwap<Settings>>,
-    /// Domains are stored only by a clean stop, so after a crash each counts as just stamped.
+    /// Domains are stored only by a clean stop, so after a crash each waits one full delay.
     crashed_before: Option<Instant>,
     pub fleet: Option<Arc<Fleet>>,
 }

@@ -47,7 +47,8 @@ pub fn disallowed(
 pub fn unreachable(file: &Target, cause: &Unreachable, retry_in: Duration) -> Refusal {
     let what = format!("{file} cannot be fetched: {}", printable(&cause.failure.to_string()));
     let hint = cause.failure.advice();
-    let advice = format!("Until it can, what the site allows is unknown, so nothing is. {hint}");
+    let advice =
+        format!("The gate refuses all requests to this site until it can fetch the file. {hint}");
     Refusal::new(Reason::RobotsUnreachable, what).advise(advice.trim_end()).retry_after(retry_in)
 }
 
@@ -63,7 +64,7 @@ pub fn reserved(target: &Target, signal: &Signal, purposes: Purposes) -> Refusal
 
 pub fn paused(host: &Host, (left, cause): (Duration, Option<Arc<Cause>>)) -> Refusal {
     let what = cause.map_or("answered 429 or 503".into(), |it| it.to_string());
-    let cause = format!("{host} {what}, and is left alone for another {}", format_duration(left));
+    let cause = format!("{host} {what}, and is paused for another {}", format_duration(left));
     let word = shell_word(host.as_str());
     let advice = format!("Try again then. To end the pause by hand:\n  crawlgate resume {word}");
     Refusal::new(Reason::WaitExceeded, cause).advise(advice).retry_after(left)
@@ -130,13 +131,13 @@ pub fn crawler_limit(crawler: &str, limit: u32, resets_in: Duration) -> Refusal 
 }
 
 pub fn cut_off(cause: crate::fleet::Unavailable) -> Refusal {
-    let cause = format!("{cause}, so the gate cannot know whose turn it is");
+    let cause = format!("{cause}, so the gate cannot share the pace with other gates");
     Refusal::new(Reason::ClusterUnavailable, cause)
         .advise("The gate's log says more. The gate recovers by itself once the server works.")
         .retry_after(Duration::from_millis(250))
 }
 
-/// As in "it takes one request every 4 s, and 2 at once".
+/// As in "the gate sends it one request every 4 s, with at most 2 in flight".
 fn pace_in_words((pace, slowdown): (Pace, Option<Slowdown>)) -> String {
     let why = match slowdown {
         Some(Slowdown::Latency) => " while it is slow to answer",
@@ -144,7 +145,10 @@ fn pace_in_words((pace, slowdown): (Pace, Option<Slowdown>)) -> String {
         None => "",
     };
     let gap = format_duration(pace.longest());
-    format!("it takes one request every {gap}{why}, and {} at once", pace.max_in_flight)
+    format!(
+        "the gate sends it one request every {gap}{why}, with at most {} in flight",
+        pace.max_in_flight
+    )
 }
 
 pub fn no_slot(host: &Host, waited: Duration, pace: (Pace, Option<Slowdown>)) -> Refusal {

@@ -378,7 +378,7 @@ impl ClientRequest {
         context.set_url(context.client.tunnel_url());
         _ = context.identify(&HeaderMap::new());
         context.status = Some(refusal.status);
-        context.outcome = Some(Err(refusal));
+        context.outcome = Some(Err(refusal.into()));
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::FutureExt;
 use hyper::body::{Body, Incoming};
-use hyper::header::{CONNECTION, HeaderValue};
+use hyper::header::{CONNECTION, HeaderValue, LOCATION};
 use hyper::http::request::Parts;
 use hyper::{Method, Request, Response, StatusCode};
 use tracing::Instrument;
@@ -72,6 +72,10 @@ async fn forward(
         return Ok(copy);
     }
     let mut response = context.send(head, target, upload).await?.map(ResponseBody::from);
+    if response.status().is_redirection() {
+        let next = response.headers().get(LOCATION).and_then(|it| target.join_header(it).ok());
+        context.location = next.map(|it| it.masked().into());
+    }
     final_url::check(context, target, response.headers()).await?;
     response_signals::check(context, target, &mut response).await?;
     // Its browser may have closed meanwhile. Crawlee then keeps the socket, and cannot exit until the gate closes it.

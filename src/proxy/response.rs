@@ -84,7 +84,7 @@ impl ClientRequest {
             refusal.advice += "\nIf this host is your team's own service, and not a site that you crawl: crawlgate run --pass-through HOST";
         }
         self.status = Some(refusal.status);
-        self.outcome = Some(Err(refusal));
+        self.outcome = Some(Err(refusal.into()));
         self.is_recorded = true;
         let Some(Err(refusal)) = &self.outcome else { unreachable!("set above") };
         let mut response = refusal_page(refusal, &self.record(), request);
@@ -217,7 +217,7 @@ impl Body for ResponseBody {
                 Some(Err(failure)) => {
                     let must_reset = context.version == Version::HTTP_10;
                     context.client.flags.must_reset.store(must_reset, Relaxed);
-                    Some(Err(failure.clone().into()))
+                    Some(Err(Refusal::from(failure.clone()).into()))
                 }
                 None => Some(Ok(())),
             };

@@ -147,7 +147,8 @@ impl Run {
             true => activity.dropped_assets += 1,
             false => self.counts.add(record.decision, record.reason),
         }
-        activity.has_failure = activity.has_failure || Outcome::of(record) == Outcome::Failed;
+        activity.has_failure = activity.has_failure
+            || matches!(Outcome::of(record), Outcome::Failed | Outcome::Redirected);
         activity.has_purposes |= !record.sha256.is_empty();
         let stored = &mut activity.stored;
         if stored.crawler.is_empty() {

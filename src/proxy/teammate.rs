@@ -138,7 +138,7 @@ async fn reply(
 ) -> Result<()> {
     let body = Limited::new(body, MAX_QUESTION_BYTES).collect().await.map_err(|it| anyhow!(it))?;
     let Ask { question, own_run } = serde_json::from_slice(&body.to_bytes())
-        .context("the gate does not know this question, so it may need an upgrade")?;
+        .context("the gate does not support this command, so it may need an upgrade")?;
     let journals = journals_for(client, &caller, own_run, replies);
     match question {
         Question::Check { urls, purposes } => {
@@ -235,7 +235,7 @@ async fn journals_for(
     }
     let Some((id, token)) = own_run else {
         bail!(
-            "{WHY}. Any other client can read a run that it has started from this account, and this is none"
+            "{WHY}. Other clients can read only the runs that they started from this account, and this is not one of them"
         );
     };
     let states = all.states.clone();

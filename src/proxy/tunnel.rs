@@ -90,7 +90,7 @@ pub async fn serve_captured(client: ClientConnection, host: Host, port: u16, io:
             Ok(site) => {
                 relay::copy(context, &no_headers, &target, io, site, |it| it.passes_through()).await
             }
-            Err(refusal) => context.outcome = Some(Err(refusal)),
+            Err(refusal) => context.outcome = Some(Err(refusal.into())),
         }
         return;
     }

@@ -6,6 +6,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
 use foldhash::HashMap;
 use tempfile::SpooledTempFile;
 
+use super::redirects::Redirects;
 use crate::http::refusal::Reason;
 use crate::journal::{Decision, Record};
 use crate::policy::Exception;
@@ -20,8 +21,10 @@ pub enum Outcome {
     Obtained,
     /// Another try might get it.
     Failed,
-    /// Policy or the site has said no, or has redirected it, so an earlier failure no longer matters.
+    /// Policy or the site has said no, so an earlier failure no longer matters.
     Answered,
+    /// As good as an answer, unless it is part of a loop.
+    Redirected,
     /// It was no request for a page.
     Unrelated,
 }
@@ -55,7 +58,9 @@ impl Outcome {
             (None | Some(Abandoned), Some(101 | 304 | 404 | 410)) if record.blocked.is_empty() => {
                 Self::Obtained
             }
-            (None | Some(Abandoned), Some(300..400)) if record.blocked.is_empty() => Self::Answered,
+            (None | Some(Abandoned), Some(300..400)) if record.blocked.is_empty() => {
+                Self::Redirected
+            }
             (Some(_), _) | (_, None | Some(403 | 408 | 429 | 500..)) => Self::Failed,
             _ if !record.blocked.is_empty() || record.cut => Self::Failed,
             (_, Some(..300)) => Self::Obtained,
@@ -68,6 +73,7 @@ impl Outcome {
 pub fn cause_of_loss(record: &Record) -> String {
     match (record.reason.filter(|_| record.decision != Decision::WouldDeny), record.status) {
         _ if record.blocked.starts_with("challenge") => "site_challenge".into(),
+        _ if Outcome::of(record) == Outcome::Redirected => "redirect_loop".into(),
         (None | Some(Reason::Abandoned), Some(status @ 402..)) => format!("site_{status}"),
         (reason, _) => reason.unwrap_or(Reason::Abandoned).name().into(),
     }
@@ -94,15 +100,24 @@ impl Pages {
     fn of(&self, record: &Record) -> u64 {
         self.with(record, &record.method, record.request_hash)
     }
+
+    /// For a redirect, whose record knows the next page by its masked URL alone.
+    fn at(&self, record: &Record, url: &str) -> u64 {
+        let crawler = Some(&record.crawler).filter(|_| !self.is_one_run);
+        foldhash::quality::FixedState::default().hash_one((crawler, url))
+    }
 }
 
-/// Finds the lost pages in one pass. Only they take memory.
+/// Finds the lost pages in one pass. Only they and the redirects take memory.
 pub struct Losses {
     pages: Pages,
     /// For each page whose last word was a failure, the number of that line in `failures`.
     failed: HashMap<u64, u64>,
     /// For each HEAD among those, by the page of its GET, which does as well.
     heads: HashMap<u64, u64>,
+    redirects: Redirects,
+    /// For each loop, by the least of its pages, the page that stands for it in `failed`.
+    loops: HashMap<u64, u64>,
     failure_count: u64,
     failures: BufWriter<SpooledTempFile>,
     obtained: BufWriter<SpooledTempFile>,
@@ -123,11 +138,13 @@ fn no_room(error: io::Error) -> io::Error {
 impl Losses {
     pub fn new(is_one_run: bool) -> Self {
         let spool = || BufWriter::new(SpooledTempFile::new(MAX_BYTES_IN_MEMORY));
-        let (failed, heads) = Default::default();
+        let (failed, heads, redirects, loops) = Default::default();
         Self {
             pages: Pages { is_one_run },
             failed,
             heads,
+            redirects,
+            loops,
             failure_count: 0,
             failures: spool(),
             obtained: spool(),
@@ -136,9 +153,12 @@ impl Losses {
 
     /// `line` is the record as the journal has it, with its newline.
     pub fn add(&mut self, record: &Record, line: &[u8]) -> io::Result<()> {
-        let (outcome, page) = (Outcome::of(record), self.pages.of(record));
+        let (mut outcome, page) = (Outcome::of(record), self.pages.of(record));
+        if outcome != Outcome::Unrelated && self.closes_a_loop(record, page) {
+            outcome = Outcome::Failed;
+        }
         match outcome {
-            Outcome::Obtained | Outcome::Answered => {
+            Outcome::Obtained | Outcome::Answered | Outcome::Redirected => {
                 self.failed.remove(&page);
                 // A body that was refused unread has no hash, and a download is resumed with a range.
                 if record.request_hash.is_some() {
@@ -161,6 +181,22 @@ impl Losses {
         }
     }
 
+    /// A loop counts as one lost page, however often the client goes round it.
+    fn closes_a_loop(&mut self, record: &Record, page: u64) -> bool {
+        // A form often redirects to its own URL, which is then fetched with GET.
+        if record.method != "GET" {
+            return false;
+        }
+        let url = self.pages.at(record, &record.url);
+        let is_redirect = !record.location.is_empty() && Outcome::of(record) == Outcome::Redirected;
+        self.redirects.set(url, is_redirect.then(|| self.pages.at(record, &record.location)));
+        let Some(least) = self.redirects.loop_through(url).into_iter().min() else { return false };
+        if let Some(earlier) = self.loops.insert(least, page) {
+            self.failed.remove(&earlier);
+        }
+        true
+    }
+
     /// Passes on every failure in order, with whether it is the last record of a lost page.
     pub fn finish(
         mut self,
@@ -179,6 +215,13 @@ impl Losses {
             line.clear();
             failures.read_until(b'\n', &mut line)?;
             let record = Record::parse(&line).ok_or(io::ErrorKind::InvalidData)?;
+            // A site that sets a cookie on the way round lets the client out of its loop.
+            let url = self.pages.at(&record, &record.url);
+            if Outcome::of(&record) == Outcome::Redirected
+                && self.redirects.loop_through(url).is_empty()
+            {
+                continue;
+            }
             each(&record, &line, self.failed.get(&self.pages.of(&record)) == Some(&number))?;
         }
         Ok(())

@@ -8,6 +8,7 @@ mod groups;
 mod lost;
 mod manifest;
 mod query;
+mod redirects;
 mod refetches;
 mod render;
 mod report;

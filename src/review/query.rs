@@ -202,7 +202,7 @@ fn warning(reader: &Reader, doubt: Option<&Doubt>) -> Option<String> {
     });
     let unfinished = match doubt {
         Some(Doubt::Unfinished(id)) => Some(format!(
-            "run {id} is still going, or was cut off, so it may lack more pages than the journal shows"
+            "run {id} is still going, or was cut off, so it may have lost pages that the journal does not show"
         )),
         _ => None,
     };

@@ -69,7 +69,7 @@ impl Report {
         let sender = self.sender();
         let (all, own) = (counted(self.traffic.sent, "request"), grouped(self.traffic.own_fetches));
         let mut text = format!(
-            "{who} sent {all}{sender}, counting {own} of the gate's own for rules such as robots.txt."
+            "{who} sent {all}{sender}. Of those, the gate itself made {own}, for files such as robots.txt."
         );
         if let Some(gap) = self.evidence.as_ref().and_then(|it| it.shortest_gap_ms) {
             let gap = Cell::Millis(Some(gap)).shown();

@@ -65,7 +65,7 @@ impl Audit {
     fn ai_crawlers(&self, out: &mut Section) {
         for it in &self.summary.ai_crawlers {
             let named = if it.named { ", by name" } else { "" };
-            out.line(format!("{:20} {:9} {}{named}", it.name, it.purpose.name(), it.treatment));
+            out.line(format!("{:28} {:9} {}{named}", it.name, it.purpose.name(), it.treatment));
         }
     }
 

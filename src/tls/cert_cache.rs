@@ -8,7 +8,7 @@ use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
 use rcgen::{DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose};
 use rustls::ServerConfig;
-use rustls::crypto::aws_lc_rs::{Ticketer, default_provider, sign};
+use rustls::crypto::aws_lc_rs::{Ticketer, sign};
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::server::ResolvesServerCertUsingSni;
 use rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
@@ -37,7 +37,7 @@ impl CertCache {
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let signer = sign::any_ecdsa_type(&PrivatePkcs8KeyDer::from(key.serialize_der()).into())?;
         let no_certificate = Arc::new(ResolvesServerCertUsingSni::new());
-        let mut base = ServerConfig::builder_with_provider(default_provider().into())
+        let mut base = ServerConfig::builder_with_provider(super::provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_cert_resolver(no_certificate);

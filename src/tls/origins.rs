@@ -34,7 +34,7 @@ pub struct OriginTls {
 impl OriginTls {
     pub fn new(settings: Arc<Settings>) -> Result<Self> {
         let intermediates = Arc::<Intermediates>::default();
-        let mut config = ClientConfig::builder_with_provider(default_provider().into())
+        let mut config = ClientConfig::builder_with_provider(super::provider())
             .with_safe_default_protocol_versions()?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(Verifier::new(

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, CustomExtension, DnType, IsCa, KeyPair,
 };
-use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::Acceptor;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{NamedGroup, ServerConfig};
 
 use crate::support::*;
 
@@ -192,4 +193,19 @@ fn what_rustls_will_not_do_is_named_with_no_word_of_trust() {
     }
     let refusal = gate.client().connect().ask("CONNECT shop-.new.test:443 HTTP/1.1\r\n\r\n");
     assert!(refusal.text().contains("hyphen"));
+}
+
+#[test]
+fn a_site_with_no_post_quantum_exchange_is_offered_x25519_first() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("https://site.test:{}/", listener.local_addr().unwrap().port());
+    let gate = Gate::start("robots.hold = '0s'");
+    let _waiting = gate.client().start("GET", &url).unwrap();
+    let (mut stream, mut acceptor) = (listener.accept().unwrap().0, Acceptor::default());
+    let hello = eventually("a ClientHello", || {
+        acceptor.read_tls(&mut stream).unwrap();
+        acceptor.accept().map_err(|it| it.0).unwrap()
+    });
+    let groups = [NamedGroup::X25519MLKEM768, NamedGroup::X25519];
+    assert_eq!(hello.client_hello().named_groups().unwrap()[..2], groups);
 }

@@ -247,3 +247,26 @@ fn a_user_agent_cannot_put_records_among_those_of_a_proven_crawler() {
     gate.client().as_agent("office/1.0").get(&site.url("/a"));
     assert_eq!(gate.home.records(1)[0]["crawler"], "(unproven) office");
 }
+
+#[test]
+fn a_redirect_loop_is_one_lost_page_unless_the_client_gets_out_of_it() {
+    let has_cookie = AtomicBool::new(false);
+    let site = Site::with_pages("http", move |seen| {
+        let to = |path| respond(&format!("302 Found\r\nLocation: {path}"), "");
+        match seen.path() {
+            "/a" => to("b"),
+            "/b" => to("/a#top"),
+            "/shop" if !has_cookie.swap(true, Relaxed) => to("/consent"),
+            "/consent" => to("/shop"),
+            "/old" => to("/never-asked?token=s3cr3t-s3cr3t-s3cr3t"),
+            _ => ok(""),
+        }
+    });
+    let home = Home::new(SETTINGS);
+    let paths = ["/a", "/b", "/a", "/b", "/a", "/shop", "/consent", "/shop", "/old"];
+    let ran = crawl(&home, &["--fail-on", "lost"], paths.map(|it| site.url(it)));
+    assert!(ran.code == Some(3) && ran.err.contains("lost 1 page"), "{ran:?}");
+    assert_eq!(home.run(&["log", "--lost", "--urls"]).success().out, site.url("/a\n"));
+    assert!(home.run(&["report"]).out.contains("redirect_loop"));
+    assert!(!home.run(&["log", "--json"]).out.contains("s3cr3t"));
+}

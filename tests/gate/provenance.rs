@@ -258,10 +258,9 @@ fn a_stored_page_keeps_its_digest_and_has_each_agents_own_meta_tags() {
     let gate =
         Gate::start(&format!("{TRAINS}crawler = [{}, {}]", crawler("easy"), crawler("picky")));
     let ask = |name: &str, method| {
-        gate.client()
-            .as_crawler(&format!("{name}:x"))
-            .request(method, &site.url("/a"), b"")
-            .status()
+        let client = gate.client().as_crawler(&format!("{name}:x"));
+        let mut wire = client.start(method, &site.url("/a")).unwrap();
+        if method == "HEAD" { wire.read_head() } else { wire.read() }.unwrap().status()
     };
     let turns = [("easy", "GET"), ("easy", "HEAD"), ("picky", "GET"), ("easy", "GET")];
     assert_eq!(turns.map(|(name, method)| ask(name, method)), [200, 200, 403, 200]);

@@ -78,7 +78,7 @@ fn a_volatile_policy_cannot_evict_the_clocks() {
     let next = Gate::start(&redis.settings());
     wait_until_ready(&next);
     assert_eq!(at_once(&next, &site.url("/")), "429 wait_exceeded");
-    assert!(!next.log().contains("just visited"));
+    assert!(!next.log().contains("waits one full delay"));
 }
 
 #[test]

@@ -117,7 +117,7 @@ impl Home {
 
     /// `crawlgate` with these settings, and nothing of the machine's environment but PATH.
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_crawlgate"));
+        let mut command = Command::new(super::program());
         command
             .args(args)
             .current_dir(self.path(""))

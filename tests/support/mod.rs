@@ -15,6 +15,7 @@ mod redis;
 mod site;
 mod wire;
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 pub use client::{Client, trusting};
@@ -29,6 +30,11 @@ pub use wire::{Message, Wire};
 
 /// Only a broken test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Cargo's build, or the one at the absolute path in TEST_PROGRAM, such as a packaged release.
+pub fn program() -> PathBuf {
+    std::env::var_os("TEST_PROGRAM").unwrap_or(env!("CARGO_BIN_EXE_crawlgate").into()).into()
+}
 
 /// Waits for something that is sure to happen.
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {

@@ -15,6 +15,11 @@ use super::{Message, Wire};
 /// Names that every test's settings pin to loopback.
 pub const NAMES: [&str; 4] = ["site.test", "www.site.test", "other.test", "xn--bcher-kva.test"];
 
+/// The curve that most sites use. rcgen would choose P-384.
+fn p256_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
+}
+
 /// Settings that pin more names to loopback.
 pub fn pinned(names: &[impl AsRef<str>]) -> String {
     names.iter().map(|it| format!("network.resolve.'{}' = '127.0.0.1'\n", it.as_ref())).collect()
@@ -33,7 +38,7 @@ impl TestCa {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, "test sites");
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+        Self(CertifiedIssuer::self_signed(params, p256_key()).unwrap())
     }
 
     pub fn pem(&self) -> String {
@@ -47,8 +52,7 @@ impl TestCa {
             .chain(&["*.new.test", "127.0.0.1", "::1"])
             .map(|name| name.to_string())
             .collect();
-        let (mut params, key) =
-            (CertificateParams::new(names).unwrap(), KeyPair::generate().unwrap());
+        let (mut params, key) = (CertificateParams::new(names).unwrap(), p256_key());
         params.use_authority_key_identifier_extension = true;
         (params.signed_by(&key, &self.0).unwrap(), key)
     }

@@ -33,7 +33,7 @@ use crate::util::text::printable;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exit code: the command's. In place of 0 it is 2 if the gate stopped, restarted, hung or could not write its journal, and 3 for --fail-on."
+    after_help = "run exits with the command's exit code. If that is 0, run exits with 2 when the gate stopped, restarted, hung or could not write its journal, and with 3 when --fail-on applies."
 )]
 pub struct Args {
     #[command(flatten)]
@@ -41,7 +41,7 @@ pub struct Args {
     /// Keep this crawler's pages for this long, such as 12h, whatever the site says, and serve them again. Not with --gate
     #[arg(long, value_name = "DURATION")]
     replay: Option<ConfigDuration>,
-    /// Leave a host's traffic unjudged and unpaced, as for your team's own API. It may be a pattern, and may be repeated. Not with --gate
+    /// Forward a host's traffic without robots.txt checks or delays, for example to your team's own API. It may be a pattern, and may be repeated. Not with --gate
     #[arg(long, value_name = "HOST")]
     pass_through: Vec<HostPattern>,
     /// With burst, a browser's images and scripts follow their page at once. Not with --gate

@@ -9,7 +9,7 @@ use crate::util::text::counted;
 
 /// The rest are counted by port.
 const MAX_PLACES_NAMED: usize = 50;
-const TRUST_ADVICE: &str = "It has roots of its own, or was started without run's variables. \
+const TRUST_ADVICE: &str = "It uses its own root certificates, or was started without run's variables. \
     Give it the bundle that $CRAWLGATE_CA_BUNDLE names";
 
 pub struct Circumstances<'a> {
@@ -51,7 +51,7 @@ pub fn lines(status: &RunStatus, run: &Circumstances) -> Vec<String> {
     lines.extend(run.findings.into_iter().flat_map(bypasses));
     if status.dropped_assets > 0 {
         lines.push(format!(
-            "a browser left {} before they were fetched",
+            "a browser cancelled {} while they waited",
             counted(status.dropped_assets, "image or script request")
         ));
     }
@@ -77,7 +77,7 @@ pub fn lines(status: &RunStatus, run: &Circumstances) -> Vec<String> {
         let lost = format!("run {id} lost {}", counted(count, "page"));
         match masked {
             _ if count == 0 && status.has_lost_handshakes() => {
-                format!("run {id} lost only what those handshakes were for")
+                format!("run {id} lost no recorded page, but the failed handshakes may have cost it some")
             }
             _ if count == 0 => format!("run {id} lost no page"),
             0 => format!("{lost}. To list the URLs: {}", log(" --lost --urls")),

@@ -203,10 +203,11 @@ impl FetchContext {
         request.max_wait = hop.max_wait;
         let span = request.span.clone();
         let answer = self.send_and_read(&mut request, hop).instrument(span).await;
-        request.outcome = Some(match &answer {
+        let outcome = match &answer {
             Ok(answer) => answer.body.clone().map(drop).map_err(Refusal::from),
             Err(error) => Err(error.clone().into()),
-        });
+        };
+        request.outcome = Some(outcome.map_err(Box::new));
         answer
     }
 

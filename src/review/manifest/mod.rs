@@ -211,7 +211,7 @@ impl Journals {
         out(&summary.map_or_else(|| String::from_utf8_lossy(&piece).into(), Summary::finish))?;
         let warnings = [
             log.warning(),
-            (taken == 0).then(|| "these records have no page that was taken".into()),
+            (taken == 0).then(|| "no page was downloaded in these records".into()),
             (without_purposes > 0).then(|| format!("{} came with no purposes declared, so the journal has no digest or meta tags for them", counted(without_purposes, "page"))),
             (rows.files_missing > 0).then(|| format!("the database no longer has {}, so only their digests are given", counted(rows.files_missing, "robots.txt file"))),
         ];
