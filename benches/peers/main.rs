@@ -8,7 +8,8 @@ mod load;
 mod rows;
 mod servers;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use clap::Parser;
@@ -35,6 +36,9 @@ struct Args {
     /// Other builds of crawlgate to measure in the same rounds, by absolute path
     #[arg(long, value_delimiter = ',')]
     against: Vec<PathBuf>,
+    /// The HTML for the rows with a real page [default: the rustdoc book, from Rust's own documentation]
+    #[arg(long)]
+    page: Option<PathBuf>,
     /// Be the bare hyper proxy: its port, and the origin's two
     #[arg(long, hide = true, num_args = 3)]
     bare: Vec<u16>,
@@ -61,7 +65,7 @@ fn main() {
             args.faithful,
         );
     }
-    let bench = Bench::start();
+    let bench = Bench::start(&args.page.clone().unwrap_or_else(rustdoc_book));
     println!(
         "| Row | Proxy | CPU µs per request | Against crawlgate | p50 ms | p99 ms | Peak MiB |\n|---|---|--:|--:|--:|--:|--:|"
     );
@@ -99,6 +103,11 @@ fn main() {
     }
 }
 
+fn rustdoc_book() -> PathBuf {
+    let root = support::Ran::of(Command::new("rustc").args(["--print", "sysroot"])).success();
+    Path::new(root.out.trim()).join("share/doc/rust/html/rustdoc/print.html")
+}
+
 fn measure(
     bench: &Bench,
     proxy: Proxy,
@@ -106,13 +115,16 @@ fn measure(
     row: &'static Row,
     time: Duration,
 ) -> Round {
-    let before = server.cpu_time();
-    if row.extra == Extra::AdminOpen && proxy == Proxy::Crawlgate {
-        bench.look_at_admin_pages();
-    }
+    let mut before = Duration::ZERO;
+    let on_start = || {
+        before = server.cpu_time();
+        if row.extra == Extra::AdminOpen && proxy == Proxy::Crawlgate {
+            bench.look_at_admin_pages();
+        }
+    };
     let is_plain_http2 = proxy == Proxy::Plain && row.transport == Transport::Http2;
     let transport = if is_plain_http2 { Transport::Https } else { row.transport };
-    let mut latencies = load::apply(bench, server.port, row, transport, time);
+    let mut latencies = load::apply(bench, server.port, row, transport, time, on_start);
     // Long enough for a log that is written in batches.
     std::thread::sleep(Duration::from_millis(100));
     let cpu = server.cpu_time() - before;

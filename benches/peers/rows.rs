@@ -3,6 +3,8 @@
 use crate::servers::Proxy::{self, *};
 
 pub const MANY_HOSTS: usize = 1000;
+/// More than a row has time to ask, so that each request goes to a new one.
+pub const NEW_HOSTS: usize = 100_000;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Transport {
@@ -21,6 +23,8 @@ pub enum Extra {
     NoCache,
     Signing,
     Purposes,
+    PurposesAndSigning,
+    PrivateCache,
     /// It may use the core of the load too, and so has two workers.
     TwoCores,
     /// Three of its pages are asked for in every round.
@@ -40,6 +44,7 @@ pub struct Row {
     /// Requests at once on each connection.
     pub streams: usize,
     pub keeps_alive: bool,
+    pub has_browser_headers: bool,
     pub extra: Extra,
 }
 
@@ -54,6 +59,7 @@ const HTTP: Row = Row {
     connections: 64,
     streams: 1,
     keeps_alive: true,
+    has_browser_headers: false,
     extra: Extra::Nothing,
 };
 const HTTPS: Row = Row {
@@ -62,10 +68,40 @@ const HTTPS: Row = Row {
     transport: Transport::Https,
     ..HTTP
 };
+const PAGE: Row = Row {
+    name: "page",
+    proxies: &[Crawlgate, Squid],
+    path: "/page/plain/article-",
+    has_browser_headers: true,
+    ..HTTPS
+};
+const GZIP: Row = Row { name: "page-gzip", path: "/page/gzip/article-", ..PAGE };
+const BROTLI: Row = Row { name: "page-br", path: "/page/br/article-", ..PAGE };
 pub const REFUSED: &str = "/section-7/item-";
 const LARGE: &str = "/large/products/item-";
 
 pub const ROWS: &[Row] = &[
+    PAGE,
+    GZIP,
+    BROTLI,
+    Row { name: "page-purpose", extra: Extra::PurposesAndSigning, ..PAGE },
+    Row { name: "page-gzip-purpose", extra: Extra::PurposesAndSigning, ..GZIP },
+    Row { name: "page-br-purpose", extra: Extra::PurposesAndSigning, ..BROTLI },
+    Row {
+        name: "page-hit-purpose",
+        path: "/page/cached/article-",
+        pages: 100,
+        extra: Extra::PurposesAndSigning,
+        ..PAGE
+    },
+    Row {
+        name: "recrawl",
+        path: "/page/private/article-",
+        pages: 500,
+        extra: Extra::PrivateCache,
+        ..PAGE
+    },
+    Row { name: "new-hosts", hosts: NEW_HOSTS, connections: 16, keeps_alive: false, ..GZIP },
     HTTP,
     Row { name: "http-1k-hosts", hosts: MANY_HOSTS, ..HTTP },
     Row { name: "http-100k", path: LARGE, ..HTTP },
@@ -116,6 +152,15 @@ pub const ROWS: &[Row] = &[
         ..HTTP
     },
 ];
+
+impl Row {
+    pub fn host(&self, number: usize) -> String {
+        match self.hosts {
+            NEW_HOSTS => format!("host-{}.new.test", number % NEW_HOSTS),
+            hosts => host(number % hosts),
+        }
+    }
+}
 
 pub fn host(number: usize) -> String {
     if number == 0 { "site.test".into() } else { format!("host-{number}.site.test") }

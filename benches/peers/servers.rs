@@ -7,10 +7,13 @@ use std::path::Path;
 use std::process::{Child, Command};
 use std::time::Duration;
 
-use crate::rows::{Extra, MANY_HOSTS, Row, host, robots_txt};
-use crate::support::{Home, Ran, TestCa, Wire, eventually, free_port, trusting};
+use crate::rows::{Extra, MANY_HOSTS, NEW_HOSTS, Row, host, robots_txt};
+use crate::support::{
+    Home, Ran, TestCa, Wire, eventually, free_port, name_server, program, trusting,
+};
 
-const THIS_BUILD: &str = env!("CARGO_BIN_EXE_crawlgate");
+const PAGE_BYTES: usize = 200 << 10;
+const PURPOSES: &str = "identity.purposes = ['ai-train']";
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Proxy {
@@ -71,8 +74,12 @@ impl Server {
         Self { port, process, home }
     }
 
+    /// With its children's, since Squid makes certificates in them.
     pub fn cpu_time(&self) -> Duration {
-        crate::support::cpu_time(self.process.id())
+        let id = self.process.id();
+        let children = Ran::of(Command::new("pgrep").args(["-P", &id.to_string()])).out;
+        let children = children.lines().map(|it| it.parse().unwrap());
+        children.chain([id]).map(crate::support::cpu_time).sum()
     }
 
     pub fn peak_mib(&self) -> u64 {
@@ -92,7 +99,7 @@ impl Drop for Server {
 }
 
 impl Bench {
-    pub fn start() -> Self {
+    pub fn start(page: &Path) -> Self {
         Ran::of(Command::new("taskset").args(["-cp", "1", &std::process::id().to_string()]))
             .success();
         let (home, http_port, https_port) = (open_home(), free_port(), free_port());
@@ -118,6 +125,12 @@ impl Bench {
             ),
         ] {
             home.write(name, content);
+        }
+        let html = fs::read(page).unwrap_or_else(|error| panic!("{}: {error}", page.display()));
+        let plain = home.write("page-", &html[..html.len().min(PAGE_BYTES)]);
+        for (coding, program) in [("gzip", "gzip"), ("br", "brotli")] {
+            let encoded = Command::new(program).args(["-c", "-5"]).arg(&plain).output();
+            home.write(&format!("page-{coding}"), encoded.expect(program).stdout);
         }
         let mut nginx = pinned("1", "nginx");
         nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(home.path(""));
@@ -150,9 +163,9 @@ impl Bench {
     pub fn proxy(&self, proxy: Proxy, row: &Row) -> Server {
         let (home, port) = (open_home(), free_port());
         let mut command = match proxy {
-            Proxy::Crawlgate => self.crawlgate(THIS_BUILD.as_ref(), &home, port, row.extra),
-            Proxy::Plain => self.crawlgate(THIS_BUILD.as_ref(), &home, port, Extra::Nothing),
-            Proxy::Squid => self.squid(&home, port),
+            Proxy::Crawlgate => self.crawlgate(&program(), &home, port, row, row.extra),
+            Proxy::Plain => self.crawlgate(&program(), &home, port, row, Extra::Nothing),
+            Proxy::Squid => self.squid(&home, port, row),
             Proxy::TrafficServer => self.traffic_server(&home, port),
             Proxy::Hyper | Proxy::FaithfulHyper => {
                 let mut command = pinned("0", std::env::current_exe().unwrap());
@@ -172,22 +185,35 @@ impl Bench {
 
     pub fn other_build(&self, program: &Path, row: &Row) -> Server {
         let (home, port) = (open_home(), free_port());
-        Server::start(&mut self.crawlgate(program, &home, port, row.extra), port, home)
+        Server::start(&mut self.crawlgate(program, &home, port, row, row.extra), port, home)
     }
 
-    fn crawlgate(&self, program: &Path, home: &Home, port: u16, extra: Extra) -> Command {
-        let pins: String = (0..MANY_HOSTS)
-            .map(|number| format!("network.resolve.'{}' = '127.0.0.1'\n", host(number)))
-            .collect();
+    fn crawlgate(
+        &self,
+        program: &Path,
+        home: &Home,
+        port: u16,
+        row: &Row,
+        extra: Extra,
+    ) -> Command {
+        let pin = |number| format!("network.resolve.'{}' = '127.0.0.1'\n", host(number));
+        let names = match row.hosts {
+            NEW_HOSTS => name_server(std::iter::repeat((1, 255))),
+            _ => (0..MANY_HOSTS).map(pin).collect(),
+        };
+        let signing = || {
+            home.run(&["key", "new", "bot.pem"]).success();
+            "identity.signing_key = 'bot.pem'\nidentity.signature_agent = 'https://acme.test'\n"
+        };
         let cores = if extra == Extra::TwoCores { "0,1" } else { "0" };
         let extra = match extra {
             Extra::Nothing | Extra::TwoCores => String::new(),
-            Extra::Signing => {
-                home.run(&["key", "new", "bot.pem"]).success();
-                "identity = { signing_key = 'bot.pem', signature_agent = 'https://acme.test' }"
-                    .into()
+            Extra::Signing => signing().into(),
+            Extra::Purposes => PURPOSES.into(),
+            Extra::PurposesAndSigning => [signing(), PURPOSES].concat(),
+            Extra::PrivateCache => {
+                "crawler = [{ name = 'nightly', from = ['127.0.0.1'], cache = 'private' }]".into()
             }
-            Extra::Purposes => "identity.purposes = ['search']".into(),
             Extra::NoCache => "cache.enabled = false".into(),
             Extra::AdminOpen => format!("admin.listen = '127.0.0.1:{}'", self.admin_port),
             Extra::Password => "crawler = [{ name = 'bench', password = 'secret' }]".into(),
@@ -202,14 +228,17 @@ impl Bench {
         };
         let (certificate, key) = (self.shared("ca.pem"), self.shared("ca-key.pem"));
         home.configure(&format!(
-            "listen = '127.0.0.1:{port}'\npacing.max_in_flight = 1000\ntls = {{ ca_cert = '{certificate}', ca_key = '{key}' }}\n{pins}{extra}"
+            "listen = '127.0.0.1:{port}'\npacing.max_in_flight = 1000\ntls = {{ ca_cert = '{certificate}', ca_key = '{key}' }}\n{names}{extra}"
         ));
         let mut command = pinned(cores, program);
         command.args(["serve", "--config", "gate.toml"]);
         command
     }
 
-    fn squid(&self, home: &Home, port: u16) -> Command {
+    fn squid(&self, home: &Home, port: u16, row: &Row) -> Command {
+        // Squid asks a name server on port 53 only, so it gets the names from a file.
+        let names = (0..row.hosts).map(|number| format!("127.0.0.1 {}\n", row.host(number)));
+        home.write("hosts", names.collect::<String>());
         let settings = include_str!("squid.conf")
             .replace("PORT", &port.to_string())
             .replace("SHARED/", &self.shared(""));
