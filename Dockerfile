@@ -12,8 +12,8 @@ COPY examples examples
 COPY templates templates
 COPY src src
 RUN --mount=type=cache,target=/src/target \
-    CARGO_PROFILE_RELEASE_STRIP=symbols cargo build --release --locked --bin crawlgate \
-    && cp target/release/crawlgate /crawlgate
+    cargo build --profile dist --locked --bin crawlgate \
+    && cp target/dist/crawlgate /crawlgate
 
 FROM ${RUNTIME_IMAGE}
 # Sites are verified with the system's roots, and a site's `hours` name a time zone.
