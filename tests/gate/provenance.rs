@@ -264,7 +264,7 @@ fn a_stored_page_keeps_its_digest_and_has_each_agents_own_meta_tags() {
     };
     let turns = [("easy", "GET"), ("easy", "HEAD"), ("picky", "GET"), ("easy", "GET")];
     assert_eq!(turns.map(|(name, method)| ask(name, method)), [200, 200, 403, 200]);
-    assert_eq!(site.paths(), ["/a"]);
+    assert_eq!(site.paths(), ["/robots.txt", "/.well-known/tdmrep.json", "/a"]);
     let digests: Vec<_> = gate.home.records(4).iter().map(|it| it["sha256"].clone()).collect();
     let whole = json!(sha256_hex(&packed));
     assert_eq!(digests, [whole.clone(), Value::Null, Value::Null, whole]);
