@@ -156,7 +156,9 @@ async def train(program: Path, home: Path, clients: int) -> None:
 
     trust = ssl.create_default_context(cadata=await run("ca", "--pem"))
     with (home / "log").open("w") as log:
-        gate = await asyncio.create_subprocess_exec(*command, "serve", env={}, stderr=log)
+        gate = await asyncio.create_subprocess_exec(
+            *command, "serve", env={}, stdout=log, stderr=log
+        )
     try:
         while (await run("status", codes=(0, 1))).count(str(port)) == 0:
             if gate.returncode is not None:
