@@ -28,7 +28,7 @@ jobs:
         with:
           persist-credentials: false
       - if: runner.os == 'Linux'
-        run: tests/install-debian python3-venv
+        run: tests/install-debian python3-venv && git config --global --add safe.directory "$PWD"
       - run: rustup toolchain install 1.95 --profile minimal --component llvm-tools && rustup default 1.95
       - run: packaging/build
       - name: Install the wheel and run it

@@ -70,13 +70,13 @@ const HTTPS: Row = Row {
 };
 const PAGE: Row = Row {
     name: "page",
-    proxies: &[Crawlgate, Squid],
     path: "/page/plain/article-",
     has_browser_headers: true,
     ..HTTPS
 };
 const GZIP: Row = Row { name: "page-gzip", path: "/page/gzip/article-", ..PAGE };
 const BROTLI: Row = Row { name: "page-br", path: "/page/br/article-", ..PAGE };
+const WITH_PURPOSE: Row = Row { proxies: &[Crawlgate, Squid], extra: Extra::PurposesAndSigning, ..PAGE };
 pub const REFUSED: &str = "/section-7/item-";
 const LARGE: &str = "/large/products/item-";
 
@@ -84,24 +84,26 @@ pub const ROWS: &[Row] = &[
     PAGE,
     GZIP,
     BROTLI,
-    Row { name: "page-purpose", extra: Extra::PurposesAndSigning, ..PAGE },
-    Row { name: "page-gzip-purpose", extra: Extra::PurposesAndSigning, ..GZIP },
-    Row { name: "page-br-purpose", extra: Extra::PurposesAndSigning, ..BROTLI },
-    Row {
-        name: "page-hit-purpose",
-        path: "/page/cached/article-",
-        pages: 100,
-        extra: Extra::PurposesAndSigning,
-        ..PAGE
-    },
+    Row { name: "page-purpose", ..WITH_PURPOSE },
+    Row { name: "page-gzip-purpose", path: GZIP.path, ..WITH_PURPOSE },
+    Row { name: "page-br-purpose", path: BROTLI.path, ..WITH_PURPOSE },
+    Row { name: "page-hit-purpose", path: "/page/cached/article-", pages: 100, ..WITH_PURPOSE },
     Row {
         name: "recrawl",
+        proxies: &[Crawlgate, Squid],
         path: "/page/private/article-",
         pages: 500,
         extra: Extra::PrivateCache,
         ..PAGE
     },
-    Row { name: "new-hosts", hosts: NEW_HOSTS, connections: 16, keeps_alive: false, ..GZIP },
+    Row {
+        name: "new-hosts",
+        proxies: &[Crawlgate, Squid],
+        hosts: NEW_HOSTS,
+        connections: 16,
+        keeps_alive: false,
+        ..GZIP
+    },
     HTTP,
     Row { name: "http-1k-hosts", hosts: MANY_HOSTS, ..HTTP },
     Row { name: "http-100k", path: LARGE, ..HTTP },

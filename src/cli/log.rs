@@ -141,11 +141,16 @@ impl Printer<'_> {
         if self.count == 1 {
             writeln!(self.out, "{}", paint(Colour::Dim, HEADING))?;
         }
-        write_row(&mut self.out, record, &self.zone)
+        write_row(&mut self.out, record, &self.zone, self.args.lost)
     }
 }
 
-fn write_row(out: &mut impl Write, record: &Record, zone: &TimeZone) -> io::Result<()> {
+fn write_row(
+    out: &mut impl Write,
+    record: &Record,
+    zone: &TimeZone,
+    is_lost: bool,
+) -> io::Result<()> {
     let colour = match record.decision {
         Decision::Allow => Colour::Green,
         Decision::Deny => Colour::Red,
@@ -171,6 +176,14 @@ fn write_row(out: &mut impl Write, record: &Record, zone: &TimeZone) -> io::Resu
     let repeated = record.attempts.map(|_| "repeated");
     if let Some(what) = record.reason.map(Reason::name).or(exception).or(repeated) {
         write!(out, "  {} {}", paint(colour, printable(what)), printable(&record.why()))?;
+    }
+    if !record.location.is_empty() {
+        let what = if is_lost && record.reason.is_none() && record.blocked.is_empty() {
+            "redirect_loop"
+        } else {
+            "to"
+        };
+        write!(out, "  {} {}", paint(Colour::Dim, what), printable(&record.location))?;
     }
     if !record.blocked.is_empty() {
         write!(out, "  {} {}", paint(Colour::Yellow, "blocked"), printable(&record.blocked))?;

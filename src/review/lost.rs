@@ -1,5 +1,6 @@
 //! The one definition of a lost page: a URL that a crawler wanted, and never obtained.
 
+use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
 
@@ -115,9 +116,8 @@ pub struct Losses {
     failed: HashMap<u64, u64>,
     /// For each HEAD among those, by the page of its GET, which does as well.
     heads: HashMap<u64, u64>,
-    redirects: Redirects,
-    /// For each loop, by the least of its pages, the page that stands for it in `failed`.
-    loops: HashMap<u64, u64>,
+    /// A record is its page, and the number of its line in `failures`.
+    redirects: Redirects<(u64, u64)>,
     failure_count: u64,
     failures: BufWriter<SpooledTempFile>,
     obtained: BufWriter<SpooledTempFile>,
@@ -138,13 +138,12 @@ fn no_room(error: io::Error) -> io::Error {
 impl Losses {
     pub fn new(is_one_run: bool) -> Self {
         let spool = || BufWriter::new(SpooledTempFile::new(MAX_BYTES_IN_MEMORY));
-        let (failed, heads, redirects, loops) = Default::default();
+        let (failed, heads, redirects) = Default::default();
         Self {
             pages: Pages { is_one_run },
             failed,
             heads,
             redirects,
-            loops,
             failure_count: 0,
             failures: spool(),
             obtained: spool(),
@@ -153,9 +152,15 @@ impl Losses {
 
     /// `line` is the record as the journal has it, with its newline.
     pub fn add(&mut self, record: &Record, line: &[u8]) -> io::Result<()> {
-        let (mut outcome, page) = (Outcome::of(record), self.pages.of(record));
-        if outcome != Outcome::Unrelated && self.closes_a_loop(record, page) {
-            outcome = Outcome::Failed;
+        let (outcome, page) = (Outcome::of(record), self.pages.of(record));
+        // A form often redirects to its own URL, which is then fetched with GET.
+        if outcome != Outcome::Unrelated && record.method == "GET" {
+            let is_redirect = outcome == Outcome::Redirected && !record.location.is_empty();
+            let next = is_redirect.then(|| self.pages.at(record, &record.location));
+            let url = self.pages.at(record, &record.url);
+            if self.redirects.add(url, next, (page, self.failure_count)) {
+                self.keep_failure(line)?;
+            }
         }
         match outcome {
             Outcome::Obtained | Outcome::Answered | Outcome::Redirected => {
@@ -167,8 +172,7 @@ impl Losses {
             }
             Outcome::Failed => {
                 self.failed.insert(page, self.failure_count);
-                self.failure_count += 1;
-                self.failures.write_all(line).map_err(no_room)?;
+                self.keep_failure(line)?;
                 if record.method == "HEAD" {
                     self.heads.insert(self.pages.with(record, "GET", None), page);
                 }
@@ -181,20 +185,9 @@ impl Losses {
         }
     }
 
-    /// A loop counts as one lost page, however often the client goes round it.
-    fn closes_a_loop(&mut self, record: &Record, page: u64) -> bool {
-        // A form often redirects to its own URL, which is then fetched with GET.
-        if record.method != "GET" {
-            return false;
-        }
-        let url = self.pages.at(record, &record.url);
-        let is_redirect = !record.location.is_empty() && Outcome::of(record) == Outcome::Redirected;
-        self.redirects.set(url, is_redirect.then(|| self.pages.at(record, &record.location)));
-        let Some(least) = self.redirects.loop_through(url).into_iter().min() else { return false };
-        if let Some(earlier) = self.loops.insert(least, page) {
-            self.failed.remove(&earlier);
-        }
-        true
+    fn keep_failure(&mut self, line: &[u8]) -> io::Result<()> {
+        self.failure_count += 1;
+        self.failures.write_all(line).map_err(no_room)
     }
 
     /// Passes on every failure in order, with whether it is the last record of a lost page.
@@ -202,6 +195,8 @@ impl Losses {
         mut self,
         mut each: impl FnMut(&Record, &[u8], bool) -> io::Result<()>,
     ) -> io::Result<()> {
+        // Sorted, so that the result does not depend on a map's order.
+        self.failed.extend(self.redirects.loops().collect::<BTreeSet<_>>());
         let (mut obtained, mut bytes) = (rewound(&mut self.obtained)?, [0; 8]);
         while !self.failed.is_empty() && !obtained.fill_buf()?.is_empty() {
             obtained.read_exact(&mut bytes)?;
@@ -215,14 +210,10 @@ impl Losses {
             line.clear();
             failures.read_until(b'\n', &mut line)?;
             let record = Record::parse(&line).ok_or(io::ErrorKind::InvalidData)?;
-            // A site that sets a cookie on the way round lets the client out of its loop.
-            let url = self.pages.at(&record, &record.url);
-            if Outcome::of(&record) == Outcome::Redirected
-                && self.redirects.loop_through(url).is_empty()
-            {
-                continue;
+            let is_lost = self.failed.get(&self.pages.of(&record)) == Some(&number);
+            if is_lost || Outcome::of(&record) == Outcome::Failed {
+                each(&record, &line, is_lost)?;
             }
-            each(&record, &line, self.failed.get(&self.pages.of(&record)) == Some(&number))?;
         }
         Ok(())
     }

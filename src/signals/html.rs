@@ -1,6 +1,6 @@
 //! Signals in a page's meta tags.
 
-use html5gum::{DefaultEmitter, StartTag, Token, Tokenizer};
+use html5gum::{DefaultEmitter, StartTag, State, Token, Tokenizer};
 use memchr::memmem;
 
 use super::response::{robots_tag, tdm_reservation};
@@ -13,7 +13,15 @@ pub const HTML_BYTES: usize = 256 << 10;
 pub fn tokens(html: &str) -> impl Iterator<Item = Token<usize>> {
     let mut emitter = DefaultEmitter::new_with_span();
     emitter.naively_switch_states(true);
-    Tokenizer::new_with_emitter(html, emitter).flatten()
+    let mut tokenizer = Tokenizer::new_with_emitter(html, emitter);
+    std::iter::from_fn(move || {
+        let Ok(token) = tokenizer.next()?;
+        // SVG's `<title/>` hides nothing, and a scraper that runs no scripts sees into `<noscript>`.
+        if matches!(&token, Token::StartTag(it) if it.self_closing || it.name == b"noscript") {
+            tokenizer.set_state(State::Data);
+        }
+        Some(token)
+    })
 }
 
 fn start_tags(html: &str) -> impl Iterator<Item = StartTag<usize>> {

@@ -63,6 +63,8 @@ fn in_pages() {
     for (html, expected) in [
         ("<META CONTENT='no&#97;i' NAME=Robots>", "ai-train"),
         ("<meta name=ours content=noindex><meta name=theirs content=noai>", "search"),
+        ("<svg><title/></svg><meta name=robots content=noai>", "ai-train"),
+        ("<noscript><meta name=robots content=noai></noscript>", "ai-train"),
         ("<meta name='tdm-reservation' content='1'/>", "tdm"),
         (
             "<!-- <meta name=robots content=noai> --><script>'<meta name=robots content=noai>'</script>",

@@ -193,3 +193,13 @@ fn check_assumes_https_and_resume_names_an_unknown_host() {
     assert!(home.run(&["resume", "site.test"]).success().out.contains("was not paused"));
     assert!(home.run(&["resume", "stie.test"]).success().out.contains("stie.test is unknown"));
 }
+
+#[test]
+fn each_command_that_is_shown_has_a_man_page_with_its_usage_and_variables() {
+    let home = Home::new("");
+    home.run(&["man-pages", "."]).success();
+    let page = std::fs::read_to_string(home.path("crawlgate-run.1")).unwrap();
+    assert!(page.contains("CRAWLGATE_GATE") && page.contains("[OPTIONS]"), "{page}");
+    assert!(home.path("crawlgate-key-new.1").exists());
+    assert!(!home.path("crawlgate-on-demand.1").exists());
+}

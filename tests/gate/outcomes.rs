@@ -1,5 +1,6 @@
 //! What a run lost, its verdict, and what a teammate may read.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde_json::Value;
@@ -250,23 +251,30 @@ fn a_user_agent_cannot_put_records_among_those_of_a_proven_crawler() {
 
 #[test]
 fn a_redirect_loop_is_one_lost_page_unless_the_client_gets_out_of_it() {
-    let has_cookie = AtomicBool::new(false);
-    let site = Site::with_pages("http", move |seen| {
-        let to = |path| respond(&format!("302 Found\r\nLocation: {path}"), "");
-        match seen.path() {
-            "/a" => to("b"),
-            "/b" => to("/a#top"),
-            "/shop" if !has_cookie.swap(true, Relaxed) => to("/consent"),
-            "/consent" => to("/shop"),
-            "/old" => to("/never-asked?token=s3cr3t-s3cr3t-s3cr3t"),
-            _ => ok(""),
-        }
+    // Each request, and where the site sends it. The consent page leads back to whoever came.
+    let answers = [
+        "/a b /b /a#top /a b /b /a",
+        "/shop /consent /consent /shop /shop -",
+        "/shop /consent /consent /shop /shop -",
+        "/wall/1 /consent /consent /wall/1 /wall/1 /consent /consent /wall/1",
+        "/wall/2 /consent /consent /wall/2 /wall/2 /consent",
+        "/wall/3 /consent /consent /wall/3 /wall/3 -",
+        "/login /cookie /cookie /login /login /home /home -",
+        "/self /self",
+        "/old /never-asked?token=s3cr3t-s3cr3t-s3cr3t",
+    ];
+    let words: Vec<_> = answers.iter().flat_map(|it| it.split(' ')).collect();
+    let locations = Mutex::new(words.clone().into_iter().skip(1).step_by(2));
+    let site = Site::with_pages("http", move |_| match locations.lock().unwrap().next().unwrap() {
+        "-" => ok(""),
+        next => respond(&format!("302 Found\r\nLocation: {next}"), ""),
     });
     let home = Home::new(SETTINGS);
-    let paths = ["/a", "/b", "/a", "/b", "/a", "/shop", "/consent", "/shop", "/old"];
-    let ran = crawl(&home, &["--fail-on", "lost"], paths.map(|it| site.url(it)));
-    assert!(ran.code == Some(3) && ran.err.contains("lost 1 page"), "{ran:?}");
-    assert_eq!(home.run(&["log", "--lost", "--urls"]).success().out, site.url("/a\n"));
+    let ran = crawl(&home, &["--fail-on", "lost"], words.iter().step_by(2).map(|it| site.url(it)));
+    assert!(ran.code == Some(3) && ran.err.contains("lost 4 pages"), "{ran:?}");
+    let lost = ["/a\n", "/wall/1\n", "/wall/2\n", "/self\n"].map(|it| site.url(it));
+    assert_eq!(home.run(&["log", "--lost", "--urls"]).success().out, lost.concat());
+    assert_eq!(home.run(&["log", "--lost"]).out.matches("redirect_loop").count(), 4);
     assert!(home.run(&["report"]).out.contains("redirect_loop"));
     assert!(!home.run(&["log", "--json"]).out.contains("s3cr3t"));
 }
