@@ -9,6 +9,7 @@ COPY Cargo.toml Cargo.lock ./
 # Not built, but cargo refuses a manifest whose targets are missing.
 COPY benches benches
 COPY examples examples
+COPY config/full.toml config/
 COPY templates templates
 COPY src src
 RUN --mount=type=cache,target=/src/target \

@@ -68,15 +68,12 @@ const HTTPS: Row = Row {
     transport: Transport::Https,
     ..HTTP
 };
-const PAGE: Row = Row {
-    name: "page",
-    path: "/page/plain/article-",
-    has_browser_headers: true,
-    ..HTTPS
-};
+const PAGE: Row =
+    Row { name: "page", path: "/page/plain/article-", has_browser_headers: true, ..HTTPS };
 const GZIP: Row = Row { name: "page-gzip", path: "/page/gzip/article-", ..PAGE };
 const BROTLI: Row = Row { name: "page-br", path: "/page/br/article-", ..PAGE };
-const WITH_PURPOSE: Row = Row { proxies: &[Crawlgate, Squid], extra: Extra::PurposesAndSigning, ..PAGE };
+const WITH_PURPOSE: Row =
+    Row { proxies: &[Crawlgate, Squid], extra: Extra::PurposesAndSigning, ..PAGE };
 pub const REFUSED: &str = "/section-7/item-";
 const LARGE: &str = "/large/products/item-";
 

@@ -98,3 +98,19 @@ fn the_image_needs_the_documented_variables_and_no_more() {
         flags.filter_map(|rest| rest.split_whitespace().next()?.split_once('=')).collect();
     check_as_in_the_image(&home, &variables).success();
 }
+
+#[test]
+fn the_image_is_given_every_file_that_the_program_includes() {
+    let mut grep = Command::new("grep");
+    grep.args(["-rhoE", r#"include_(str|bytes)!\("\.\./\.\./[^"]+"#]).arg(in_repository("src"));
+    let (dockerfile, unignored) = (read("Dockerfile"), read(".dockerignore"));
+    for line in Ran::of(&mut grep).success().out.lines() {
+        let path = line.rsplit("../").next().unwrap();
+        let covers = |given: &str| Path::new(path).starts_with(given);
+        let mut copied =
+            dockerfile.lines().filter_map(|it| it.strip_prefix("COPY ")?.split(' ').next());
+        assert!(copied.any(covers), "{path} is not in the Dockerfile");
+        let mut unignored = unignored.lines().filter_map(|it| it.strip_prefix('!'));
+        assert!(unignored.any(covers), "{path} is not in .dockerignore");
+    }
+}
