@@ -85,7 +85,7 @@ fn assets_that_queue_are_named_once_and_are_no_failures() {
     let said = Ran::of(run_script(&home, &[], SCRIPT).arg(site.url("/a"))).err;
     assert_eq!(said.matches("--subresources burst").count(), 1, "{said}");
     assert!(said.find("--subresources") < said.find("Timeout"), "{said}");
-    assert!(said.contains("a browser left") && !said.contains("abandoned"), "{said}");
+    assert!(said.contains("a browser cancelled") && !said.contains("abandoned"), "{said}");
 }
 
 /// Accepts a WebSocket, and sends its first short message back (RFC 6455).
