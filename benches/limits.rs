@@ -1,19 +1,22 @@
-//! The gate at its limits. Name the parts to run: wildcards, held, hosts, crashes, growth.
+//! The gate at its limits. Name the parts to run: wildcards, pages, held, hosts, domain, crashes, growth.
 
 #[path = "../tests/support/mod.rs"]
 mod support;
 
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 use crawlgate::robots::{MAX_BYTES, RobotsTxt};
 use support::{
-    Gate, Home, Site, chance, free_port, gaps, median_time, memory_kib, ok, while_crawling,
+    Gate, Home, Site, chance, cpu_time, cpu_time_of_threads, free_port, gaps, median_time,
+    memory_kib, ok, respond, while_crawling,
 };
 
 fn main() {
     crawlgate::util::descriptors::raise_limit();
-    let parts: [(&str, fn()); 6] = [
+    let parts: [(&str, fn()); 7] = [
         ("wildcards", wildcards),
+        ("pages", worst_pages),
         ("held", || held(9000)),
         ("hosts", || hosts(1_000_000)),
         ("domain", one_domain),
@@ -113,6 +116,36 @@ fn held(count: usize) {
         "{count} held requests: {mib} MiB, queued in {took:.2?}; another host in {:.1?} at worst",
         slowest_bystander(&gate)
     );
+}
+
+/// Pages that are slow to read, for a crawler with a purpose. No pause of a worker is longer than its time for a whole request.
+fn worst_pages() {
+    const REQUESTS: u32 = 200;
+    let signal = "<meta name=robots content=index>";
+    let pages = [
+        ("8 KiB of attributes", format!("<meta {}>", "a b ".repeat(2000)) + signal, false),
+        ("8 KiB of meta tags", signal.repeat(255), false),
+        ("256 KiB of tags", "<p a=b>".repeat(37_000) + signal, false),
+        ("the same with gzip", "<p a=b>".repeat(37_000) + signal, true),
+    ];
+    let gate = Gate::start("identity.purposes = ['search']");
+    let on_workers = || cpu_time_of_threads(gate.process.id(), "worker");
+    for (what, page, is_gzip) in pages {
+        let (mut head, mut body) =
+            ("200 OK\r\nContent-Type: text/html".to_owned(), page.into_bytes());
+        if is_gzip {
+            let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
+            encoder.write_all(&body).unwrap();
+            (head, body) = (head + "\r\nContent-Encoding: gzip", encoder.finish().unwrap());
+        }
+        let site = Site::with_pages("http", move |_| respond(&head, &body));
+        let (before, all_before) = (on_workers(), cpu_time(gate.process.id()));
+        (0..REQUESTS)
+            .for_each(|it| assert_eq!(gate.get(&site.url(&format!("/{it}"))).status(), 200));
+        let worker = (on_workers() - before) / REQUESTS;
+        let all = (cpu_time(gate.process.id()) - all_before) / REQUESTS;
+        println!("{what}: {worker:.0?} of CPU on a worker, and {all:.0?} in all");
+    }
 }
 
 /// Through an upstream proxy that plays every site, since a million hosts cannot listen here.

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwap;
-use rusqlite::{Connection, OpenFlags, Params};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, Params};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -98,6 +98,25 @@ fn load_logins(database: &Connection) -> rusqlite::Result<Logins> {
         Ok((key as u64, SystemTime::UNIX_EPOCH + Duration::from_nanos(nanosecond as u64)))
     };
     database.prepare("SELECT key, nanosecond FROM logins")?.query_map((), login)?.collect()
+}
+
+/// After a 304, only the head is new. If a row keeps its size, SQLite writes only the pages that changed.
+/// Returns false if there is no row with the same body and a head of the same length.
+fn update_head(
+    database: &Connection,
+    (url, slot): (i64, i64),
+    head: &[u8],
+    checksum_with: impl Fn(&[u8]) -> i64,
+) -> rusqlite::Result<bool> {
+    let select =
+        "SELECT rowid, checksum, head FROM entries WHERE url = ? AND slot = ? AND file IS NULL";
+    let row: Option<(i64, i64, Vec<u8>)> =
+        database.prepare_cached(select)?.query_row((url, slot), |it| it.try_into()).optional()?;
+    let fits =
+        |(_, sum, old): &(_, i64, Vec<u8>)| old.len() == head.len() && checksum_with(old) == *sum;
+    let Some((id, ..)) = row.filter(fits) else { return Ok(false) };
+    let update = "UPDATE entries SET used = ?, checksum = ?, head = ? WHERE rowid = ?";
+    database.prepare_cached(update)?.execute((now(), checksum_with(head), head, id)).map(|_| true)
 }
 
 impl Disk {
@@ -239,17 +258,21 @@ impl Disk {
             Content::Memory(body) => (None, xxh3_64(body)),
             Content::File(it) => (it.path.file_name().and_then(|name| name.to_str()), it.checksum),
         };
+        let (host, head) = (head.url.origin.host().as_str(), head.to_bytes());
+        let checksum_with =
+            |head: &[u8]| (body_checksum ^ xxh3_64_with_seed(head, content.len())) as i64;
+        if file.is_none() && update_head(database, (url, slot), &head, checksum_with)? {
+            return Ok(());
+        }
         let replaced = "url = ?1 AND (slot = ?2 OR rowid NOT IN (SELECT rowid FROM entries WHERE url = ?1 AND slot != ?2 ORDER BY rowid DESC LIMIT ?3))";
         self.delete(database, replaced, (url, slot, MAX_VARIANTS as i64 - 1), file)?;
-        self.bloom.load().add(head.url.hash);
+        self.bloom.load().add(url as u64);
         if file.is_none() && self.check_space().is_err() {
             return Ok(());
         }
-        let host = head.url.origin.host().as_str();
-        let head = head.to_bytes();
         let body = content.in_memory();
         let length = content.len() as i64;
-        let checksum = (body_checksum ^ xxh3_64_with_seed(&head, content.len())) as i64;
+        let checksum = checksum_with(&head);
         // SQLite's pages are never quite full.
         let slack = (body.len() as u64).min(4096) / 2;
         let size = content.len() + slack + head.len() as u64 + ROW_OVERHEAD;

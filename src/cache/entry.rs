@@ -127,6 +127,8 @@ impl Head {
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes =
             serde_json::to_vec(&(self.url.sha256(), &self.provenance)).expect("plain data");
+        // Padded, so that new times seldom change its length, and its row can be updated in place.
+        bytes.resize(bytes.len().next_multiple_of(64), b' ');
         for (name, value) in &self.fields {
             bytes.extend([&b"\n"[..], name.as_ref(), b":", value.as_bytes()].concat());
         }

@@ -176,6 +176,10 @@ fn a_304_with_another_date_does_not_freshen_a_response_that_has_no_etag() {
 
 /// Stores a fresh page for requests that have no headers.
 fn put_page(cache: &Cache, url: &str) -> Target {
+    put(cache, url, "cache-control: max-age=9999", "page")
+}
+
+fn put(cache: &Cache, url: &str, head: &str, body: &'static str) -> Target {
     let target = Target::parse(url).unwrap();
     let provenance = Provenance {
         scope: 0,
@@ -187,8 +191,8 @@ fn put_page(cache: &Cache, url: &str) -> Target {
         address: None,
         is_personal: false,
     };
-    let head = Head::new(Url::of(&target), provenance, &fields("cache-control: max-age=9999"));
-    cache.put(Entry::new(head.unwrap(), Content::Memory("page".into())), cache.epoch());
+    let head = Head::new(Url::of(&target), provenance, &fields(head));
+    cache.put(Entry::new(head.unwrap(), Content::Memory(body.into())), cache.epoch());
     target
 }
 
@@ -243,5 +247,18 @@ async fn a_hit_in_memory_puts_off_eviction_from_disk_with_one_write() {
         let select = "SELECT host FROM entries ORDER BY used";
         let host = cache.disk.run(|_, it| it.query_row(select, (), |row| row.get::<_, String>(0)));
         assert_eq!(host.await.unwrap(), evicted_next);
+    }
+}
+
+#[tokio::test]
+async fn the_disk_has_the_last_head_and_body_whichever_of_them_changed() {
+    let folder = tempfile::tempdir().unwrap();
+    let cache = Cache::open(folder.path(), &Settings::default().cache).await.unwrap();
+    for (version, body) in [("1", "old"), ("2", "old"), ("3", "new"), ("10", "new")] {
+        let page = put(&cache, "http://a.test/", &format!("x-version: {version}"), body);
+        let rows = cache.disk.load(Url::of(&page)).await.unwrap();
+        let [entry] = &rows[..] else { panic!("{rows:?}") };
+        assert_eq!(entry.head.fields["x-version"], version);
+        assert_eq!(entry.content.in_memory(), body.as_bytes());
     }
 }

@@ -60,9 +60,16 @@ pub fn memory_kib(process: u32, figure: &str) -> u64 {
 
 /// User and system, over all its threads. Linux only.
 pub fn cpu_time(process: u32) -> Duration {
-    let threads = std::fs::read_dir(format!("/proc/{process}/task")).unwrap();
-    let stats = threads
-        .filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+    cpu_time_of_threads(process, "")
+}
+
+/// Of the threads whose names start with `prefix`.
+pub fn cpu_time_of_threads(process: u32, prefix: &str) -> Duration {
+    let threads = std::fs::read_dir(format!("/proc/{process}/task")).unwrap().flatten();
+    let stats = threads.filter_map(|thread| {
+        let read = |name| std::fs::read_to_string(thread.path().join(name)).ok();
+        read("comm").filter(|it| it.starts_with(prefix)).and_then(|_| read("schedstat"))
+    });
     stats.map(|stat| Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap())).sum()
 }
 
