@@ -161,9 +161,10 @@ fn the_client_readyz_and_the_log_name_why_redis_refuses() {
     ];
     for (trouble, cause) in troubles {
         let (redis, site) = (Redis::start(&[]), Site::with_robots("http", ""));
-        std::fs::create_dir(redis.folder.path().join("dump.rdb")).unwrap();
         let gate = Gate::start(&redis.settings());
         wait_until_ready(&gate);
+        // Not sooner: the server listens before it loads this file, and would stop at a folder.
+        std::fs::create_dir(redis.folder.path().join("dump.rdb")).unwrap();
         redis.ask(trouble);
         gate.wait_for_log(cause);
         let refusal = gate.client().with("Prefer: wait=0").get(&site.url("/"));
