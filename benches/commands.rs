@@ -4,10 +4,9 @@
 mod support;
 
 use std::fs::File;
-use std::io::Write;
 use std::process::Stdio;
 
-use support::{Home, Site, cpu_time, memory_kib, ok, timed};
+use support::{Home, Site, cpu_time, gzip, memory_kib, ok, timed};
 
 const SITEMAPS: usize = 20;
 const PER_SITEMAP: usize = 50_000;
@@ -44,10 +43,8 @@ fn main() {
                 path(number)
             )
         };
-        let mut zipped = flate2::write::GzEncoder::new(Vec::new(), Default::default());
         let entries: String = (file * PER_SITEMAP..(file + 1) * PER_SITEMAP).map(entry).collect();
-        zipped.write_all(format!("<urlset>{entries}</urlset>").as_bytes()).unwrap();
-        ok(zipped.finish().unwrap())
+        ok(gzip(format!("<urlset>{entries}</urlset>")))
     });
     home.write(
         "urls",

@@ -3,12 +3,11 @@
 #[path = "../tests/support/mod.rs"]
 mod support;
 
-use std::io::Write;
 use std::time::{Duration, Instant};
 
 use crawlgate::robots::{MAX_BYTES, RobotsTxt};
 use support::{
-    Gate, Home, Site, chance, cpu_time, cpu_time_of_threads, free_port, gaps, median_time,
+    Gate, Home, Site, chance, cpu_time, cpu_time_of_threads, free_port, gaps, gzip, median_time,
     memory_kib, ok, respond, while_crawling,
 };
 
@@ -131,13 +130,9 @@ fn worst_pages() {
     let gate = Gate::start("identity.purposes = ['search']");
     let on_workers = || cpu_time_of_threads(gate.process.id(), "worker");
     for (what, page, is_gzip) in pages {
-        let (mut head, mut body) =
-            ("200 OK\r\nContent-Type: text/html".to_owned(), page.into_bytes());
-        if is_gzip {
-            let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
-            encoder.write_all(&body).unwrap();
-            (head, body) = (head + "\r\nContent-Encoding: gzip", encoder.finish().unwrap());
-        }
+        let (coding, body) =
+            if is_gzip { ("\r\nContent-Encoding: gzip", gzip(page)) } else { ("", page.into()) };
+        let head = format!("200 OK\r\nContent-Type: text/html{coding}");
         let site = Site::with_pages("http", move |_| respond(&head, &body));
         let (before, all_before) = (on_workers(), cpu_time(gate.process.id()));
         (0..REQUESTS)

@@ -1,10 +1,6 @@
 //! The clients of docs/clients.md, with no code for the gate. Each script prints the body of every URL that it is given.
 
-use std::io::Write;
 use std::time::{Duration, Instant};
-
-use flate2::Compression;
-use flate2::write::GzEncoder;
 
 use crate::support::*;
 use crate::tools::*;
@@ -29,11 +25,9 @@ fn site(web: &Web, scheme: &'static str) -> Site {
         if !seen.request.header("accept-encoding").is_some_and(|it| it.contains("gzip")) {
             return html(page);
         }
-        let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
-        gzip.write_all(page.as_bytes()).unwrap();
         respond(
             "200 OK\r\nContent-Type: text/html; charset=utf-8\r\nContent-Encoding: gzip",
-            gzip.finish().unwrap(),
+            gzip(page),
         )
     })
 }

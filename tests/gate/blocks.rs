@@ -1,6 +1,5 @@
 //! What a site's answers do to its pace: challenges, failures, rate limits and latency.
 
-use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -19,9 +18,7 @@ pub fn blocking_site() -> Site {
 #[test]
 fn a_challenge_or_a_402_reaches_the_client_and_pauses_the_site() {
     let anubis = br#"<html><script id="anubis_challenge" type="application/json">{}</script>"#;
-    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), Default::default());
-    gzip.write_all(anubis).unwrap();
-    let gzipped = gzip.finish().unwrap();
+    let gzipped = gzip(anubis);
     for (status, body, blocked) in [
         ("403 No\r\ncf-mitigated: challenge", &b"wait"[..], "challenge: Cloudflare"),
         ("202 Accepted\r\nx-amzn-waf-action: challenge", b"", "challenge: AWS WAF"),

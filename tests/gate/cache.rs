@@ -9,7 +9,6 @@ use serde_json::Value;
 use crate::pacing::HOURLY;
 use crate::robots_answers::CHALLENGES;
 use crate::running::Run;
-use crate::signals::gzip;
 use crate::support::*;
 
 const FRESH: &str = "200 OK\r\nCache-Control: max-age=600";

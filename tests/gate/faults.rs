@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use crate::protocols::http2_sender;
 use crate::robots::NO_CART;
-use crate::signals::gzip;
 use crate::support::*;
 
 /// `/endless` never ends.

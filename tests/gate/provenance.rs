@@ -248,7 +248,7 @@ fn recheck_keeps_no_page_that_it_has_not_seen() {
 #[test]
 fn a_stored_page_keeps_its_digest_and_has_each_agents_own_meta_tags() {
     let page = format!("<p>{}<meta name=picky content=noai>", "filler ".repeat(9000));
-    let packed = crate::signals::gzip(&page);
+    let packed = gzip(&page);
     let head = "200 OK\r\nContent-Type: text/html\r\nContent-Encoding: gzip\r\nCache-Control: max-age=9999";
     let answer = respond(head, &packed);
     let site = Site::with_pages("http", move |_| answer.clone());

@@ -1,4 +1,3 @@
-use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
@@ -92,9 +91,7 @@ fn many_waiters_cause_one_fetch_which_carries_only_the_user_agent() {
 
 #[test]
 fn what_each_answer_means() {
-    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), Default::default());
-    gzip.write_all(NO_CART.as_bytes()).unwrap();
-    let gzip = gzip.finish().unwrap();
+    let gzip = gzip(NO_CART);
     let gate = Gate::start("robots.hold = '0s'");
     for (answer, outcome) in [
         (respond("200 OK\r\nContent-Type: image/png", NO_CART), "403 robots_disallow"),

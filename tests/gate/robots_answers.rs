@@ -4,7 +4,6 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use crate::robots::NO_CART;
-use crate::signals::gzip;
 use crate::support::*;
 
 const ANUBIS: &str = r#"<html><script id="anubis_challenge" type="application/json">{}</script>"#;

@@ -1,6 +1,5 @@
 //! Each signal end to end, on both sides of its verdict. The grammars are tested beside their parsers.
 
-use std::io::Write;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
@@ -13,12 +12,6 @@ const TEAM: &str = "crawler = [
     { name = 'search', purposes = ['search'] }, { name = 'ai-input', purposes = ['ai-input'] },
     { name = 'ai-train', purposes = ['ai-train'] }, { name = 'tdm', purposes = ['tdm'] }, { name = 'none' },
 ]";
-
-pub fn gzip(bytes: impl AsRef<[u8]>) -> Vec<u8> {
-    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
-    encoder.write_all(bytes.as_ref()).unwrap();
-    encoder.finish().unwrap()
-}
 
 fn site_with(robots: &str, tdm_rep: &str, page: Vec<u8>) -> Site {
     let (robots, tdm_rep) = (format!("User-agent: *\n{robots}"), tdm_rep.to_owned());

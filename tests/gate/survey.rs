@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::signals::gzip;
 use crate::support::*;
 
 const ROBOTS: &str = "Disallow: /early

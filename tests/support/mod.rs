@@ -25,7 +25,7 @@ pub use dns::{asks_for_ipv4, dns_answer, name_server};
 pub use gate::{Gate, Home, Ran};
 pub use pace::{assert_arrivals, assert_gaps, assert_paced};
 pub use redis::{Redis, free_port};
-pub use site::{Seen, Site, TestCa, ok, pinned, respond};
+pub use site::{Seen, Site, TestCa, gzip, ok, pinned, respond};
 pub use wire::{Message, Wire};
 
 /// Only a broken test waits this long.
